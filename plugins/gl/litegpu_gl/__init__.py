@@ -1,0 +1,1 @@
+"""litegpu's OpenGL backend."""

@@ -1,0 +1,46 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+BACKENDS = os.environ.get("LITEGPU_TEST_BACKENDS", "gl,cl,vk").split(",")
+
+# Tests never touch the user's kernel cache.
+os.environ.setdefault(
+    "LITEGPU_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"litegpu-tests-{os.getuid()}")
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="also run the long sweeps")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "ignore::litegpu.errors.FallbackWarning")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--sweep"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each backend's name in turn. One without a device is skipped, but fails in CI."""
+    import litegpu
+
+    if not any(device.backend == request.param for device in litegpu.devices()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {request.param} device")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of third-party models and photos beside the checkout."""
+    folder = Path(os.environ.get("LITEGPU_TEST_SHARED", SHARED))
+    if not folder.is_dir():
+        pytest.skip("no shared models beside the checkout")
+    return folder
