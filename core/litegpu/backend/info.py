@@ -1,0 +1,56 @@
+"""What a device can do. The core asks this, and never a backend's name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+DeviceKind = Literal["discrete", "integrated", "software"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuInfo:
+    """The defaults are safe on any device with compute shaders."""
+
+    name: str
+    kind: DeviceKind
+    # Changes whenever compiled binaries may stop being valid.
+    driver_version: str
+    vendor: str = ""
+    # The card's UUID as 32 hex digits, the same through every API; empty if unknown.
+    uuid: str = ""
+    # Device memory; 0 if unknown.
+    memory_bytes: int = 0
+    # Multiprocessors or cores; 0 if unknown.
+    compute_units: int = 0
+
+    # Invocations in a work group, which is always one-dimensional.
+    max_work_group_size: int = 128
+    # Work groups along each of the first two axes of a dispatch.
+    max_work_groups: int = 65535
+    shared_memory_bytes: int = 16384
+    # Storage buffers that one kernel may bind.
+    max_storage_buffers: int = 8
+    # The largest buffer that can be both allocated and bound whole.
+    max_buffer_bytes: int = 1 << 27
+    # Views start at multiples of this, which suits storage and constant bindings alike.
+    offset_alignment: int = 256
+    # Constant (uniform) buffers: the size of one, and how many a kernel may bind. 0: none.
+    max_constant_bytes: int = 0
+    max_constant_buffers: int = 0
+    # 2-D textures: the width of one, and how many a kernel may bind. 0: none.
+    max_texture_size: int = 0
+    max_textures: int = 0
+    # Loop trips after which the driver silently ends a thread's loops; 0 if it never does.
+    max_loop_trips: int = 0
+
+    # Buffers can hold halves; no fp16 arithmetic is implied.
+    fp16_storage: bool = True
+    # Nonzero only if the dialect has `shuffle_xor` and every subgroup is this many consecutive invocations.
+    subgroup_size: int = 0
+    # (m, n, k) of the fp16 matrix unit with fp32 sums that the dialect's `matrix_*` words use.
+    matrix_shape: tuple[int, int, int] | None = None
+    # A recording is replayed with one driver call, rather than one for each dispatch.
+    replays_recording: bool = False
+    # `Device.import_gl_buffer` works on the caller's GL buffers without a copy.
+    shares_gl_buffers: bool = False

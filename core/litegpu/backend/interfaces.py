@@ -1,0 +1,169 @@
+"""Buffer objects and dispatch: the classes that a plugin implements.
+
+Every method may be called from any thread, and from several at once, except that one `Recording` is
+used by one thread at a time. Failures are raised as `DeviceError`, and no wait is unbounded.
+`release` may be called twice, and is never called on an object that unfinished work still uses.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..codegen.dialect import Dialect, Shader
+from ..errors import UnsupportedError
+from .info import GpuInfo
+
+
+class Resource(ABC):
+    """Something that holds driver objects until it is released."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class Buffer(Resource):
+    """Device memory that can be bound as a storage or a constant buffer. It starts undefined."""
+
+    size: int
+
+    @abstractmethod
+    def write(self, offset: int, data: np.ndarray) -> None:
+        """Copies the bytes of a contiguous array in, after all submitted work."""
+
+    @abstractmethod
+    def read(self, offset: int, out: np.ndarray) -> None:
+        """Fills a contiguous array, after all submitted work."""
+
+    def view(self, offset: int, size: int) -> BufferView:
+        if offset < 0 or size <= 0 or offset + size > self.size:
+            raise ValueError(f"bytes {offset} to {offset + size} are outside a buffer of {self.size}")
+        return BufferView(self, offset, size)
+
+
+@dataclass(frozen=True)
+class BufferView:
+    """A range of a buffer; it owns nothing. `offset` is aligned for binding, `size` a multiple of 4."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+
+class Texture(Resource):
+    """A read-only 2-D RGBA image."""
+
+
+@dataclass(frozen=True)
+class ProgramSource:
+    shader: Shader
+    # What the device's dialect made of `shader`.
+    text: str
+    # What `Program.binary` gave for the same text, device and driver. If the driver refuses it, use `text`.
+    binary: bytes | None = None
+
+
+class Program(Resource):
+    """A compiled kernel. Many dispatches, recordings and models share one."""
+
+    # It was made from `ProgramSource.binary`, without compiling the text.
+    from_binary: bool = False
+
+    def binary(self) -> bytes | None:
+        """What makes the next `Device.compile` quick, if the driver offers any."""
+        return None
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    program: Program
+    # One for each of the shader's `bindings`, in order.
+    bindings: tuple[BufferView | Texture, ...]
+    groups: tuple[int, int]
+    # All earlier dispatches must finish, and their writes be visible, before this one starts.
+    barrier: bool
+
+
+@dataclass(frozen=True)
+class Job:
+    """Uploads, then dispatches, then downloads; any of the three may be empty."""
+
+    uploads: tuple[BufferView, ...]
+    dispatches: tuple[Dispatch, ...]
+    downloads: tuple[BufferView, ...]
+
+
+class Recording(Resource):
+    """A job, prepared once and run many times.
+
+    Submissions of all recordings of a device take effect in order, as if fully separated by barriers.
+    Two recordings of one job may be in flight together: each keeps the downloads of its own submission.
+    """
+
+    @abstractmethod
+    def submit(self, inputs: Sequence[np.ndarray]) -> None:
+        """Starts the job. The caller may change `inputs` once this returns.
+
+        `inputs[i]` is a 1-D uint8 array for the start of `uploads[i]`, up to 3 bytes shorter than it.
+        """
+
+    @abstractmethod
+    def collect(self, outputs: Sequence[np.ndarray]) -> None:
+        """Waits for the last submission, and fills 1-D uint8 arrays from the starts of `downloads`."""
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """The hot path; override it if doing both halves together is quicker."""
+        self.submit(inputs)
+        self.collect(outputs)
+
+    def profile(self) -> list[float]:
+        """Runs the dispatches alone, one after another, and returns each one's device time in seconds."""
+        raise UnsupportedError("this backend cannot time kernels")
+
+
+class Device(Resource):
+    """An open device. The core opens each once in a process, and its models share it."""
+
+    info: GpuInfo
+    dialect: Dialect
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer: ...
+
+    @abstractmethod
+    def compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
+        """Compiles a batch, in parallel where the driver can. A failure leaves nothing behind."""
+
+    @abstractmethod
+    def record(self, job: Job) -> Recording: ...
+
+    def create_texture(self, texels: np.ndarray) -> Texture:
+        """From float32 or float16 of shape (height, width, 4). Needed if `info.max_textures` is not 0."""
+        raise UnsupportedError("this backend has no textures")
+
+    def import_gl_buffer(self, name: int) -> Buffer:
+        """The caller's GL buffer, which `release` leaves alive. Needed if `info.shares_gl_buffers`."""
+        raise UnsupportedError("this backend cannot share GL buffers")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A device that has been found but not started."""
+
+    info: GpuInfo
+    open: Callable[[], Device]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A plugin's description of itself."""
+
+    # Short and lower-case: users pass it as `backend=`, and device ids start with it.
+    name: str
+    # The `API_VERSION` that the plugin was written for, as a literal.
+    api_version: int
+    # What to install when the plugin finds no device.
+    remedy: str = ""

@@ -1,0 +1,1 @@
+"""From kernels to source: arguments, selectors, in-place fusion and dialects."""

@@ -1,0 +1,119 @@
+"""The kernel language, and the base class of what translates it.
+
+Kernels are written once, in the part of C that GLSL and OpenCL C share:
+
+- Types: `float`, `int`, `uint`, `bool`, `vec4`, `ivec4`, `uvec4`, and fixed-size arrays of them. Nothing
+  converts implicitly: literals are `1.0f`, `1` or `1u`. `float(i)` converts a scalar; `vec4(s)` and
+  `vec4(a, b, c, d)` build a vector from scalars of its own type. Lanes are `.x` to `.w`, never `[i]`.
+  Vectors have arithmetic, also with a scalar, but no comparison. `/` and `%` need ints that are not negative.
+- Functions of floats: `abs floor ceil trunc roundEven sqrt inversesqrt exp log sin cos pow atan2 isnan
+  isinf`; `dot`; `min max clamp`, of ints too; `floatBitsToInt`, `intBitsToFloat`; and
+  `pack_half2(a, b)`, a uint holding `a` in its low half.
+- `LOCAL_ID` and `GROUP_ID` are ints. `BARRIER;` joins the work group and orders its shared memory.
+  `UNROLL` may stand before a `for`.
+- If `GpuInfo.subgroup_size` is set: `shuffle_xor(float, int)`.
+- If `GpuInfo.matrix_shape` is set: the types `MATRIX_A`, `MATRIX_B` and `MATRIX_C`, and these statements,
+  which a whole subgroup executes together. `tile` names a shared array, `uvec4` (eight halves) for loads and
+  `vec4` for the store, and `offset` and `stride` count its elements. A has m rows and B has n rows, of k each.
+  `matrix_load_a(a, tile, offset, stride)`, `matrix_load_b(b, tile, offset, stride)`, `matrix_zero(c)`,
+  `matrix_mad(c, a, b)`, `matrix_store(c, tile, offset, stride)`.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..descriptors import GPUBufferDescriptor, GPUImage2DDescriptor
+from .tokens import replace_words, rewrite_calls, words_in
+
+_PRIMITIVE = re.compile(r"\b(READ_BUFFER|WRITE_BUFFER|READ_IMAGE|BUFFER_POINTER|float|u?int|[iu]?vec4)\(")
+
+
+@dataclass(frozen=True)
+class SharedArray:
+    """Work-group memory: `type name[length]`."""
+
+    type: str
+    name: str
+    length: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.length * (16 if self.type.endswith("vec4") else 4)
+
+
+@dataclass(frozen=True)
+class Binding:
+    name: str
+    resource: GPUBufferDescriptor | GPUImage2DDescriptor
+
+
+@dataclass(frozen=True)
+class Shader:
+    """A kernel with its selectors resolved, still in the kernel language."""
+
+    bindings: tuple[Binding, ...]
+    shared: tuple[SharedArray, ...]
+    # Pure helper functions, each defined before its first use.
+    functions: str
+    body: str
+    # Invocations in a work group, all along the first axis.
+    threads: int
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        """Every name in the code, so that a dialect can enable just the extensions it needs."""
+        return frozenset(words_in(self.functions + self.body))
+
+
+class Dialect(ABC):
+    """Writes the kernel language and the primitive accesses in one API's language."""
+
+    # Words of the kernel language that are spelt differently here. It must cover LOCAL_ID, GROUP_X and
+    # GROUP_Y (the work group's place in the dispatch, as ints), BARRIER and UNROLL.
+    words: Mapping[str, str] = {}
+
+    @abstractmethod
+    def program(self, shader: Shader) -> str:
+        """The whole source. Use `translate` on the shader's functions and body."""
+
+    @abstractmethod
+    def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
+        """An expression for one element, with halves widened to floats."""
+
+    @abstractmethod
+    def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
+        """A statement, without its semicolon, that stores one element, narrowing floats to halves."""
+
+    def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
+        """An expression for one texel as a vec4. Needed if the device has textures."""
+        raise NotImplementedError
+
+    def buffer_pointer(self, name: str, buffer: GPUBufferDescriptor) -> str:
+        """Something that can be indexed for the elements as they are stored."""
+        return name
+
+    def construct(self, type_name: str, args: Sequence[str]) -> str:
+        """A scalar conversion, or a vector from one or four scalars."""
+        return f"{type_name}({', '.join(args)})"
+
+    def translate(self, code: str, shader: Shader) -> str:
+        """`code` in this dialect. `words` are replaced last, also in what the methods above wrote."""
+        resources = {binding.name: binding.resource for binding in shader.bindings}
+        accesses = {
+            "READ_BUFFER": self.read_buffer,
+            "WRITE_BUFFER": self.write_buffer,
+            "READ_IMAGE": self.read_image,
+            "BUFFER_POINTER": self.buffer_pointer,
+        }
+
+        def write(call: re.Match[str], args: list[str]) -> str:
+            if call[1] in accesses:
+                return accesses[call[1]](args[0], resources[args[0]], *args[1:])  # type: ignore[operator]
+            return self.construct(call[1], args)
+
+        return replace_words(rewrite_calls(code, _PRIMITIVE, write), self.words)

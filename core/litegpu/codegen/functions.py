@@ -1,0 +1,41 @@
+"""Helper functions in the kernel language. A shader gets those that it names."""
+
+from __future__ import annotations
+
+import re
+from textwrap import dedent
+
+from .tokens import words_in
+
+_FUNCTIONS: dict[str, str] = {}
+
+
+def define_function(source: str) -> None:
+    """Makes one pure function available to every kernel. It may call those defined before it."""
+    match = re.search(r"(\w+)\(", source)
+    assert match is not None and match[1] not in _FUNCTIONS, "a function needs a name of its own"
+    _FUNCTIONS[match[1]] = dedent(source).strip()
+
+
+def functions_for(code: str) -> str:
+    wanted, found = words_in(code), []
+    for name in reversed(_FUNCTIONS):
+        if name in wanted:
+            found.append(_FUNCTIONS[name])
+            wanted |= words_in(_FUNCTIONS[name])
+    return "\n".join(reversed(found))
+
+
+define_function("int pick_uint8(int word, int place) { return (word >> (8 * (place & 3))) & 255; }")
+define_function("int pick_int8(int word, int place) { return (word << (24 - 8 * (place & 3))) >> 24; }")
+for _type in ("uint8", "int8"):
+    _lanes = ", ".join(f"pick_{_type}(word, {place})" for place in range(4))
+    define_function(f"ivec4 unpack_{_type}x4(int word) {{ return ivec4({_lanes}); }}")
+define_function("vec4 to_vec4(ivec4 v) { return vec4(float(v.x), float(v.y), float(v.z), float(v.w)); }")
+define_function("float lane_of(vec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
+define_function("""
+    uvec4 pack_half8(vec4 a, vec4 b) {
+      a = clamp(a, -65504.0f, 65504.0f);
+      b = clamp(b, -65504.0f, 65504.0f);
+      return uvec4(pack_half2(a.x, a.y), pack_half2(a.z, a.w), pack_half2(b.x, b.y), pack_half2(b.z, b.w));
+    }""")

@@ -1,0 +1,105 @@
+"""The GLSL that OpenGL, Vulkan and SPIR-V consumers share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
+from ..descriptors.base import vector_of
+from .dialect import Binding, Dialect, Shader
+
+_PROGRAM = """\
+{header}
+layout(local_size_x = {threads}) in;
+{declarations}
+{functions}
+void main() {{
+{body}
+}}
+"""
+
+# Halves lie in 32-bit words, which needs no extension.
+_HELPERS = {
+    "pack_half2": "uint pack_half2(float a, float b) { return packHalf2x16(vec2(a, b)); }",
+    "pack_half4": "uvec2 pack_half4(vec4 v) { return uvec2(packHalf2x16(v.xy), packHalf2x16(v.zw)); }",
+    "unpack_half4": "vec4 unpack_half4(uvec2 v) { return vec4(unpackHalf2x16(v.x), unpackHalf2x16(v.y)); }",
+    "pick_half": "float pick_half(uint w, int i) { return unpackHalf2x16(w >> uint(16 * (i & 1))).x; }",
+    "pick_half4": "uvec2 pick_half4(uvec4 w, int i) { return (i & 1) == 0 ? w.xy : w.zw; }",
+}
+
+
+class GlslDialect(Dialect):
+    """A subclass gives the header, and may change binding numbers and qualifiers."""
+
+    words: Mapping[str, str] = {
+        "LOCAL_ID": "int(gl_LocalInvocationID.x)",
+        "GROUP_X": "int(gl_WorkGroupID.x)",
+        "GROUP_Y": "int(gl_WorkGroupID.y)",
+        "BARRIER": "barrier()",
+        "UNROLL": "",
+        "atan2": "atan",
+        "shuffle_xor": "subgroupShuffleXor",
+    }
+
+    @abstractmethod
+    def header(self, shader: Shader) -> str:
+        """The #version line, and any extensions, precisions and macros."""
+
+    def slot(self, shader: Shader, position: int) -> str:
+        """The layout qualifier that places `shader.bindings[position]`."""
+        return f"binding = {position}"
+
+    def qualifiers(self, buffer: GPUBufferDescriptor) -> str:
+        """What stands before `buffer` in a storage block. No two bindings of a dispatch overlap a write."""
+        return {Access.READ: "restrict readonly", Access.WRITE: "restrict writeonly"}.get(
+            buffer.access, "restrict"
+        )
+
+    def declare(self, binding: Binding, slot: str) -> str:
+        name, resource = binding.name, binding.resource
+        if isinstance(resource, GPUImage2DDescriptor):
+            return f"layout({slot}) uniform highp sampler2D {name};"
+        halves = resource.data_type is DataType.FLOAT16
+        if resource.memory_type is MemoryType.CONSTANT:
+            # std140 spaces array elements 16 bytes apart, so each holds two vectors of halves.
+            array = (
+                f"uvec4 {name}[{-(-resource.length // 2)}]" if halves else f"vec4 {name}[{resource.length}]"
+            )
+            return f"layout(std140, {slot}) uniform {name}_block {{ {array}; }};"
+        element = vector_of(resource.data_type.scalar, resource.element_size)
+        if halves:
+            element = "uvec2" if resource.element_size == 4 else "uint"
+        return f"layout(std430, {slot}) {self.qualifiers(resource)} buffer {name}_block {{ {element} {name}[]; }};"
+
+    def program(self, shader: Shader) -> str:
+        declarations = [
+            self.declare(binding, self.slot(shader, i)) for i, binding in enumerate(shader.bindings)
+        ]
+        declarations += [f"shared {array.type} {array.name}[{array.length}];" for array in shader.shared]
+        functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
+        helpers = [source for name, source in _HELPERS.items() if f"{name}(" in functions + body]
+        return _PROGRAM.format(
+            header=self.header(shader),
+            threads=shader.threads,
+            declarations="\n".join(declarations),
+            functions="\n".join([*helpers, functions]),
+            body=body,
+        )
+
+    def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
+        if buffer.data_type is not DataType.FLOAT16:
+            return f"{name}[{index}]"
+        if buffer.element_size == 1:
+            return f"pick_half({name}[({index}) >> 1], {index})"
+        if buffer.memory_type is MemoryType.CONSTANT:
+            return f"unpack_half4(pick_half4({name}[({index}) >> 1], {index}))"
+        return f"unpack_half4({name}[{index}])"
+
+    def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
+        return f"{name}[{index}] = " + (
+            f"pack_half4({value})" if buffer.data_type is DataType.FLOAT16 else value
+        )
+
+    def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
+        return f"texelFetch({name}, ivec2({x}, {y}), 0)"

@@ -1,0 +1,26 @@
+"""Descriptors: what a kernel's arguments are, and what their selectors mean."""
+
+from .base import GPUObjectDescriptor, SelectorError
+from .buffer import BufferDescriptor
+from .layout import Layout
+from .linear import LinearStorageType, TensorLinearDescriptor
+from .resources import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, GPUResources, MemoryType
+from .tensor import Storage, TensorDescriptor, View
+
+__all__ = [
+    "Access",
+    "BufferDescriptor",
+    "DataType",
+    "GPUBufferDescriptor",
+    "GPUImage2DDescriptor",
+    "GPUObjectDescriptor",
+    "GPUResources",
+    "Layout",
+    "LinearStorageType",
+    "MemoryType",
+    "SelectorError",
+    "Storage",
+    "TensorDescriptor",
+    "TensorLinearDescriptor",
+    "View",
+]

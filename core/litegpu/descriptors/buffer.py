@@ -1,0 +1,53 @@
+"""A constant array in whatever order its kernel likes: packed weights and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .base import GPUObjectDescriptor, convert
+from .resources import DataType, GPUBufferDescriptor, GPUResources
+
+
+@dataclass(eq=False)
+class BufferDescriptor(GPUObjectDescriptor):
+    """Selectors: `Length()`, `Read(i)` and `GetPtr()`, counted in elements of `element_size` values.
+
+    The type comes from `data`. Bytes must be 4-wide, and are read as ints unless `Read<float>` is asked.
+    """
+
+    data: np.ndarray | None = field(repr=False)
+    element_size: int = 4
+
+    def __post_init__(self) -> None:
+        assert self.data is not None and self.data.size % self.element_size == 0
+        self.element_type = DataType(self.data.dtype.name)
+        self.size = self.data.size // self.element_size
+        self._bytes = self.data.itemsize == 1
+        assert self.element_size == 4 or not self._bytes
+
+    def get_gpu_resources(self) -> GPUResources:
+        if self._bytes:
+            buffer = GPUBufferDescriptor(DataType.INT32, self.access, 1)
+        else:
+            buffer = GPUBufferDescriptor(self.element_type, self.access, self.element_size)
+        return GPUResources(["length"], buffers={"buffer": buffer})
+
+    def scalars(self) -> dict[str, int | float]:
+        return {"length": self.size}
+
+    def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
+        if selector in ("Length", "GetPtr"):
+            self._expect(selector, args, 0)
+            return "@length" if selector == "Length" else "BUFFER_POINTER(@buffer)"
+        if selector != "Read":
+            raise self._unknown(selector)
+        self._expect(selector, args, 1)
+        value = f"READ_BUFFER(@buffer, {args[0]})"
+        if self._bytes:
+            value = f"unpack_{self.element_type.value}x4({value})"
+            if tuple(template_args) == ("float",):
+                return f"to_vec4({value})"
+        return convert(value, self.element_type.scalar, template_args, self.element_size)

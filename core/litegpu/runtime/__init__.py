@@ -1,0 +1,1 @@
+"""From a graph to results: partitions, memory, caches and the Model."""
