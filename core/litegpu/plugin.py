@@ -1,5 +1,6 @@
 """The plugin API: everything that a backend may import. docs/plugins.md is its manual."""
 
+from .backend.copy import copy_bytes
 from .backend.hookspecs import API_VERSION, hookimpl
 from .backend.info import GpuInfo
 from .backend.interfaces import (
@@ -45,5 +46,6 @@ __all__ = [
     "Shader",
     "SharedArray",
     "Texture",
+    "copy_bytes",
     "hookimpl",
 ]
