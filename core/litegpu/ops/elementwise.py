@@ -1,0 +1,180 @@
+"""Operators that compute each element from the same element of their broadcast inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Node, Shape
+from .operands import ANY, BOOL, FLOAT, INTEGER, NUMBER, broadcast, common_type, returns
+from .registry import Infer, op, require
+
+
+def _broadcasting(kinds: str, result: Any = None) -> Infer:
+    """Inputs of one type; the output has it too, unless `result` says otherwise."""
+
+    def infer(node: Node) -> list[Shape]:
+        dtype = common_type(kinds, *node.inputs)
+        returns(node, dtype if result is None else result)
+        return [broadcast(*(tensor.shape for tensor in node.present_inputs))]
+
+    return infer
+
+
+def _register(name: str, function: Callable[..., Any], infer: Infer, inputs: int, **traits: bool) -> None:
+    op(name, infer=infer, inputs=inputs, **traits)(lambda node, *arrays: function(*arrays))
+
+
+def _require_divisor(name: str, divisor: np.ndarray) -> None:
+    if divisor.dtype.kind in INTEGER and not divisor.all():
+        raise InputError(f"{name}: integer division by zero; check the model's inputs")
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    if a.dtype.kind == "f":
+        return a / b
+    _require_divisor("DIV", b)
+    # Towards zero, as in C.
+    return (a - np.fmod(a, b)) // b
+
+
+def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    _require_divisor("FLOOR_DIV", b)
+    return np.floor(a.astype(np.float64) / b) if a.dtype.kind == "f" else a // b
+
+
+def _floor_modulo(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    _require_divisor("FLOOR_MOD", b)
+    return np.mod(a, b)
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    if exponent.dtype.kind in INTEGER and (exponent < 0).any():
+        raise InputError("POW: an integer cannot be raised to a negative power; check the model's inputs")
+    return np.power(base, exponent)
+
+
+def _right_shift(value: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return value >> np.clip(shift, 0, 8 * value.itemsize - 1).astype(value.dtype)
+
+
+_UNARY: dict[str, tuple[str, Callable[..., Any]]] = {
+    "ABS": (NUMBER, np.abs),
+    "CEIL": (FLOAT, np.ceil),
+    "COS": (FLOAT, np.cos),
+    "ELU": (FLOAT, lambda x: np.where(x < 0, np.expm1(x), x)),
+    "EXP": (FLOAT, np.exp),
+    "FLOOR": (FLOAT, np.floor),
+    "HARD_SWISH": (FLOAT, lambda x: x * (np.clip(x + 3, 0, 6) / 6)),
+    "LOG": (FLOAT, np.log),
+    "LOGICAL_NOT": (BOOL, np.logical_not),
+    "LOGISTIC": (FLOAT, lambda x: 1 / (1 + np.exp(-x))),
+    "NEG": (NUMBER, np.negative),
+    # Integers too: these also stand for the activations fused into integer arithmetic.
+    "RELU": (NUMBER, lambda x: np.maximum(x, 0)),
+    "RELU6": (NUMBER, lambda x: np.clip(x, 0, 6)),
+    "RELU_0_TO_1": (NUMBER, lambda x: np.clip(x, 0, 1)),
+    "RELU_N1_TO_1": (NUMBER, lambda x: np.clip(x, -1, 1)),
+    "ROUND": (FLOAT, np.rint),
+    "RSQRT": (FLOAT, lambda x: 1 / np.sqrt(x)),
+    "SIGN": (NUMBER, lambda x: (x > 0).astype(x.dtype) - (x < 0)),
+    "SIN": (FLOAT, np.sin),
+    "SQRT": (FLOAT, np.sqrt),
+    "SQUARE": (NUMBER, np.square),
+    "TANH": (FLOAT, np.tanh),
+}
+
+_BINARY: dict[str, tuple[str, Callable[..., Any]]] = {
+    "ADD": (NUMBER, np.add),
+    "ATAN2": (FLOAT, np.arctan2),
+    "BITWISE_XOR": (INTEGER, np.bitwise_xor),
+    "DIV": (NUMBER, _divide),
+    "FLOOR_DIV": (NUMBER, _floor_divide),
+    "FLOOR_MOD": (NUMBER, _floor_modulo),
+    "LOGICAL_AND": (BOOL, np.logical_and),
+    "LOGICAL_OR": (BOOL, np.logical_or),
+    "MUL": (NUMBER + "c", np.multiply),
+    "POW": (NUMBER, _power),
+    "PRELU": (FLOAT, lambda x, alpha: np.where(x >= 0, x, x * alpha)),
+    "RIGHT_SHIFT": (INTEGER, _right_shift),
+    "SQUARED_DIFFERENCE": (NUMBER, lambda a, b: np.square(a - b)),
+    "SUB": (NUMBER, np.subtract),
+}
+
+_COMPARISONS = {
+    "EQUAL": np.equal,
+    "GREATER": np.greater,
+    "GREATER_EQUAL": np.greater_equal,
+    "LESS": np.less,
+    "LESS_EQUAL": np.less_equal,
+    "NOT_EQUAL": np.not_equal,
+}
+
+for _name, (_kinds, _function) in _UNARY.items():
+    _register(_name, _function, _broadcasting(_kinds), 1)
+for _name, (_kinds, _function) in _BINARY.items():
+    _register(_name, _function, _broadcasting(_kinds), 2)
+for _name, _function in _COMPARISONS.items():
+    _register(_name, _function, _broadcasting(NUMBER + BOOL, result=BOOL), 2)
+_register("MAXIMUM", np.maximum, _broadcasting(NUMBER), 2, moves_data=True)
+_register("MINIMUM", np.minimum, _broadcasting(NUMBER), 2, moves_data=True)
+
+
+@op("ADD_N", infer=_broadcasting(NUMBER), inputs=(1, None))
+def _add_n(node: Node, *terms: np.ndarray) -> np.ndarray:
+    return functools.reduce(np.add, terms)
+
+
+@op("LEAKY_RELU", infer=_broadcasting(FLOAT), inputs=1)
+def _leaky_relu(node: Node, x: np.ndarray) -> np.ndarray:
+    return np.where(x > 0, x, x * np.float32(node.attrs["alpha"]))
+
+
+@op("GELU", infer=_broadcasting(FLOAT), inputs=1)
+def _gelu(node: Node, x: np.ndarray) -> np.ndarray:
+    if node.attrs.get("approximate"):
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    # NumPy has no error function.
+    erfc = np.vectorize(math.erfc, otypes=[np.float32])
+    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+
+
+def _infer_cast(node: Node) -> list[Shape]:
+    common_type(ANY, node.input(0))
+    returns(node, ANY)
+    return [node.input(0).shape]
+
+
+@op("CAST", infer=_infer_cast, inputs=1, keeps_quantization=True)
+def _cast(node: Node, x: np.ndarray) -> np.ndarray:
+    target = node.output.dtype
+    if x.dtype.kind == "c" and target.kind != "c":
+        x = x.real
+    return x.astype(target)
+
+
+def condition_shape(node: Node) -> Shape:
+    """The shape in which the condition of a SELECT or SELECT_V2 broadcasts: SELECT's vector picks rows."""
+    condition, values = node.input(0), node.input(1)
+    if node.op == "SELECT" and condition.rank == 1:
+        return condition.shape + (1,) * (values.rank - 1)
+    return condition.shape
+
+
+def _infer_select(node: Node) -> list[Shape]:
+    common_type(BOOL, node.input(0))
+    returns(node, common_type(ANY, node.input(1), node.input(2)))
+    shape = broadcast(condition_shape(node), node.input(1).shape, node.input(2).shape)
+    if node.op == "SELECT":
+        require(node.input(1).size == node.input(2).size == math.prod(shape), "the inputs differ in shape")
+    return [shape]
+
+
+@op("SELECT", "SELECT_V2", infer=_infer_select, inputs=3, moves_data=True)
+def _select(node: Node, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.where(condition.reshape(condition_shape(node)), a, b)

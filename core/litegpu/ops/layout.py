@@ -1,0 +1,205 @@
+"""Layout operators that copy: joining, tiling, padding and moving blocks between axes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..graph import Node, Shape
+from .operands import (
+    ANY,
+    NUMBER,
+    common_type,
+    ints,
+    keeps_type,
+    normal_axis,
+    returns,
+    static_shape,
+    with_axis,
+)
+from .registry import op, require
+
+Margins = tuple[tuple[int, int], ...]
+
+
+def _infer_concatenation(node: Node) -> list[Shape]:
+    returns(node, common_type(ANY, *node.inputs))
+    shapes = [tensor.shape for tensor in node.present_inputs]
+    if not any(shapes):
+        # LiteRT joins scalars into a vector.
+        return [(len(shapes),)]
+    axis = normal_axis(node.attrs["axis"], len(shapes[0]))
+    agree = len({(len(shape), with_axis(shape, axis)) for shape in shapes}) == 1
+    require(agree, f"shapes {shapes} cannot be joined along axis {axis}")
+    return [with_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))]
+
+
+@op("CONCATENATION", infer=_infer_concatenation, inputs=(1, None), moves_data=True)
+def _concatenation(node: Node, *parts: np.ndarray) -> np.ndarray:
+    return np.concatenate(parts, node.attrs["axis"]) if parts[0].ndim else np.stack(parts)
+
+
+def _infer_pack(node: Node) -> list[Shape]:
+    returns(node, common_type(ANY, *node.inputs))
+    shape = node.input(0).shape
+    require(all(tensor.shape == shape for tensor in node.present_inputs), "the inputs differ in shape")
+    axis = normal_axis(node.attrs["axis"], len(shape) + 1)
+    return [(*shape[:axis], len(node.inputs), *shape[axis:])]
+
+
+@op("PACK", infer=_infer_pack, inputs=(1, None), moves_data=True)
+def _pack(node: Node, *parts: np.ndarray) -> np.ndarray:
+    return np.stack(parts, node.attrs["axis"])
+
+
+def _infer_tile(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    return [tuple(n * times for n, times in zip(x.shape, static_shape(node, 1, x.rank), strict=True))]
+
+
+@op("TILE", infer=_infer_tile, inputs=2, moves_data=True)
+def _tile(node: Node, x: np.ndarray, times: np.ndarray) -> np.ndarray:
+    return np.tile(x, ints(times))
+
+
+def _pairs(values: Shape) -> Margins:
+    return tuple(zip(values[::2], values[1::2], strict=True))
+
+
+def paddings(node: Node) -> Margins:
+    """(before, after) for each axis of a PAD, PADV2 or MIRROR_PAD."""
+    return _pairs(static_shape(node, 1, 2 * node.input(0).rank))
+
+
+def _infer_pad(node: Node) -> list[Shape]:
+    x, value = keeps_type(node), node.optional(2)
+    if value is not None:
+        common_type(ANY, x, value)
+        require(value.size == 1, "the padding value must be a single number")
+    return [tuple(n + sum(margin) for n, margin in zip(x.shape, paddings(node), strict=True))]
+
+
+@op("PAD", "PADV2", infer=_infer_pad, inputs=(2, 3), moves_data=True)
+def _pad(node: Node, x: np.ndarray, margins: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
+    if x.ndim == 0:
+        return x
+    return np.pad(x, _pairs(ints(margins)), constant_values=0 if value is None else value.reshape(()))
+
+
+def _infer_mirror_pad(node: Node) -> list[Shape]:
+    mode = node.attrs["mode"]
+    require(mode in ("REFLECT", "SYMMETRIC"), f"mode {mode} is unknown")
+    for n, margin in zip(node.input(0).shape, paddings(node), strict=True):
+        limit = max(n - (mode == "REFLECT"), 0)
+        require(max(margin) <= limit, f"a size of {n} cannot be mirrored by {max(margin)}")
+    return _infer_pad(node)
+
+
+@op("MIRROR_PAD", infer=_infer_mirror_pad, inputs=2, moves_data=True)
+def _mirror_pad(node: Node, x: np.ndarray, margins: np.ndarray) -> np.ndarray:
+    if x.ndim == 0:
+        return x
+    return np.pad(x, _pairs(ints(margins)), node.attrs["mode"].lower())
+
+
+def _image_and_block(node: Node) -> tuple[int, ...]:
+    x, block = keeps_type(node), node.attrs["block_size"]
+    require(x.rank == 4, "the input must have rank 4")
+    require(block > 0, "the block size must be positive")
+    return (*x.shape, block)
+
+
+def _infer_depth_to_space(node: Node) -> list[Shape]:
+    n, h, w, c, block = _image_and_block(node)
+    require(c % block**2 == 0, f"{c} channels do not fill blocks of {block} by {block}")
+    return [(n, h * block, w * block, c // block**2)]
+
+
+@op("DEPTH_TO_SPACE", infer=_infer_depth_to_space, inputs=1, moves_data=True)
+def _depth_to_space(node: Node, x: np.ndarray) -> np.ndarray:
+    (n, h, w, c), block = x.shape, node.attrs["block_size"]
+    depth = c // block**2
+    return x.reshape(n, h, w, block, block, depth).swapaxes(2, 3).reshape(n, h * block, w * block, depth)
+
+
+def _infer_space_to_depth(node: Node) -> list[Shape]:
+    n, h, w, c, block = _image_and_block(node)
+    require(h % block == w % block == 0, f"{h} by {w} does not divide into blocks of {block}")
+    return [(n, h // block, w // block, c * block**2)]
+
+
+@op("SPACE_TO_DEPTH", infer=_infer_space_to_depth, inputs=1, moves_data=True)
+def _space_to_depth(node: Node, x: np.ndarray) -> np.ndarray:
+    (n, h, w, c), block = x.shape, node.attrs["block_size"]
+    h, w = h // block, w // block
+    return x.reshape(n, h, block, w, block, c).swapaxes(2, 3).reshape(n, h, w, c * block**2)
+
+
+def batch_blocks(node: Node) -> tuple[Shape, Margins]:
+    """The block and the paddings of a SPACE_TO_BATCH_ND, or the block and crops of a BATCH_TO_SPACE_ND."""
+    block = static_shape(node, 1)
+    require(0 < len(block) < node.input(0).rank and min(block) > 0, f"block {block} does not fit the input")
+    return block, _pairs(static_shape(node, 2, 2 * len(block)))
+
+
+def _infer_space_to_batch(node: Node) -> list[Shape]:
+    shape = list(keeps_type(node).shape)
+    for axis, (size, margin) in enumerate(zip(*batch_blocks(node), strict=True), 1):
+        padded = shape[axis] + sum(margin)
+        require(padded % size == 0, f"a padded size of {padded} does not divide into blocks of {size}")
+        shape[axis] = padded // size
+        shape[0] *= size
+    return [tuple(shape)]
+
+
+@op("SPACE_TO_BATCH_ND", infer=_infer_space_to_batch, inputs=3, moves_data=True)
+def _space_to_batch(node: Node, x: np.ndarray, sizes: np.ndarray, margins: np.ndarray) -> np.ndarray:
+    block = ints(sizes)
+    x = np.pad(x, [(0, 0), *_pairs(ints(margins)), *[(0, 0)] * (x.ndim - 1 - len(block))])
+    phases = [
+        x[(slice(None), *(slice(start, None, size) for start, size in zip(phase, block, strict=True)))]
+        for phase in np.ndindex(block)
+    ]
+    return np.concatenate(phases)
+
+
+def _infer_batch_to_space(node: Node) -> list[Shape]:
+    shape = list(keeps_type(node).shape)
+    block, crops = batch_blocks(node)
+    require(shape[0] % math.prod(block) == 0, f"a batch of {shape[0]} does not fill blocks of {block}")
+    shape[0] //= math.prod(block)
+    for axis, (size, crop) in enumerate(zip(block, crops, strict=True), 1):
+        shape[axis] = shape[axis] * size - sum(crop)
+        require(shape[axis] >= 0, f"crops {crops} are larger than the output")
+    return [tuple(shape)]
+
+
+@op("BATCH_TO_SPACE_ND", infer=_infer_batch_to_space, inputs=3, moves_data=True)
+def _batch_to_space(node: Node, x: np.ndarray, sizes: np.ndarray, crops: np.ndarray) -> np.ndarray:
+    block = ints(sizes)
+    x = x.reshape(*block, x.shape[0] // math.prod(block), *x.shape[1:])
+    for size, (before, after) in zip(block, _pairs(ints(crops)), strict=True):
+        # The leading block axis goes behind its spatial axis, which is always at this position.
+        axis = len(block)
+        x = np.moveaxis(x, 0, axis + 1)
+        extent = x.shape[axis] * size
+        x = x.reshape(*x.shape[:axis], extent, *x.shape[axis + 2 :])
+        x = x.take(np.arange(before, extent - after), axis)
+    return x
+
+
+def _infer_bitcast(node: Node) -> list[Shape]:
+    x = node.input(0)
+    common_type(NUMBER + "c", x)
+    returns(node, NUMBER + "c")
+    old, new = x.dtype.itemsize, node.output.dtype.itemsize if node.outputs else x.dtype.itemsize
+    if new > old:
+        require(x.shape[-1:] == (new // old,), f"the last axis must have size {new // old}")
+        return [x.shape[:-1]]
+    return [x.shape if new == old else (*x.shape, old // new)]
+
+
+@op("BITCAST", infer=_infer_bitcast, inputs=1, keeps_quantization=True)
+def _bitcast(node: Node, x: np.ndarray) -> np.ndarray:
+    return x.ravel().view(node.output.dtype).reshape(_infer_bitcast(node)[0])

@@ -1,0 +1,105 @@
+"""Checks on a node's operands that many families share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..graph import Node, Shape, Tensor
+from .registry import require, static
+
+# Sets of NumPy's type kinds.
+FLOAT = "f"
+INTEGER = "iu"
+NUMBER = "fiu"
+BOOL = "b"
+ANY = "fiubc"
+
+
+def value_type(tensor: Tensor) -> np.dtype:
+    """The type of the values that a tensor stands for."""
+    return np.dtype(np.float32) if tensor.quant is not None else tensor.dtype
+
+
+def common_type(kinds: str, *tensors: Tensor | None) -> np.dtype:
+    """The one type of all `tensors`, which must be of one of `kinds`."""
+    require(None not in tensors, "an input is missing")
+    types = [value_type(tensor) for tensor in tensors if tensor is not None]
+    names = " and ".join(dict.fromkeys(dtype.name for dtype in types))
+    require(len(set(types)) == 1, f"the inputs must have one type, not {names}")
+    require(types[0].kind in kinds, f"an input cannot have type {names}")
+    return types[0]
+
+
+def returns(node: Node, *types: Any) -> None:
+    """Checks the outputs against `types`, each a dtype or a set of kinds. A node being built has none yet."""
+    if not node.outputs:
+        return
+    require(len(node.outputs) == len(types), f"it has {len(node.outputs)} outputs, not {len(types)}")
+    for tensor, wanted in zip(node.outputs, types, strict=True):
+        found = value_type(tensor)
+        fits = found.kind in wanted if isinstance(wanted, str) else found == wanted
+        require(fits, f"output {tensor.name!r} cannot have type {found.name}")
+
+
+def keeps_type(node: Node, kinds: str = ANY, position: int = 0) -> Tensor:
+    """The input at `position`, checked to have the type of the only output."""
+    returns(node, common_type(kinds, node.input(position)))
+    return node.input(position)
+
+
+def index_input(node: Node, position: int) -> Tensor:
+    tensor = node.input(position)
+    require(tensor.dtype.kind in INTEGER, f"input {position} must hold integers, not {tensor.dtype.name}")
+    return tensor
+
+
+def ints(values: np.ndarray) -> tuple[int, ...]:
+    """Python integers, whose arithmetic cannot overflow."""
+    return tuple(values.reshape(-1).tolist())
+
+
+def static_ints(node: Node, position: int, count: int | None = None) -> tuple[int, ...]:
+    """The integers of an input that decides a shape."""
+    size = index_input(node, position).size
+    require(count in (None, size), f"input {position} must hold {count} values, not {size}")
+    return ints(static(node, position))
+
+
+def static_int(node: Node, position: int) -> int:
+    return static_ints(node, position, 1)[0]
+
+
+def static_shape(node: Node, position: int, count: int | None = None) -> Shape:
+    sizes = static_ints(node, position, count)
+    require(min(sizes, default=0) >= 0, f"sizes cannot be negative: {sizes}")
+    return sizes
+
+
+def normal_axis(axis: Any, rank: int) -> int:
+    """`axis`, a number or an array of one, counted from the front."""
+    number = int(np.asarray(axis).item())
+    require(-rank <= number < rank, f"axis {number} is out of range for rank {rank}")
+    return number % rank
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(len(shape) for shape in shapes)
+    aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    result = []
+    for sizes in zip(*aligned, strict=True):
+        stretched = set(sizes) - {1}
+        require(len(stretched) <= 1, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(stretched.pop() if stretched else 1)
+    return tuple(result)
+
+
+def with_axis(shape: Shape, axis: int, *sizes: int) -> Shape:
+    """`shape` with `sizes` in place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """Indexes one axis. The Ellipsis keeps a 0-d result a view."""
+    return (*[slice(None)] * axis, index, ...)

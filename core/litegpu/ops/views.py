@@ -1,0 +1,298 @@
+"""Layout operators whose results are strided views of one input.
+
+Each implementation returns a NumPy view and reads no element, so running it on a dummy array gives the
+view's offset and strides. The viewed input is the first, but for SPLIT, where it is the second.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..graph import Node, Shape
+from .operands import (
+    ANY,
+    along,
+    broadcast,
+    common_type,
+    index_input,
+    ints,
+    keeps_type,
+    normal_axis,
+    returns,
+    static_int,
+    static_ints,
+    static_shape,
+    with_axis,
+)
+from .registry import InvalidNode, NeedsValue, op, require
+
+# Far above any real model; keeps a damaged count from exhausting memory.
+_MAX_PARTS = 1 << 16
+
+
+def _has_shape_input(node: Node) -> bool:
+    tensor = node.optional(1)
+    return tensor is not None and tensor.rank == 1 and tensor.dtype.kind == "i"
+
+
+def _shape_option(node: Node) -> Shape:
+    shape = tuple(node.attrs.get("new_shape") or ())
+    # Old converters wrote a scalar's shape as [0].
+    return () if shape == (0,) else shape
+
+
+def _reshaped(old: Shape, new: Shape) -> Shape:
+    problem = f"shape {old} cannot become {new}"
+    require(min(new, default=0) >= -1 and new.count(-1) <= 1, problem)
+    if -1 in new:
+        # An empty axis on both sides cancels out.
+        have = math.prod(n for n in old if n or 0 not in new)
+        new = with_axis(new, new.index(-1), have // math.prod(n for n in new if n > 0))
+    require(math.prod(new) == math.prod(old), problem)
+    return new
+
+
+def _infer_reshape(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    return [_reshaped(x.shape, static_ints(node, 1) if _has_shape_input(node) else _shape_option(node))]
+
+
+@op("RESHAPE", infer=_infer_reshape, inputs=(1, 2), moves_data=True)
+def _reshape(node: Node, x: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+    return x.reshape(_reshaped(x.shape, ints(rest[0]) if _has_shape_input(node) else _shape_option(node)))
+
+
+def _squeezed(node: Node, shape: Shape) -> Shape:
+    axes = {normal_axis(axis, len(shape)) for axis in node.attrs.get("squeeze_dims") or ()}
+    if not axes:
+        return tuple(n for n in shape if n != 1)
+    require(all(shape[axis] == 1 for axis in axes), f"axes {sorted(axes)} of {shape} do not all have size 1")
+    return tuple(n for axis, n in enumerate(shape) if axis not in axes)
+
+
+@op("SQUEEZE", infer=lambda node: [_squeezed(node, keeps_type(node).shape)], inputs=1, moves_data=True)
+def _squeeze(node: Node, x: np.ndarray) -> np.ndarray:
+    return x.reshape(_squeezed(node, x.shape))
+
+
+def _infer_expand_dims(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    axis = normal_axis(static_int(node, 1), x.rank + 1)
+    return [(*x.shape[:axis], 1, *x.shape[axis:])]
+
+
+@op("EXPAND_DIMS", infer=_infer_expand_dims, inputs=2, moves_data=True)
+def _expand_dims(node: Node, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
+    return x[along(normal_axis(axis, x.ndim + 1), None)]
+
+
+def permutation(node: Node) -> Shape:
+    """The input axis behind each output axis of a TRANSPOSE."""
+    rank = node.input(0).rank
+    order = tuple(normal_axis(axis, rank) for axis in static_ints(node, 1, rank))
+    require(len(set(order)) == rank, f"{order} is no permutation")
+    return order
+
+
+def _infer_transpose(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    return [tuple(x.shape[axis] for axis in permutation(node))]
+
+
+@op("TRANSPOSE", infer=_infer_transpose, inputs=2, moves_data=True)
+def _transpose(node: Node, x: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return x.transpose(ints(order))
+
+
+def _infer_broadcast_to(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    shape = static_shape(node, 1)
+    require(broadcast(x.shape, shape) == shape, f"shape {x.shape} does not broadcast to {shape}")
+    return [shape]
+
+
+@op("BROADCAST_TO", infer=_infer_broadcast_to, inputs=2, moves_data=True)
+def _broadcast_to(node: Node, x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(x, ints(shape))
+
+
+def _infer_reverse(node: Node) -> list[Shape]:
+    x = keeps_type(node)
+    if index_input(node, 1).is_constant:
+        for axis in static_ints(node, 1):
+            normal_axis(axis, x.rank)
+    return [x.shape]
+
+
+@op("REVERSE_V2", infer=_infer_reverse, inputs=2, moves_data=True)
+def _reverse(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    for axis in {normal_axis(axis, x.ndim) for axis in ints(axes)}:
+        x = x[along(axis, slice(None, None, -1))]
+    return x
+
+
+def _slice_sizes(shape: Shape, begin: Shape, size: Shape) -> Shape | None:
+    """None if the slice reaches outside `shape`."""
+    sizes = tuple(n - b if s == -1 else s for n, b, s in zip(shape, begin, size, strict=True))
+    inside = all(0 <= b <= b + s <= n for n, b, s in zip(shape, begin, sizes, strict=True))
+    return sizes if inside else None
+
+
+def _infer_slice(node: Node) -> list[Shape]:
+    """A start known only at run time leaves the shape static, unless a size is -1."""
+    x = keeps_type(node)
+    require(index_input(node, 1).size == x.rank, f"the start must hold {x.rank} values")
+    size = static_ints(node, 2, x.rank)
+    begin = static_ints(node, 1) if node.input(1).is_constant or -1 in size else (0,) * x.rank
+    sizes = _slice_sizes(x.shape, begin, size)
+    require(sizes is not None, f"a slice of size {size} at {begin} reaches outside {x.shape}")
+    return [sizes or ()]
+
+
+@op("SLICE", infer=_infer_slice, inputs=3, moves_data=True)
+def _slice(node: Node, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> np.ndarray:
+    starts = ints(begin)
+    sizes = _slice_sizes(x.shape, starts, ints(size))
+    if sizes is None:
+        raise InputError(f"SLICE: a slice of size {ints(size)} at {starts} reaches outside {x.shape}")
+    index: list[Any] = [slice(b, b + s) for b, s in zip(starts, sizes, strict=True)]
+    return x[(*index, ...)]
+
+
+def _masked(node: Node, mask: str, entry: int) -> bool:
+    return bool(node.attrs.get(f"{mask}_mask", 0) >> entry & 1)
+
+
+def _axis_selection(node: Node, entry: int, n: int, begin: int, end: int, stride: int) -> range | int:
+    require(stride != 0, "a stride cannot be 0")
+    start, stop, _ = slice(None if _masked(node, "begin", entry) else begin, None, stride).indices(n)
+    if _masked(node, "shrink_axis", entry):
+        return start
+    if not _masked(node, "end", entry):
+        end += start if node.attrs.get("offset") else 0
+        stop = slice(None, end, stride).indices(n)[1]
+    return range(start, stop, stride)
+
+
+def strided_selection(
+    node: Node, shape: Shape, begin: Sequence[int], end: Sequence[int], strides: Sequence[int]
+) -> list[range | int | None]:
+    """What a STRIDED_SLICE takes of each axis: a range, or an index (the axis goes). None is a new axis."""
+    entries = range(len(begin))
+    ellipses = [e for e in entries if _masked(node, "ellipsis", e)]
+    require(len(ellipses) <= 1, "only one ellipsis is allowed")
+    named = sum(e not in ellipses and not _masked(node, "new_axis", e) for e in entries)
+    require(named <= len(shape), f"it slices {named} axes of a tensor of rank {len(shape)}")
+    sizes = iter(shape)
+    selection: list[range | int | None] = []
+    for e in entries:
+        if e in ellipses:
+            selection += [range(n) for n in itertools.islice(sizes, len(shape) - named)]
+        elif _masked(node, "new_axis", e):
+            selection.append(None)
+        else:
+            n = next(sizes)
+            taken = _axis_selection(node, e, n, begin[e], end[e], strides[e])
+            require(isinstance(taken, range) or 0 <= taken < n, f"index {begin[e]} is outside a size of {n}")
+            selection.append(taken)
+    return selection + [range(n) for n in sizes]
+
+
+def _bounds_decide_shape(node: Node, entry: int) -> bool:
+    if any(_masked(node, mask, entry) for mask in ("shrink_axis", "new_axis", "ellipsis")):
+        return False
+    return not (_masked(node, "begin", entry) and _masked(node, "end", entry))
+
+
+def _infer_strided_slice(node: Node) -> list[Shape]:
+    """Bounds known only at run time leave the shape static if each axis is indexed or whole: x[i, :]."""
+    x = keeps_type(node)
+    count = index_input(node, 1).size
+    require(index_input(node, 2).size == count, "begin and end differ in length")
+    strides = static_ints(node, 3, count)
+    unknown = [tensor for tensor in (node.input(1), node.input(2)) if not tensor.is_constant]
+    if unknown and any(_bounds_decide_shape(node, entry) for entry in range(count)):
+        raise NeedsValue(*unknown)
+    begin, end = (static_ints(node, i) if node.input(i).is_constant else (0,) * count for i in (1, 2))
+    selection = strided_selection(node, x.shape, begin, end, strides)
+    return [tuple(1 if taken is None else len(taken) for taken in selection if not isinstance(taken, int))]
+
+
+def _as_slice(taken: range) -> slice:
+    if not taken:
+        return slice(0, 0)
+    return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
+
+
+@op("STRIDED_SLICE", infer=_infer_strided_slice, inputs=4, moves_data=True)
+def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
+    try:
+        selection = strided_selection(node, x.shape, *map(ints, bounds))
+    except InvalidNode as problem:
+        raise InputError(f"STRIDED_SLICE: {problem}") from None
+    index: list[Any] = [_as_slice(taken) if isinstance(taken, range) else taken for taken in selection]
+    return x[(*index, ...)]
+
+
+def _parts(node: Node, position: int, count: int) -> None:
+    require(0 < count <= _MAX_PARTS, f"it cannot make {count} parts")
+    returns(node, *[common_type(ANY, node.input(position))] * count)
+
+
+def _cut(x: np.ndarray, axis: int, sizes: Shape) -> list[np.ndarray]:
+    edges = itertools.accumulate(sizes, initial=0)
+    return [x[along(axis, slice(start, stop))] for start, stop in itertools.pairwise(edges)]
+
+
+def _infer_split(node: Node) -> list[Shape]:
+    x, count = node.input(1), node.attrs["num_splits"]
+    _parts(node, 1, count)
+    axis = normal_axis(static_int(node, 0), x.rank)
+    require(x.shape[axis] % count == 0, f"a size of {x.shape[axis]} does not split into {count} equal parts")
+    return [with_axis(x.shape, axis, x.shape[axis] // count)] * count
+
+
+@op("SPLIT", infer=_infer_split, inputs=2, moves_data=True)
+def _split(node: Node, axis: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
+    position, count = normal_axis(axis, x.ndim), node.attrs["num_splits"]
+    return _cut(x, position, (x.shape[position] // count,) * count)
+
+
+def _split_sizes(total: int, sizes: Shape) -> Shape:
+    problem = f"a size of {total} does not split into {sizes}"
+    if -1 in sizes:
+        sizes = with_axis(sizes, sizes.index(-1), total - sum(sizes) - 1)
+    require(min(sizes) >= 0 and sum(sizes) == total, problem)
+    return sizes
+
+
+def _infer_split_v(node: Node) -> list[Shape]:
+    x = node.input(0)
+    _parts(node, 0, node.input(1).size)
+    axis = normal_axis(static_int(node, 2), x.rank)
+    return [with_axis(x.shape, axis, n) for n in _split_sizes(x.shape[axis], static_ints(node, 1))]
+
+
+@op("SPLIT_V", infer=_infer_split_v, inputs=3, moves_data=True)
+def _split_v(node: Node, x: np.ndarray, sizes: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
+    position = normal_axis(axis, x.ndim)
+    return _cut(x, position, _split_sizes(x.shape[position], ints(sizes)))
+
+
+def _infer_unpack(node: Node) -> list[Shape]:
+    x = node.input(0)
+    axis = normal_axis(node.attrs["axis"], x.rank)
+    _parts(node, 0, x.shape[axis])
+    return [with_axis(x.shape, axis)] * x.shape[axis]
+
+
+@op("UNPACK", infer=_infer_unpack, inputs=1, moves_data=True)
+def _unpack(node: Node, x: np.ndarray) -> list[np.ndarray]:
+    axis = normal_axis(node.attrs["axis"], x.ndim)
+    return [x[along(axis, index)] for index in range(x.shape[axis])]
