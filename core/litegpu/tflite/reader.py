@@ -1,0 +1,119 @@
+""".tflite bytes -> ModelDef."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from ..errors import UnsupportedError
+from ..graph import CUSTOM, Graph, ModelDef, Node, Origin, Signature, Tensor
+from .checks import check_calls, check_dataflow
+from .flatbuffer import Record, damaged, decode
+from .options import read_attrs, subgraph_indices
+from .schema import OPERATORS, VERSION
+from .sniff import check_is_tflite
+from .tensors import TensorReader
+
+T = TypeVar("T")
+
+
+def read_model(data: bytes) -> ModelDef:
+    """Reads and checks a whole file. Constants are read-only views of `data` where possible.
+
+    Raises ModelError for a bad file and UnsupportedError for one past `limits` or with a tensor that
+    litegpu cannot represent. Unknown operators are left for the caller to report.
+    """
+    # A mutable buffer is copied, so that no constant can change later.
+    data = bytes(data)
+    check_is_tflite(data)
+    model = decode(data)
+    if model["version"] != VERSION:
+        raise UnsupportedError(f"the file has schema version {model['version']}; only {VERSION} is known")
+    if not model["subgraphs"]:
+        raise damaged("it has no subgraph")
+
+    tensors = TensorReader(data, model["buffers"] or [])
+    names = [_operator_name(code) for code in model["operator_codes"] or []]
+    graphs = [_subgraph(record, index, names, tensors) for index, record in enumerate(model["subgraphs"])]
+    for graph in graphs:
+        for node in graph.nodes:
+            if indices := subgraph_indices(node.op, node.attrs):
+                node.subgraphs = tuple(_pick(graphs, index, "subgraph") for index in indices)
+    check_calls(graphs)
+
+    signatures = {
+        record["signature_key"] or "": _signature(record, graphs) for record in model["signature_defs"] or []
+    }
+    metadata = {}
+    for record in model["metadata"] or []:
+        raw = tensors.buffer(record["buffer"])
+        tensors.charge(raw.size)
+        metadata[record["name"] or ""] = raw.tobytes()
+    return ModelDef(graphs, signatures, metadata)
+
+
+def _pick(items: Sequence[T], index: int, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise damaged(f"{what} {index} is named, but there are only {len(items)}")
+    return items[index]
+
+
+def _tensors(tensors: list[Tensor], indices: np.ndarray | None) -> list[Tensor]:
+    return [] if indices is None else [_pick(tensors, index, "tensor") for index in indices.tolist()]
+
+
+def _operator_name(record: Record) -> str:
+    # Old files fill in only the deprecated field, which stops at 127.
+    code = max(record["builtin_code"], record["deprecated_builtin_code"])
+    if code < 0:
+        raise damaged(f"{code} is no operator code")
+    if code >= len(OPERATORS):
+        return f"BUILTIN_{code}"
+    return CUSTOM + (record["custom_code"] or "") if OPERATORS[code] == "CUSTOM" else OPERATORS[code]
+
+
+def _subgraph(record: Record, index: int, names: list[str], reader: TensorReader) -> Graph:
+    tensors = reader.read(record["tensors"] or [])
+    nodes = []
+    for position, operator in enumerate(record["operators"] or []):
+        op = _pick(names, operator["opcode_index"], "operator code")
+        nodes.append(_node(operator, Origin(index, position, op), tensors, reader))
+    inputs, outputs = _tensors(tensors, record["inputs"]), _tensors(tensors, record["outputs"])
+    graph = Graph(nodes, inputs, outputs, record["name"] or "", tensors)
+    check_dataflow(graph)
+    return graph
+
+
+def _node(record: Record, origin: Origin, tensors: list[Tensor], reader: TensorReader) -> Node:
+    attrs = read_attrs(origin.op, record)
+    if origin.op.startswith(CUSTOM):
+        attrs["custom_options"] = _custom_options(record, reader)
+    if intermediates := _tensors(tensors, record["intermediates"]):
+        attrs["intermediates"] = tuple(intermediates)
+    indices = [] if record["inputs"] is None else record["inputs"].tolist()
+    inputs = [None if index == -1 else _pick(tensors, index, "tensor") for index in indices]
+    return Node(origin.op, inputs, _tensors(tensors, record["outputs"]), attrs, origins=(origin,))
+
+
+def _custom_options(record: Record, reader: TensorReader) -> bytes:
+    raw = record["custom_options"]
+    offset, size = record["large_custom_options_offset"], record["large_custom_options_size"]
+    if offset > 1:
+        raw = reader.span(offset, size, "an operator's options")
+        reader.charge(size)
+    return b"" if raw is None else raw.tobytes()
+
+
+def _signature(record: Record, graphs: list[Graph]) -> Signature:
+    graph = _pick(graphs, record["subgraph_index"], "subgraph")
+
+    def by_name(side: str, allowed: set[Tensor]) -> dict[str, Tensor]:
+        entries = record[side] or []
+        found = {e["name"] or "": _pick(graph.tensors, e["tensor_index"], "tensor") for e in entries}
+        if not allowed.issuperset(found.values()):
+            raise damaged(f"signature {record['signature_key']!r} names {side} that its subgraph lacks")
+        return found
+
+    return Signature(graph, by_name("inputs", set(graph.inputs)), by_name("outputs", set(graph.outputs)))
