@@ -78,7 +78,7 @@ def _infer_argmax_pool(node: Node) -> list[Shape]:
 
 @op(CUSTOM + "MaxPoolingWithArgmax2D", infer=_infer_argmax_pool, inputs=1, moves_data=True)
 def _argmax_pool(node: Node, x: np.ndarray) -> list[np.ndarray]:
-    """As in XNNPACK, a position is column * height + row, the first maximum wins, and padding repeats the edge."""
+    """As in XNNPACK: a position is column * height + row, the first maximum wins, edges are repeated."""
     window = mediapipe_window(node)
     for axis, (size, before, count) in enumerate(
         zip(window.size, window.before, window.output, strict=True), 1
