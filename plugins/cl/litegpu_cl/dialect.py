@@ -1,0 +1,136 @@
+"""Selector lowering: the kernel language as OpenCL C 1.2."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from litegpu.plugin import (
+    Access,
+    Binding,
+    DataType,
+    Dialect,
+    GPUBufferDescriptor,
+    GPUImage2DDescriptor,
+    MemoryType,
+    Shader,
+)
+
+KERNEL_NAME = "litegpu_kernel"
+
+_PROGRAM = """\
+{functions}
+__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
+void {name}({parameters}) {{
+{shared}
+{body}
+}}
+"""
+
+_PACK_HALF2 = """\
+uint pack_half2(float a, float b) {
+  ushort bits[2];
+  vstore_half_rte(a, 0, (half*)bits);
+  vstore_half_rte(b, 1, (half*)bits);
+  return (uint)bits[0] | (uint)bits[1] << 16;
+}"""
+
+_DEFINITION = re.compile(r"^\w+ (\w+)\(", re.MULTILINE)
+
+# Names that a kernel may give its variables, but that OpenCL C keeps for itself or that `words` brings in.
+_RESERVED = re.findall(
+    r"\w+",
+    """
+    kernel global local constant private generic read_only write_only read_write uniform pipe
+    half quad complex imaginary signed unsigned char uchar short ushort long ulong
+    auto register extern static typedef union enum goto sizeof inline restrict volatile asm typeof vec_step
+    size_t ptrdiff_t intptr_t uintptr_t event_t sampler_t image1d_t image2d_t image3d_t
+    NULL NAN INFINITY MAXFLOAT HUGE_VAL FLT_MAX FLT_MIN FLT_EPSILON INT_MAX INT_MIN UINT_MAX M_E M_PI
+    barrier fabs rint rsqrt as_int as_float get_local_id get_group_id
+    """,
+)
+_RESERVED += [
+    f"{scalar}{lanes}"
+    for scalar in re.findall(r"\w+", "bool char uchar short ushort int uint long ulong half float double")
+    for lanes in (2, 3, 4, 8, 16)
+]
+
+_WORDS = {
+    **{word: f"{word}_" for word in _RESERVED},
+    "vec4": "float4",
+    "ivec4": "int4",
+    "uvec4": "uint4",
+    "abs": "fabs",
+    "roundEven": "rint",
+    "inversesqrt": "rsqrt",
+    "floatBitsToInt": "as_int",
+    "intBitsToFloat": "as_float",
+    "LOCAL_ID": "((int)get_local_id(0))",
+    "GROUP_X": "((int)get_group_id(0))",
+    "GROUP_Y": "((int)get_group_id(1))",
+    "BARRIER": "barrier(CLK_LOCAL_MEM_FENCE)",
+    # For the accesses below, whose text also passes through these words.
+    "CL_HALF": "half",
+    "CL_INT2": "int2",
+}
+
+
+class ClDialect(Dialect):
+    def __init__(self, unroll: bool = True) -> None:
+        self.words = {**_WORDS, "UNROLL": '_Pragma("unroll")' if unroll else ""}
+        # Definitions that a program gets if it names them. Each may call those before it.
+        self.helpers = {"pack_half2": _PACK_HALF2}
+
+    def program(self, shader: Shader) -> str:
+        functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
+        # A kernel's function may be named like one of OpenCL's hundreds of built-in ones.
+        renames = [f"#undef {name}\n#define {name} {name}_own" for name in _DEFINITION.findall(functions)]
+        functions = "\n".join([*renames, functions])
+        for name, source in reversed(self.helpers.items()):
+            if f"{name}(" in functions + body:
+                functions = f"{source}\n{functions}"
+        shared = [
+            f"__local {array.type} {array.name}[{array.length}] __attribute__((aligned(16)));"
+            for array in shader.shared
+        ]
+        return _PROGRAM.format(
+            functions=functions,
+            threads=shader.threads,
+            name=KERNEL_NAME,
+            parameters=", ".join(self._parameter(binding) for binding in shader.bindings),
+            shared=self.translate("\n".join(shared), shader),
+            body=body,
+        )
+
+    def _parameter(self, binding: Binding) -> str:
+        resource = binding.resource
+        if isinstance(resource, GPUImage2DDescriptor):
+            return f"__read_only image2d_t {binding.name}"
+        if resource.data_type is DataType.FLOAT16:
+            element = "uint2" if resource.element_size == 4 else "uint"
+        else:
+            element = resource.data_type.scalar + ("4" if resource.element_size == 4 else "")
+        return f"{_space(resource)} {element}* restrict {binding.name}"
+
+    def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
+        if buffer.data_type is not DataType.FLOAT16:
+            return f"{name}[{index}]"
+        load = "vloada_half4" if buffer.element_size == 4 else "vload_half"
+        return f"{load}({index}, ({_space(buffer)} CL_HALF*){name})"
+
+    def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
+        if buffer.data_type is not DataType.FLOAT16:
+            return f"{name}[{index}] = {value}"
+        return f"vstorea_half4_rte({value}, {index}, (__global CL_HALF*){name})"
+
+    def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
+        return f"read_imagef({name}, (CL_INT2)({x}, {y}))"
+
+    def construct(self, type_name: str, args: Sequence[str]) -> str:
+        return f"(({type_name})({', '.join(args)}))"
+
+
+def _space(buffer: GPUBufferDescriptor) -> str:
+    if buffer.memory_type is MemoryType.CONSTANT:
+        return "__constant"
+    return "__global const" if buffer.access is Access.READ else "__global"

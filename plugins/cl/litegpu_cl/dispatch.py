@@ -1,0 +1,151 @@
+"""Dispatch: a job as a list of driver calls whose arguments are prepared once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from litegpu.plugin import BufferView, Dispatch, Job, Recording, Texture, copy_bytes
+
+from .api import Call, check, failure, handle, lib, prepare, translated
+from .buffers import ClBuffer, ClTexture, Staging
+from .programs import ClProgram
+from .queue import Queue
+
+_STAGING_ALIGNMENT = 256
+
+
+class ClRecording(Recording):
+    """The queue is in-order, which stands for every barrier."""
+
+    def __init__(self, queue: Queue, job: Job) -> None:
+        self._queue = queue
+        self._owned = ExitStack()
+        self._regions: dict[BufferView, cl.Buffer] = {}
+        # The last command of the latest submission.
+        self._event = c_void_p()
+        self._in_flight = False
+        try:
+            self._prepare(job)
+        except BaseException:
+            self.release()
+            raise
+
+    def _prepare(self, job: Job) -> None:
+        staged = self._stage([*job.uploads, *job.downloads])
+        self._inputs, self._outputs = staged[: len(job.uploads)], staged[len(job.uploads) :]
+        self._launches = [self._bind(dispatch) for dispatch in job.dispatches]
+        commands = [
+            *(_copy(lib.clEnqueueWriteBuffer, *pair) for pair in zip(job.uploads, self._inputs, strict=True)),
+            *((lib.clEnqueueNDRangeKernel, *launch) for launch in self._launches),
+            *(
+                _copy(lib.clEnqueueReadBuffer, *pair)
+                for pair in zip(job.downloads, self._outputs, strict=True)
+            ),
+        ] or [(lib.clEnqueueMarkerWithWaitList,)]
+        events = [None] * (len(commands) - 1) + [byref(self._event)]
+        self._calls: list[Call] = [
+            prepare(function, self._queue.handle, *args, 0, None, event)
+            for (function, *args), event in zip(commands, events, strict=True)
+        ]
+        self._calls.append(prepare(lib.clFlush, self._queue.handle))
+
+    def _stage(self, views: Sequence[BufferView]) -> list[np.ndarray]:
+        if not views:
+            return []
+        starts = [0, *accumulate(view.size + -view.size % _STAGING_ALIGNMENT for view in views)]
+        staging = Staging(self._queue, starts.pop())
+        self._owned.callback(staging.release)
+        return [staging.bytes[start : start + view.size] for start, view in zip(starts, views, strict=True)]
+
+    def _bind(self, dispatch: Dispatch) -> tuple[Any, ...]:
+        """A kernel object with its arguments set, and the rest of what launches it."""
+        program = dispatch.program
+        assert isinstance(program, ClProgram)
+        kernel = program.create_kernel()
+        self._owned.callback(lib.clReleaseKernel, kernel)
+        for position, binding in enumerate(dispatch.bindings):
+            memory = handle(self._memory(binding))
+            check(
+                lib.clSetKernelArg(kernel, position, c_size_t(sizeof(memory)), byref(memory)), "bind a buffer"
+            )
+        columns, rows = dispatch.groups
+        sizes = c_size_t * 2
+        return kernel, 2, None, sizes(columns * program.threads, rows), sizes(program.threads, 1)
+
+    def _memory(self, binding: BufferView | Texture) -> Any:
+        if isinstance(binding, ClTexture):
+            return binding.memory
+        assert isinstance(binding, BufferView) and isinstance(binding.buffer, ClBuffer)
+        if binding not in self._regions:
+            with translated("bind a part of a buffer"):
+                self._regions[binding] = binding.buffer.memory.get_sub_region(binding.offset, binding.size)
+        return self._regions[binding]
+
+    def submit(self, inputs: Sequence[np.ndarray]) -> None:
+        if self._in_flight:
+            # The last submission was never collected, and may still be reading the staging memory.
+            self._queue.drain()
+        self._drop_event()
+        for staged, array in zip(self._inputs, inputs, strict=True):
+            copy_bytes(staged, array)
+        self._in_flight = True
+        with self._queue.lock:
+            for call in self._calls:
+                if status := call():
+                    raise failure(status, "run the model")
+
+    def collect(self, outputs: Sequence[np.ndarray]) -> None:
+        self._queue.wait(self._event)
+        self._in_flight = False
+        for array, staged in zip(outputs, self._outputs, strict=True):
+            copy_bytes(array, staged)
+
+    def profile(self) -> list[float]:
+        # Timestamps slow every launch, so the device's own queue has none.
+        with translated("time kernels"):
+            timed = cl.CommandQueue(
+                self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE
+            )
+        events = [c_void_p() for _ in self._launches]
+        with self._queue.lock, ExitStack() as cleanup:
+            self._queue.drain()
+            for launch, event in zip(self._launches, events, strict=True):
+                check(
+                    lib.clEnqueueNDRangeKernel(handle(timed), *launch, 0, None, byref(event)), "time kernels"
+                )
+                cleanup.callback(lib.clReleaseEvent, event)
+            check(lib.clFlush(handle(timed)), "time kernels")
+            for event in events:
+                self._queue.wait(event)
+            return [_seconds(event) for event in events]
+
+    def _drop_event(self) -> None:
+        event, self._event.value = self._event.value, None
+        if event:
+            lib.clReleaseEvent(c_void_p(event))
+
+    def release(self) -> None:
+        self._drop_event()
+        self._calls, self._launches, self._inputs, self._outputs = [], [], [], []
+        self._owned.close()
+        self._regions.clear()
+
+
+def _copy(function: Any, view: BufferView, staged: np.ndarray) -> tuple[Any, ...]:
+    assert isinstance(view.buffer, ClBuffer)
+    span = c_size_t(view.offset), c_size_t(view.size), c_void_p(staged.ctypes.data)
+    return function, handle(view.buffer.memory), False, *span
+
+
+def _seconds(event: c_void_p) -> float:
+    start, end = c_uint64(), c_uint64()
+    for name, time in ((cl.profiling_info.START, start), (cl.profiling_info.END, end)):
+        check(lib.clGetEventProfilingInfo(event, name, c_size_t(8), byref(time), None), "time kernels")
+    return (end.value - start.value) * 1e-9
