@@ -1,0 +1,135 @@
+"""MobileNetV2 and ResNet-50 with seeded weights, as a converter emits them.
+
+Both take (batch, 224, 224, 3) and give 1000 logits. Batch normalisation is folded into the convolutions.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..graph import Tensor
+from .builder import GraphBuilder
+
+_SIDE = 224
+_CLASSES = 1000
+# Expansion, output channels, blocks and first stride of each stage.
+_MOBILENET_STAGES = (
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+)
+# Inner channels, blocks and first stride of each stage.
+_RESNET_STAGES = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
+# A residual branch is damped, or the sums would grow with depth.
+_BRANCH_GAIN = 0.4
+
+
+def mobilenet_v2(batch: int = 1) -> bytes:
+    net = _Layers(batch)
+    x = net.conv(net.image, 32, 3, stride=2, activation="RELU6")
+    for expansion, channels, blocks, first_stride in _MOBILENET_STAGES:
+        for block in range(blocks):
+            y = x if expansion == 1 else net.conv(x, x.shape[3] * expansion, 1, activation="RELU6")
+            y = net.conv(y, y.shape[3], 3, 1 if block else first_stride, "RELU6", depthwise=True)
+            y = net.conv(y, channels, 1, gain=_BRANCH_GAIN if block else 1)
+            x = net.add(x, y, "NONE") if block else y
+    return net.classify(net.conv(x, 1280, 1, activation="RELU6"))
+
+
+def resnet50(batch: int = 1) -> bytes:
+    net = _Layers(batch)
+    x = net.max_pool(net.conv(net.image, 64, 7, stride=2, activation="RELU"))
+    for channels, blocks, first_stride in _RESNET_STAGES:
+        for block in range(blocks):
+            stride = 1 if block else first_stride
+            y = net.conv(x, channels, 1, activation="RELU")
+            y = net.conv(y, channels, 3, stride, "RELU")
+            y = net.conv(y, 4 * channels, 1, gain=_BRANCH_GAIN)
+            shortcut = x if block else net.conv(x, 4 * channels, 1, stride, gain=1.2)
+            x = net.add(y, shortcut, "RELU")
+    return net.classify(x)
+
+
+class _Layers:
+    def __init__(self, batch: int) -> None:
+        self.b = GraphBuilder()
+        self.image = self.b.input(np.zeros((batch, _SIDE, _SIDE, 3), np.float32), name="image")
+
+    def weights(self, shape: tuple[int, ...], fan_in: int, gain: float) -> np.ndarray:
+        """Uniform, with the variance that multiplies the input's power by `gain` squared."""
+        values = self.b.rng.random(shape, np.float32)
+        values -= 0.5
+        values *= gain * math.sqrt(12 / fan_in)
+        return values
+
+    def bias(self, channels: int) -> np.ndarray:
+        return self.weights((channels,), 1, 0.02)
+
+    def pad(self, x: Tensor, margin: int) -> Tensor:
+        batch, height, width, channels = x.shape
+        shape = (batch, height + 2 * margin, width + 2 * margin, channels)
+        return self.b.op("PAD", x, [[0, 0], [margin, margin], [margin, margin], [0, 0]], shape=shape)
+
+    def conv(
+        self,
+        x: Tensor,
+        channels: int,
+        size: int,
+        stride: int = 1,
+        activation: str = "NONE",
+        gain: float = 1,
+        depthwise: bool = False,
+    ) -> Tensor:
+        batch, height, width, depth = x.shape
+        # With a stride, SAME would pad one side only.
+        padded = stride > 1 and size > 1
+        # A rectifier halves the power.
+        gain *= 1 if activation == "NONE" else math.sqrt(2)
+        if depthwise:
+            weights = self.weights((1, size, size, channels), size * size, gain)
+        else:
+            weights = self.weights((channels, size, size, depth), size * size * depth, gain)
+        options: dict = {"depth_multiplier": 1} if depthwise else {}
+        return self.b.op(
+            "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D",
+            self.pad(x, size // 2) if padded else x,
+            weights,
+            self.bias(channels),
+            shape=(batch, height // stride, width // stride, channels),
+            padding="VALID" if padded or size == 1 else "SAME",
+            stride_h=stride,
+            stride_w=stride,
+            fused_activation_function=activation,
+            **options,
+        )
+
+    def max_pool(self, x: Tensor) -> Tensor:
+        """Zero padding suits it only because it follows a rectifier."""
+        batch, height, width, channels = x.shape
+        return self.b.op(
+            "MAX_POOL_2D",
+            self.pad(x, 1),
+            shape=(batch, height // 2, width // 2, channels),
+            padding="VALID",
+            filter_height=3,
+            filter_width=3,
+            stride_h=2,
+            stride_w=2,
+        )
+
+    def add(self, x: Tensor, y: Tensor, activation: str) -> Tensor:
+        return self.b.op("ADD", x, y, shape=x.shape, fused_activation_function=activation)
+
+    def classify(self, x: Tensor) -> bytes:
+        batch, _, _, channels = x.shape
+        pooled = self.b.op("MEAN", x, [1, 2], shape=(batch, channels))
+        weights = self.weights((_CLASSES, channels), channels, 1)
+        logits = self.b.op("FULLY_CONNECTED", pooled, weights, self.bias(_CLASSES), shape=(batch, _CLASSES))
+        logits.name = "logits"
+        return self.b.build(logits)
