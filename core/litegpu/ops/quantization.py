@@ -1,0 +1,121 @@
+"""Between stored values and real ones. Float16 counts as a stored type without a scale."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..graph import Node, Quantization, Shape, Tensor
+from .registry import op, require, same_shape
+
+
+def round_half_away(x: np.ndarray) -> np.ndarray:
+    """Rounds as LiteRT does. Adding a half before truncating would round the float below 0.5 up."""
+    whole = np.trunc(x)
+    with np.errstate(invalid="ignore"):
+        return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
+
+
+def dequantize(stored: np.ndarray, quant: Quantization | None) -> np.ndarray:
+    if quant is None or stored.dtype.kind == "f":
+        return stored.astype(np.float32)
+    scale, zero_point = _spread(quant, stored.shape)
+    real = stored.astype(np.float32)
+    if zero_point.any():
+        real -= zero_point
+    real *= scale
+    return real
+
+
+def quantize(real: np.ndarray, quant: Quantization | None, dtype: np.dtype) -> np.ndarray:
+    if quant is None or dtype.kind == "f":
+        return real.astype(dtype)
+    scale, zero_point = _spread(quant, real.shape)
+    limits = np.iinfo(dtype)
+    steps = np.nan_to_num(round_half_away(real / scale)).astype(np.float64) + zero_point
+    return np.clip(steps, limits.min, limits.max).astype(dtype)
+
+
+def _check_scales(quant: Quantization, shape: Shape) -> None:
+    if quant.per_tensor:
+        return
+    if quant.block_size:
+        fits = shape and shape[-1] % quant.block_size == 0
+        require(fits and quant.scale.size * quant.block_size == np.prod(shape), "it needs one scale a block")
+    else:
+        axis = _axis(quant, shape)
+        require(0 <= axis < len(shape) and shape[axis] == quant.scale.size, "it needs one scale a channel")
+
+
+def _axis(quant: Quantization, shape: Shape) -> int:
+    # Some converters give a bias the axis of its weights.
+    return 0 if len(shape) == 1 else quant.axis
+
+
+def _spread(quant: Quantization, shape: Shape) -> list[np.ndarray]:
+    """The scales and the zero points, as float32 arrays that broadcast to `shape`."""
+    _check_scales(quant, shape)
+    parts = [quant.scale.astype(np.float32, copy=False), quant.zero_point.astype(np.float32)]
+    if quant.per_tensor:
+        return [part.reshape(()) for part in parts]
+    if quant.block_size:
+        return [np.repeat(part.ravel(), quant.block_size).reshape(shape) for part in parts]
+    return [part.reshape(-1, *[1] * (len(shape) - 1 - _axis(quant, shape))) for part in parts]
+
+
+def _check_stored(tensor: Tensor, shape: Shape) -> None:
+    if tensor.dtype.kind != "f":
+        require(tensor.dtype.kind in "iu" and tensor.quant is not None, f"{tensor.name!r} has no scale")
+        assert tensor.quant is not None
+        _check_scales(tensor.quant, shape)
+
+
+def _infer_quantize(node: Node) -> list[Shape]:
+    for output in node.outputs:
+        _check_stored(output, node.input(0).shape)
+    return same_shape(node)
+
+
+def _infer_dequantize(node: Node) -> list[Shape]:
+    _check_stored(node.input(0), node.input(0).shape)
+    return same_shape(node)
+
+
+@op("QUANTIZE", infer=_infer_quantize, inputs=1, keeps_quantization=True)
+def _quantize(node: Node, x: np.ndarray) -> np.ndarray:
+    return quantize(dequantize(x, node.input(0).quant), node.output.quant, node.output.dtype)
+
+
+@op("DEQUANTIZE", infer=_infer_dequantize, inputs=1, keeps_quantization=True)
+def _dequantize(node: Node, x: np.ndarray) -> np.ndarray:
+    return dequantize(x, node.input(0).quant)
+
+
+@op("REQUANTIZE", infer=same_shape, inputs=1)
+def _requantize(node: Node, x: np.ndarray) -> np.ndarray:
+    """Rounds real values to those that a quantised tensor can hold. Only passes make this operator."""
+    attrs = node.attrs
+    scale, zero_point = np.float32(attrs["scale"]), attrs["zero_point"]
+    steps = np.nan_to_num(round_half_away(x / scale))
+    return np.clip(steps, attrs["low"] - zero_point, attrs["high"] - zero_point) * scale
+
+
+@op("DENSIFY", infer=same_shape, inputs=1, moves_data=True)
+def _densify(node: Node, x: np.ndarray) -> np.ndarray:
+    """Sparse constants are unpacked when the file is read."""
+    return x
+
+
+def fake_quant_steps(node: Node) -> dict[str, float | int]:
+    """The attrs of the REQUANTIZE that equals a FAKE_QUANT, whose range is nudged to hold zero exactly."""
+    attrs = node.attrs
+    require(2 <= attrs["num_bits"] <= 16, "num_bits must be 2 to 16")
+    require(-np.inf < attrs["min"] < attrs["max"] < np.inf, "min must be below max")
+    low, high = int(attrs["narrow_range"]), 2 ** attrs["num_bits"] - 1
+    scale = (np.float32(attrs["max"]) - np.float32(attrs["min"])) / np.float32(high - low)
+    zero_point = np.clip(round_half_away(np.asarray(low - np.float32(attrs["min"]) / scale)), low, high)
+    return {"scale": float(scale), "zero_point": int(zero_point), "low": low, "high": high}
+
+
+@op("FAKE_QUANT", infer=same_shape, inputs=1)
+def _fake_quant(node: Node, x: np.ndarray) -> np.ndarray:
+    return _requantize(node.like(attrs=fake_quant_steps(node)), x)
