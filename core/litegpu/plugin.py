@@ -18,6 +18,7 @@ from .backend.interfaces import (
 )
 from .codegen.dialect import Binding, Dialect, Shader, SharedArray
 from .codegen.glsl import GlslDialect
+from .codegen.spirv import compile_glsl
 from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from .errors import DeviceError
 
@@ -46,6 +47,7 @@ __all__ = [
     "Shader",
     "SharedArray",
     "Texture",
+    "compile_glsl",
     "copy_bytes",
     "hookimpl",
 ]

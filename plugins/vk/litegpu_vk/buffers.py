@@ -1,0 +1,175 @@
+"""Device memory: buffers, textures, and the mapped staging that data crosses on its way."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from litegpu.plugin import Buffer, DeviceError, Texture, copy_bytes
+
+from .api import NULL, check, fetch, ffi, new, vk
+from .commands import ANY_WORK, HOST, TRANSFER, Commands, Stage, run_once
+from .context import Context, Handles
+
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
+_MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+
+# The properties of a memory type for each purpose, best first.
+DEVICE_MEMORY = (_LOCAL,)
+HOST_MEMORY = (_MAPPED | _CACHED, _MAPPED)
+
+_USAGE = (
+    vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT
+)
+_FORMATS = {"float32": vk.VK_FORMAT_R32G32B32A32_SFLOAT, "float16": vk.VK_FORMAT_R16G16B16A16_SFLOAT}
+_COURIER_BYTES = 4 << 20
+
+
+def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
+    context = handles.context
+    kinds = context.physical.memory.memoryTypes
+    action = f"allocate {needs.size} bytes"
+    for flags in preferences:
+        # Drivers list the types with the fewest other properties first.
+        for index, kind in enumerate(kinds):
+            if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & flags == flags:
+                if needs.size > context.physical.memory.memoryHeaps[kind.heapIndex].size:
+                    check(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, action)
+                memory = ffi.new("VkDeviceMemory*")
+                request = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
+                check(vk.vkAllocateMemory(context.device, request, NULL, memory), action)
+                return handles.adopt(vk.vkFreeMemory, memory[0])
+    raise DeviceError(f"Vulkan could not {action}: the device has no suitable type of memory")
+
+
+def _create_buffer(handles: Handles, size: int, preferences: Sequence[int]) -> tuple[Any, Any]:
+    device = handles.context.device
+    buffer = handles.create("Buffer", size=max(size, 4), usage=_USAGE)
+    needs = fetch("MemoryRequirements", vk.vkGetBufferMemoryRequirements, device, buffer)
+    memory = _allocate(handles, needs, preferences)
+    check(vk.vkBindBufferMemory(device, buffer, memory, 0), "bind a buffer's memory")
+    return buffer, memory
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+class Staging:
+    """A buffer that the host sees as `bytes`, until `handles` is released."""
+
+    def __init__(self, handles: Handles, size: int, preferences: Sequence[int] = HOST_MEMORY) -> None:
+        self.handle, memory = _create_buffer(handles, size, preferences)
+        address = ffi.new("void**")
+        check(vk.vkMapMemory(handles.context.device, memory, 0, size, 0, address), "map memory")
+        self.bytes = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
+
+
+class Courier:
+    """Carries the data that is no part of a recording, in pieces, through one small staging buffer."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._staging = Staging(Handles(context), _COURIER_BYTES)
+        self._lock = threading.Lock()
+
+    def write(self, buffer: Any, offset: int, data: np.ndarray) -> None:
+        for start in range(0, len(data), _COURIER_BYTES):
+            piece = data[start : start + _COURIER_BYTES]
+            with self._lock, run_once(self.context) as commands:
+                copy_bytes(self._staging.bytes, piece)
+                commands.copy(self._staging.handle, 0, buffer, offset + start, len(piece))
+
+    def read(self, buffer: Any, offset: int, out: np.ndarray) -> None:
+        for start in range(0, len(out), _COURIER_BYTES):
+            piece = out[start : start + _COURIER_BYTES]
+            with self._lock:
+                with run_once(self.context) as commands:
+                    commands.copy(buffer, offset + start, self._staging.handle, 0, len(piece))
+                    commands.barrier(TRANSFER, HOST)
+                copy_bytes(piece, self._staging.bytes)
+
+
+class VulkanBuffer(Buffer):
+    def __init__(self, courier: Courier, size: int) -> None:
+        self.size = size
+        self._courier = courier
+        self._handles = Handles(courier.context)
+        with self._handles.released_on_error():
+            self.handle, _ = _create_buffer(self._handles, size, DEVICE_MEMORY)
+
+    def write(self, offset: int, data: np.ndarray) -> None:
+        if data.size:
+            self.view(offset, data.nbytes)
+            self._courier.write(self.handle, offset, _bytes_of(data))
+
+    def read(self, offset: int, out: np.ndarray) -> None:
+        if out.size:
+            self.view(offset, out.nbytes)
+            self._courier.read(self.handle, offset, _bytes_of(out))
+
+    def release(self) -> None:
+        self._handles.release()
+
+
+class VulkanTexture(Texture):
+    def __init__(self, context: Context, texels: np.ndarray) -> None:
+        height, width, _ = texels.shape
+        extent, texel_format = (width, height, 1), _FORMATS[texels.dtype.name]
+        self._range = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "levelCount": 1, "layerCount": 1}
+        self._handles = handles = Handles(context)
+        with handles.released_on_error():
+            self._image = handles.create(
+                "Image",
+                imageType=vk.VK_IMAGE_TYPE_2D,
+                format=texel_format,
+                extent=extent,
+                mipLevels=1,
+                arrayLayers=1,
+                samples=vk.VK_SAMPLE_COUNT_1_BIT,
+                usage=vk.VK_IMAGE_USAGE_SAMPLED_BIT | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT,
+            )
+            needs = fetch("MemoryRequirements", vk.vkGetImageMemoryRequirements, context.device, self._image)
+            memory = _allocate(handles, needs, DEVICE_MEMORY)
+            check(vk.vkBindImageMemory(context.device, self._image, memory, 0), "bind a texture's memory")
+            self.view = handles.create(
+                "ImageView",
+                image=self._image,
+                viewType=vk.VK_IMAGE_VIEW_TYPE_2D,
+                format=texel_format,
+                subresourceRange=self._range,
+            )
+            self._fill(context, texels, extent)
+
+    def _fill(self, context: Context, texels: np.ndarray, extent: tuple[int, int, int]) -> None:
+        writable = vk.VK_IMAGE_LAYOUT_TRANSFER_DST_OPTIMAL
+        layers = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
+        region = new("BufferImageCopy", imageSubresource=layers, imageExtent=extent)
+        with Handles(context) as handles, run_once(context) as commands:
+            staging = Staging(handles, texels.nbytes)
+            copy_bytes(staging.bytes, _bytes_of(texels))
+            self._change_layout(commands, vk.VK_IMAGE_LAYOUT_UNDEFINED, writable, TRANSFER)
+            vk.vkCmdCopyBufferToImage(commands.handle, staging.handle, self._image, writable, 1, region)
+            self._change_layout(commands, writable, vk.VK_IMAGE_LAYOUT_SHADER_READ_ONLY_OPTIMAL, ANY_WORK)
+
+    def _change_layout(self, commands: Commands, old: int, layout: int, user: Stage) -> None:
+        barrier = new(
+            "ImageMemoryBarrier",
+            srcAccessMask=TRANSFER.writes,
+            dstAccessMask=user.reads | user.writes,
+            oldLayout=old,
+            newLayout=layout,
+            image=self._image,
+            subresourceRange=self._range,
+        )
+        vk.vkCmdPipelineBarrier(commands.handle, TRANSFER.mask, user.mask, 0, 0, NULL, 0, NULL, 1, barrier)
+
+    def release(self) -> None:
+        self._handles.release()

@@ -1,0 +1,72 @@
+"""Writing a command buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .api import NULL, check, fetch, new, vk
+from .context import Context, Handles
+
+
+class Stage(NamedTuple):
+    """One side of a barrier."""
+
+    mask: int
+    reads: int
+    writes: int
+
+
+TRANSFER = Stage(
+    vk.VK_PIPELINE_STAGE_TRANSFER_BIT, vk.VK_ACCESS_TRANSFER_READ_BIT, vk.VK_ACCESS_TRANSFER_WRITE_BIT
+)
+COMPUTE = Stage(
+    vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+    vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_UNIFORM_READ_BIT,
+    vk.VK_ACCESS_SHADER_WRITE_BIT,
+)
+ANY_WORK = Stage(*(a | b for a, b in zip(TRANSFER, COMPUTE, strict=True)))
+HOST = Stage(vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT, 0)
+
+
+class Commands:
+    """A command buffer being written. It has a pool to itself, so no other thread is involved."""
+
+    def __init__(self, handles: Handles) -> None:
+        context = handles.context
+        pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queue_family)
+        request = new("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
+        self.handle = fetch("CommandBuffer", vk.vkAllocateCommandBuffers, context.device, request)
+        check(vk.vkBeginCommandBuffer(self.handle, new("CommandBufferBeginInfo")), "record commands")
+
+    def barrier(self, before: Stage, after: Stage) -> None:
+        memory = new("MemoryBarrier", srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
+        vk.vkCmdPipelineBarrier(self.handle, before.mask, after.mask, 0, 1, memory, 0, NULL, 0, NULL)
+
+    def copy(self, source: Any, source_offset: int, target: Any, target_offset: int, size: int) -> None:
+        vk.vkCmdCopyBuffer(self.handle, source, target, 1, [(source_offset, target_offset, size)])
+
+    def finish(self) -> Any:
+        """The batch to submit, any number of times."""
+        check(vk.vkEndCommandBuffer(self.handle), "record commands")
+        return new("SubmitInfo", commandBufferCount=1, pCommandBuffers=[self.handle])
+
+
+@contextmanager
+def run_once(context: Context) -> Iterator[Commands]:
+    """Runs the commands written in the block, after all submitted work, and waits for them."""
+    handles = Handles(context)
+    with handles.released_on_error():
+        commands = Commands(handles)
+        commands.barrier(ANY_WORK, ANY_WORK)
+        yield commands
+        batch = commands.finish()
+    try:
+        context.execute(batch)
+    except BaseException:
+        # The caller is about to free or reuse what these commands touch.
+        if context.is_at_rest():
+            handles.release()
+        raise
+    handles.release()

@@ -1,0 +1,170 @@
+"""The logical device: its queue, its waits, and the ownership of its objects."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from litegpu.plugin import DeviceError
+
+from .api import NULL, chain, check, fetch, ffi, new, strings, vk
+from .physical import PhysicalDevice
+
+_GPU_WAIT_SECONDS = 60.0
+_SOFTWARE_WAIT_SECONDS = 1800.0
+# Python handles Ctrl-C between sleeps.
+_SLEEP_NANOSECONDS = 100_000_000
+# Waking from a sleep takes about as long as a small model does.
+_SPIN_SECONDS = 0.002
+
+
+class Handles:
+    """Driver objects that are destroyed together, newest first. A `with` block destroys them as it ends."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._objects: list[tuple[Callable[..., None], Any]] = []
+
+    def create(self, kind: str, **fields: Any) -> Any:
+        """A `Vk<kind>`, from the fields of its `Vk<kind>CreateInfo`."""
+        info = new(f"{kind}CreateInfo", **fields)
+        handle = fetch(kind, getattr(vk, f"vkCreate{kind}"), self.context.device, info, NULL)
+        return self.adopt(getattr(vk, f"vkDestroy{kind}"), handle)
+
+    def adopt(self, destroy: Callable[..., None], handle: Any) -> Any:
+        self.context.owners[self] = None
+        self._objects.append((destroy, handle))
+        return handle
+
+    def release(self) -> None:
+        # No lock: the garbage collector may call this anywhere, and `pop` hands each object to one caller.
+        with suppress(IndexError):
+            while True:
+                destroy, handle = self._objects.pop()
+                destroy(self.context.device, handle, NULL)
+        self.context.owners.pop(self, None)
+
+    @contextmanager
+    def released_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.release()
+            raise
+
+    def __enter__(self) -> Handles:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+class Context:
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.physical = physical
+        # Every `Handles` that holds something, oldest first.
+        self.owners: dict[Handles, None] = {}
+        software = physical.info.kind == "software"
+        self.wait_seconds = _SOFTWARE_WAIT_SECONDS if software else _GPU_WAIT_SECONDS
+        self._spin_seconds = 0.0 if software else _SPIN_SECONDS
+        self._device = _create_device(physical)
+        self._queue = fetch("Queue", vk.vkGetDeviceQueue, self._device, physical.queue_family, 0)
+        # Reentrant, as the garbage collector may release a recording in the middle of a submission.
+        self._queue_lock = threading.RLock()
+        self._process = os.getpid()
+        atexit.register(self._finish_before_exit)
+
+    @property
+    def device(self) -> Any:
+        if self._device is None:
+            raise DeviceError("the Vulkan device has been closed")
+        return self._device
+
+    def submit(self, batch: Any, fence: Any) -> None:
+        with self._queue_lock:
+            result = vk.vkQueueSubmit(self._queue, 1, batch, fence)
+        if result:
+            check(result, "submit work")
+
+    def wait(self, fence: Any) -> None:
+        device, status, now = self.device, vk.vkGetFenceStatus, time.perf_counter
+        start = now()
+        result = status(device, fence)
+        while result > 0 and now() - start < self._spin_seconds:
+            result = status(device, fence)
+        while result > 0:
+            if now() - start > self.wait_seconds:
+                raise DeviceError(
+                    f"{self.physical.info.name} did not finish its work within {self.wait_seconds:g} s"
+                )
+            result = vk.vkWaitForFences(device, 1, [fence], 1, _SLEEP_NANOSECONDS)
+        if result:
+            check(result, "finish its work")
+
+    def execute(self, batch: Any) -> None:
+        """Submits a batch, and waits for it and for everything before it."""
+        handles = Handles(self)
+        with handles.released_on_error():
+            fence = handles.create("Fence")
+        try:
+            self.submit(batch, fence)
+        except DeviceError:
+            handles.release()
+            raise
+        try:
+            self.wait(fence)
+        except BaseException:
+            # A fence that the device has yet to signal must stay, until `close`.
+            if vk.vkGetFenceStatus(self.device, fence) != vk.VK_NOT_READY:
+                handles.release()
+            raise
+        handles.release()
+
+    def drain(self) -> None:
+        self.execute(new("SubmitInfo"))
+
+    def is_at_rest(self) -> bool:
+        """Waits for all work. False if it is stuck, so that what it uses must not be destroyed."""
+        try:
+            self.drain()
+        except DeviceError as error:
+            return "VK_ERROR_DEVICE_LOST" in str(error)
+        return True
+
+    def close(self) -> None:
+        atexit.unregister(self._finish_before_exit)
+        with self._queue_lock:
+            if self._device is None or not self.is_at_rest():
+                return
+            for handles in reversed(list(self.owners)):
+                handles.release()
+            device, self._device = self._device, None
+            vk.vkDestroyDevice(device, NULL)
+
+    def _finish_before_exit(self) -> None:
+        """A software driver's threads crash if the process unloads their compiler while they work."""
+        if os.getpid() == self._process:
+            self.is_at_rest()
+
+
+def _create_device(physical: PhysicalDevice) -> Any:
+    features = [new(f"PhysicalDevice{name}", **members) for name, members in physical.features.items()]
+    queue = new(
+        "DeviceQueueCreateInfo", queueFamilyIndex=physical.queue_family, queueCount=1, pQueuePriorities=[1.0]
+    )
+    info = new(
+        "DeviceCreateInfo",
+        pNext=chain(*features),
+        queueCreateInfoCount=1,
+        pQueueCreateInfos=queue,
+        enabledExtensionCount=len(physical.extensions),
+        ppEnabledExtensionNames=strings(physical.extensions),
+    )
+    device = ffi.new("VkDevice*")
+    check(vk.vkCreateDevice(physical.handle, info, NULL, device), f"open {physical.info.name}")
+    return device[0]

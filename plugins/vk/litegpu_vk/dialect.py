@@ -1,0 +1,46 @@
+"""The kernel language as Vulkan's GLSL."""
+
+from __future__ import annotations
+
+from litegpu.plugin import GlslDialect, GpuInfo, Shader
+
+_MATRIX_TYPES = {"MATRIX_A", "MATRIX_B", "MATRIX_C"}
+
+# A tile holds B as n rows of k, which is the k by n matrix in column-major order.
+_MATRICES = """\
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_memory_scope_semantics : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#pragma use_vulkan_memory_model
+#define MATRIX_A coopmat<float16_t, gl_ScopeSubgroup, {m}, {k}, gl_MatrixUseA>
+#define MATRIX_B coopmat<float16_t, gl_ScopeSubgroup, {k}, {n}, gl_MatrixUseB>
+#define MATRIX_C coopmat<float, gl_ScopeSubgroup, {m}, {n}, gl_MatrixUseAccumulator>
+#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
+#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
+#define matrix_load_a(a, tile, offset, stride) coopMatLoad(a, tile, uint(offset), uint(stride), BY_ROWS)
+#define matrix_load_b(b, tile, offset, stride) coopMatLoad(b, tile, uint(offset), uint(stride), BY_COLUMNS)
+#define matrix_store(c, tile, offset, stride) coopMatStore(c, tile, uint(offset), uint(stride), BY_ROWS)
+#define matrix_zero(c) c = MATRIX_C(0.0f)
+#define matrix_mad(c, a, b) c = coopMatMulAdd(a, b, c)"""
+
+
+def uses_subgroups(shader: Shader) -> bool:
+    return "shuffle_xor" in shader.words or bool(_MATRIX_TYPES & shader.words)
+
+
+class VulkanDialect(GlslDialect):
+    def __init__(self, info: GpuInfo) -> None:
+        self._matrix_shape = info.matrix_shape
+        # A software driver unrolls small loops by itself, and is slow to compile the large ones unrolled.
+        self.words = {**GlslDialect.words, "UNROLL": "" if info.kind == "software" else "[[unroll]]"}
+
+    def header(self, shader: Shader) -> str:
+        lines = ["#version 450"]
+        if "UNROLL" in shader.words:
+            lines.append("#extension GL_EXT_control_flow_attributes : require")
+        if "shuffle_xor" in shader.words:
+            lines.append("#extension GL_KHR_shader_subgroup_shuffle : require")
+        if self._matrix_shape and _MATRIX_TYPES & shader.words:
+            m, n, k = self._matrix_shape
+            lines.append(_MATRICES.format(m=m, n=n, k=k))
+        return "\n".join(lines)
