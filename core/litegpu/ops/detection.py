@@ -120,7 +120,9 @@ def _regular(
 
 
 def _infer_postprocess(node: Node) -> list[Shape]:
-    returns(node, *[common_type(FLOAT, *node.inputs)] * 4)
+    for tensor in node.inputs:
+        common_type(FLOAT, tensor)
+    returns(node, *[FLOAT] * 4)
     options = detection_options(bytes(node.attrs.get("custom_options") or b""))
     encodings, scores, anchors = (tensor.shape for tensor in node.present_inputs)
     require(len(anchors) == 2 and anchors[1] == 4, "the anchors must have shape (boxes, 4)")
@@ -180,11 +182,12 @@ def _soft_suppression(
         if (overlaps >= max_overlap).any():
             continue
         score = -negated * (np.exp(-0.5 / sigma * np.square(overlaps).sum()) if sigma > 0 else 1)
+        # As in LiteRT, a chosen box is queued again too; only its overlap with itself removes it.
+        if score > min_score:
+            heapq.heappush(queue, (-score, box, count))
         if score == -negated:
             chosen[count], kept_scores[count] = box, score
             count += 1
-        elif score > min_score:
-            heapq.heappush(queue, (-score, box, count))
     return [chosen, kept_scores, np.array(count)]
 
 

@@ -63,6 +63,15 @@ def _right_shift(value: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return value >> np.clip(shift, 0, 8 * value.itemsize - 1).astype(value.dtype)
 
 
+def _left_shift(value: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    return np.where((shift >= 0) & (shift < 8 * value.itemsize), value << shift, 0)
+
+
+def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    _require_divisor("STABLEHLO_REMAINDER", b)
+    return np.fmod(a, b)
+
+
 _UNARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "ABS": (NUMBER, np.abs),
     "CEIL": (FLOAT, np.ceil),
@@ -82,10 +91,11 @@ _UNARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "RELU_N1_TO_1": (NUMBER, lambda x: np.clip(x, -1, 1)),
     "ROUND": (FLOAT, np.rint),
     "RSQRT": (FLOAT, lambda x: 1 / np.sqrt(x)),
-    "SIGN": (NUMBER, lambda x: (x > 0).astype(x.dtype) - (x < 0)),
+    "SIGN": (NUMBER, np.sign),
     "SIN": (FLOAT, np.sin),
     "SQRT": (FLOAT, np.sqrt),
     "SQUARE": (NUMBER, np.square),
+    "STABLEHLO_CBRT": (FLOAT, np.cbrt),
     "TANH": (FLOAT, np.tanh),
 }
 
@@ -103,6 +113,8 @@ _BINARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "PRELU": (FLOAT, lambda x, alpha: np.where(x >= 0, x, x * alpha)),
     "RIGHT_SHIFT": (INTEGER, _right_shift),
     "SQUARED_DIFFERENCE": (NUMBER, lambda a, b: np.square(a - b)),
+    "STABLEHLO_REMAINDER": (NUMBER, _remainder),
+    "STABLEHLO_SHIFT_LEFT": (INTEGER, _left_shift),
     "SUB": (NUMBER, np.subtract),
 }
 
@@ -130,6 +142,11 @@ def _add_n(node: Node, *terms: np.ndarray) -> np.ndarray:
     return functools.reduce(np.add, terms)
 
 
+@op("STABLEHLO_CLAMP", infer=_broadcasting(NUMBER), inputs=3)
+def _clamp(node: Node, low: np.ndarray, x: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.minimum(np.maximum(x, low), high)
+
+
 @op("LEAKY_RELU", infer=_broadcasting(FLOAT), inputs=1)
 def _leaky_relu(node: Node, x: np.ndarray) -> np.ndarray:
     return np.where(x > 0, x, x * np.float32(node.attrs["alpha"]))
@@ -150,12 +167,19 @@ def _infer_cast(node: Node) -> list[Shape]:
     return [node.input(0).shape]
 
 
-@op("CAST", infer=_infer_cast, inputs=1, keeps_quantization=True)
+def _saturate(x: np.ndarray, target: np.dtype) -> np.ndarray:
+    """Floats to integers, towards zero. As in LiteRT, NaN becomes the largest."""
+    limits, wide = np.iinfo(target), x.astype(np.float64)
+    inside = np.maximum(wide, limits.min).astype(target)
+    return np.where(wide < float(limits.max), inside, target.type(limits.max))
+
+
+@op("CAST", infer=_infer_cast, inputs=1)
 def _cast(node: Node, x: np.ndarray) -> np.ndarray:
     target = node.output.dtype
     if x.dtype.kind == "c" and target.kind != "c":
         x = x.real
-    return x.astype(target)
+    return _saturate(x, target) if x.dtype.kind == "f" and target.kind in INTEGER else x.astype(target)
 
 
 def condition_shape(node: Node) -> Shape:

@@ -26,9 +26,6 @@ Margins = tuple[tuple[int, int], ...]
 def _infer_concatenation(node: Node) -> list[Shape]:
     returns(node, common_type(ANY, *node.inputs))
     shapes = [tensor.shape for tensor in node.present_inputs]
-    if not any(shapes):
-        # LiteRT joins scalars into a vector.
-        return [(len(shapes),)]
     axis = normal_axis(node.attrs["axis"], len(shapes[0]))
     agree = len({(len(shape), with_axis(shape, axis)) for shape in shapes}) == 1
     require(agree, f"shapes {shapes} cannot be joined along axis {axis}")
@@ -37,7 +34,7 @@ def _infer_concatenation(node: Node) -> list[Shape]:
 
 @op("CONCATENATION", infer=_infer_concatenation, inputs=(1, None), moves_data=True)
 def _concatenation(node: Node, *parts: np.ndarray) -> np.ndarray:
-    return np.concatenate(parts, node.attrs["axis"]) if parts[0].ndim else np.stack(parts)
+    return np.concatenate(parts, node.attrs["axis"])
 
 
 def _infer_pack(node: Node) -> list[Shape]:
@@ -193,7 +190,7 @@ def _infer_bitcast(node: Node) -> list[Shape]:
     x = node.input(0)
     common_type(NUMBER + "c", x)
     returns(node, NUMBER + "c")
-    old, new = x.dtype.itemsize, node.output.dtype.itemsize if node.outputs else x.dtype.itemsize
+    old, new = x.dtype.itemsize, node.output.dtype.itemsize
     if new > old:
         require(x.shape[-1:] == (new // old,), f"the last axis must have size {new // old}")
         return [x.shape[:-1]]

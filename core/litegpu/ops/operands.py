@@ -17,30 +17,27 @@ BOOL = "b"
 ANY = "fiubc"
 
 
-def value_type(tensor: Tensor) -> np.dtype:
-    """The type of the values that a tensor stands for."""
-    return np.dtype(np.float32) if tensor.quant is not None else tensor.dtype
+def _has_kind(tensor: Tensor, kinds: str) -> bool:
+    # A graph that is still being built has quantised tensors where a lowered one has floats.
+    return tensor.dtype.kind in kinds or (tensor.quant is not None and FLOAT in kinds)
 
 
 def common_type(kinds: str, *tensors: Tensor | None) -> np.dtype:
     """The one type of all `tensors`, which must be of one of `kinds`."""
-    require(None not in tensors, "an input is missing")
-    types = [value_type(tensor) for tensor in tensors if tensor is not None]
-    names = " and ".join(dict.fromkeys(dtype.name for dtype in types))
-    require(len(set(types)) == 1, f"the inputs must have one type, not {names}")
-    require(types[0].kind in kinds, f"an input cannot have type {names}")
-    return types[0]
+    present = [tensor for tensor in tensors if tensor is not None]
+    require(len(present) == len(tensors), "an input is missing")
+    names = list(dict.fromkeys(tensor.dtype.name for tensor in present))
+    require(len(names) == 1, f"the inputs must have one type, not {' and '.join(names)}")
+    require(_has_kind(present[0], kinds), f"an input cannot have type {names[0]}")
+    return present[0].dtype
 
 
-def returns(node: Node, *types: Any) -> None:
-    """Checks the outputs against `types`, each a dtype or a set of kinds. A node being built has none yet."""
-    if not node.outputs:
-        return
+def returns(node: Node, *types: np.dtype | str) -> None:
+    """Checks the outputs against `types`, each a dtype or a set of kinds."""
     require(len(node.outputs) == len(types), f"it has {len(node.outputs)} outputs, not {len(types)}")
     for tensor, wanted in zip(node.outputs, types, strict=True):
-        found = value_type(tensor)
-        fits = found.kind in wanted if isinstance(wanted, str) else found == wanted
-        require(fits, f"output {tensor.name!r} cannot have type {found.name}")
+        fits = _has_kind(tensor, wanted) if isinstance(wanted, str) else tensor.dtype == wanted
+        require(fits, f"output {tensor.name!r} cannot have type {tensor.dtype.name}")
 
 
 def keeps_type(node: Node, kinds: str = ANY, position: int = 0) -> Tensor:

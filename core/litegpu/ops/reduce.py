@@ -65,7 +65,7 @@ def _sum(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
 @op("MEAN", infer=_infer_reduction, inputs=2)
 def _mean(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
     total = _sum(node, x, axes)
-    count = max(math.prod(x.shape[axis] for axis in _distinct_axes(ints(axes), x.ndim)), 1)
+    count = math.prod(x.shape[axis] for axis in _distinct_axes(ints(axes), x.ndim))
     return total / count if x.dtype.kind == "f" else np.sign(total) * (np.abs(total) // count)
 
 
@@ -145,7 +145,10 @@ def _top_k(node: Node, x: np.ndarray, k: np.ndarray) -> list[np.ndarray]:
 
 
 def _infer_rows(node: Node) -> list[Shape]:
-    x = keeps_type(node, FLOAT)
+    x = node.input(0)
+    common_type(FLOAT, x)
+    # A softmax may turn 8 bits into 16.
+    returns(node, FLOAT)
     require(x.rank > 0, "the input cannot be a scalar")
     return [x.shape]
 

@@ -38,7 +38,9 @@ _MAX_PARTS = 1 << 16
 
 def _has_shape_input(node: Node) -> bool:
     tensor = node.optional(1)
-    return tensor is not None and tensor.rank == 1 and tensor.dtype.kind == "i"
+    if tensor is None or tensor.rank != 1:
+        return False
+    return tensor.dtype == np.int32 or (tensor.dtype == np.int64 and not node.attrs.get("new_shape"))
 
 
 def _shape_option(node: Node) -> Shape:
@@ -120,6 +122,24 @@ def _infer_broadcast_to(node: Node) -> list[Shape]:
 @op("BROADCAST_TO", infer=_infer_broadcast_to, inputs=2, moves_data=True)
 def _broadcast_to(node: Node, x: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return np.broadcast_to(x, ints(shape))
+
+
+def _infer_broadcast_in_dim(node: Node) -> list[Shape]:
+    """Only the file's output tensor says what the shape is."""
+    x, shape = keeps_type(node), node.output.shape
+    axes = [normal_axis(axis, len(shape)) for axis in node.attrs.get("broadcast_dimensions") or ()]
+    require(len(set(axes)) == len(axes) == x.rank, f"{axes} does not name an output axis for each input axis")
+    fits = all(n in (1, shape[axis]) for n, axis in zip(x.shape, axes, strict=True))
+    require(fits, f"shape {x.shape} does not broadcast to axes {axes} of {shape}")
+    return [shape]
+
+
+@op("STABLEHLO_BROADCAST_IN_DIM", infer=_infer_broadcast_in_dim, inputs=1, moves_data=True)
+def _broadcast_in_dim(node: Node, x: np.ndarray) -> np.ndarray:
+    shape = node.output.shape
+    x_axes = range(x.ndim)
+    x = x.reshape(x.shape + (1,) * (len(shape) - x.ndim))
+    return np.broadcast_to(np.moveaxis(x, x_axes, node.attrs.get("broadcast_dimensions") or ()), shape)
 
 
 def _infer_reverse(node: Node) -> list[Shape]:

@@ -40,6 +40,7 @@ def _postprocess(changes: dict[str, Any], b: GraphBuilder) -> list[Tensor]:
 
 case("detection_fast")(partial(_postprocess, {}))
 case("detection_without_background")(partial(_postprocess, {"num_classes": 5}))
+case("detection_two_classes_a_box")(partial(_postprocess, {"max_classes_per_detection": 2}))
 case("detection_regular")(partial(_postprocess, {"use_regular_nms": True}))
 case("detection_regular_few")(partial(_postprocess, {"use_regular_nms": True, "detections_per_class": 2}))
 

@@ -228,6 +228,17 @@ def _(b: GraphBuilder) -> list[Tensor]:
     return [b.op("CAST", source, dtype=target) for source, target in casts]
 
 
+@case("cast_saturates")
+def _(b: GraphBuilder) -> list[Tensor]:
+    x = b.input([-np.inf, -40000, -200.5, -0.5, 127.5, 300.75, 40000, np.inf])
+    return [b.op("CAST", x, dtype=target) for target in (np.uint8, np.int8, np.int16, np.int32)]
+
+
+@case("shift_left")
+def _(b: GraphBuilder) -> Tensor:
+    return b.op("STABLEHLO_SHIFT_LEFT", integers(b, 3, 7), integers(b, 3, 7, low=0, high=32))
+
+
 @case("cast_narrow_integers")
 def _(b: GraphBuilder) -> list[Tensor]:
     n, pixels = integers(b, 11, low=-70000, high=70000), integers(b, 11, low=0, high=256, dtype=np.uint8)
