@@ -77,6 +77,7 @@ def _product(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
 @op("REDUCE_MAX", "REDUCE_MIN", infer=_infer_reduction, inputs=2, moves_data=True)
 def _extreme(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
     limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    reduce: Any
     reduce, of_nothing = (np.max, limits.min) if node.op == "REDUCE_MAX" else (np.min, limits.max)
     return reduce(x, initial=None if x.size else of_nothing, **_over(node, x, axes))
 

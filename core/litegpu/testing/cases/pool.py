@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from .registry import case
 from .samples import floats
 
 
-def _pool(b: GraphBuilder, name: str, x: Tensor, size: Shape, stride: Shape, **attrs: str) -> Tensor:
-    geometry = {
+def _pool(b: GraphBuilder, name: str, x: Tensor, size: Shape, stride: Shape, **attrs: Any) -> Tensor:
+    geometry: dict[str, Any] = {
         "filter_height": size[0],
         "filter_width": size[1],
         "stride_h": stride[0],

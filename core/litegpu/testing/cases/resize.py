@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from .samples import floats, integers
 _FLAGS = {"": {}, "_align_corners": {"align_corners": True}, "_half_pixel": {"half_pixel_centers": True}}
 
 
-def _resize(name: str, flags: dict[str, bool], b: GraphBuilder) -> list[Tensor]:
+def _resize(name: str, flags: dict[str, Any], b: GraphBuilder) -> list[Tensor]:
     # 3 to 5 with aligned corners puts pixels exactly halfway.
     odd, even = floats(b, 2, 3, 14, 3), floats(b, 1, 6, 4, 8)
     return [b.op(name, x, size, **flags) for x, size in ((odd, [5, 6]), (even, [1, 8]))]
