@@ -236,6 +236,40 @@ def test_the_kernel_language_with_names_that_opencl_reserves(device, keep):
     np.testing.assert_array_equal(got.view(np.float16)[:, 6:], [[1, i] for i in range(8)])
 
 
+def test_every_function_of_the_language_compiles_quietly(device, keep, capfd):
+    x = np.array([0.3, 1.5, 2.5, 7.25], np.float32)
+    unary = {"abs": abs, "roundEven": np.rint, "inversesqrt": lambda v: v**-0.5}
+    unary |= {
+        name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "sin", "cos")
+    }
+    cases = {f"{name}(X)": function(x) for name, function in unary.items()}
+    cases |= {"pow(X, X)": x**x, "atan2(X, X + 1.0f)": np.arctan2(x, x + 1)}
+    cases |= {
+        "min(X, 2.0f)": x.clip(0, 2),
+        "max(X, X * X)": np.maximum(x, x * x),
+        "clamp(X, 1.0f, 2.0f)": x.clip(1, 2),
+    }
+    values = [case.replace("X", "v") for case in cases] + [
+        f"vec4({case.replace('X', 'v.y')})" for case in cases
+    ]
+    values.append(
+        "vec4(dot(v, v), float(min(n, -3)), float(max(uint(n), 9u)), float(clamp(ivec4(n), 0, 5).w))"
+    )
+    writes = "".join(f"WRITE_BUFFER(dst, {i}, {value});" for i, value in enumerate(values))
+    body = f"vec4 v = READ_BUFFER(src, 0); int n = int(v.w); {writes}"
+    code = shader(body, buffer("src", lanes=4), buffer("dst", access=Access.WRITE, lanes=4), threads=1)
+    want = [*cases.values(), *([value[1]] * 4 for value in cases.values()), [x @ x, -3, 9, 5]]
+    np.testing.assert_allclose(
+        launch(device, keep, code, x, np.zeros((len(want), 4), np.float32)), want, 2e-6
+    )
+    assert capfd.readouterr().err == ""
+
+
+def test_a_kernel_may_call_other_opencl_functions(device, keep):
+    code = shader("WRITE_BUFFER(dst, 0, popcount(7));", buffer("dst", "int32", Access.WRITE), threads=1)
+    assert launch(device, keep, code, np.zeros(1, np.int32)) == 3
+
+
 def test_shuffles(device, keep):
     if not device.info.subgroup_size:
         pytest.skip("the device has no fixed subgroups")
@@ -286,8 +320,13 @@ def test_a_failed_compile_gives_the_log_and_releases_its_batch(device, monkeypat
     from litegpu_cl.api import lib
 
     made, released = [], []
-    build, release = lib.clBuildProgram, lib.clReleaseProgram
-    monkeypatch.setattr(lib, "clBuildProgram", lambda *args: made.append(args[0].value) or build(*args))
+
+    def spy(function):
+        return lambda *args: made.append(function(*args)) or made[-1]
+
+    for name in ("clCreateProgramWithSource", "clLinkProgram"):
+        monkeypatch.setattr(lib, name, spy(getattr(lib, name)))
+    release = lib.clReleaseProgram
     monkeypatch.setattr(lib, "clReleaseProgram", lambda p: released.append(p.value) or release(p))
     with pytest.raises(DeviceError, match="no_such_name"):
         device.compile([source(device, INCREMENT), source(device, shader("no_such_name = 1;"))])
@@ -360,7 +399,7 @@ def test_clean_under_oclgrind(device, tmp_path):
         "-p",
         "no:cacheprovider",
         "-k",
-        "replay or binding or language or offsets or empty",
+        "replay or binding or reserves or offsets or empty",
     ]
     checker = "oclgrind", "--data-races", "--check-api", "--log", str(log)
     result = python(f"import pytest; raise SystemExit(pytest.main({[*arguments, '-s']!r}))", *checker)

@@ -25,7 +25,7 @@ Call = Callable[[], int]
 lib = ctypes.WinDLL("OpenCL") if sys.platform == "win32" else ctypes.CDLL(cl._cl.__file__)
 
 # No argtypes are set, since checking them costs more than the call. Sizes and pointers must be wrapped.
-for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary"):
+for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary", "clLinkProgram"):
     getattr(lib, _name).restype = c_void_p
 
 _OUT_OF_MEMORY = "out of memory; close other models or use a smaller batch"

@@ -30,6 +30,7 @@ from .dialect import ClDialect
 from .dispatch import ClRecording
 from .info import describe, is_usable, nvidia_capability
 from .nvidia import NvidiaDialect
+from .pocl import PoclCompiler
 from .programs import Compiler
 from .queue import Queue
 
@@ -64,7 +65,8 @@ class ClDevice(Device):
         with translated(f"open {info.name}"):
             context = cl.Context([device])
             self._queue = Queue(context, software)
-            self._compiler = Compiler(context, software)
+            is_pocl = software and device.platform.name == "Portable Computing Language"
+            self._compiler = (PoclCompiler if is_pocl else Compiler)(context, software)
         self._process: int | None = os.getpid()
         atexit.register(self._settle)
 

@@ -13,48 +13,57 @@ import pyopencl as cl
 
 from litegpu.plugin import DeviceError, Program, ProgramSource
 
-from .api import check, create, failure, handle, lib, query
+from .api import create, failure, handle, lib, query
 from .dialect import KERNEL_NAME
 
 # No relaxed maths: it loses NaN and infinity. Some compilers print their warnings, hence -w.
-_OPTIONS = b"-cl-std=CL1.2 -w"
+OPTIONS = b"-cl-std=CL1.2 -w"
 
 
 class ClProgram(Program):
     def __init__(self, program: c_void_p, threads: int, from_binary: bool) -> None:
-        self._handle: c_void_p | None = program
+        self.handle = program
         self.threads, self.from_binary = threads, from_binary
 
     def create_kernel(self) -> c_void_p:
         """A kernel object of the caller's own, to keep its arguments."""
-        return create(lib.clCreateKernel, "create a kernel", self._handle, KERNEL_NAME.encode())
+        return create(lib.clCreateKernel, "create a kernel", self.handle, KERNEL_NAME.encode())
+
+    def verified(self) -> ClProgram:
+        """Some drivers build from any binary, and refuse only when asked for its kernel."""
+        try:
+            lib.clReleaseKernel(self.create_kernel())
+        except BaseException:
+            self.release()
+            raise
+        return self
 
     def binary(self) -> bytes | None:
         size, width = c_size_t(), c_size_t(ctypes.sizeof(c_size_t))
-        if lib.clGetProgramInfo(self._handle, cl.program_info.BINARY_SIZES, width, byref(size), None):
+        if lib.clGetProgramInfo(self.handle, cl.program_info.BINARY_SIZES, width, byref(size), None):
             return None
         data = ctypes.create_string_buffer(size.value)
         target = c_void_p(ctypes.addressof(data))
-        if lib.clGetProgramInfo(self._handle, cl.program_info.BINARIES, width, byref(target), None):
+        if lib.clGetProgramInfo(self.handle, cl.program_info.BINARIES, width, byref(target), None):
             return None
         return data.raw or None
 
     def release(self) -> None:
-        program, self._handle = self._handle, None
+        program, self.handle = self.handle, c_void_p()
         if program:
             lib.clReleaseProgram(program)
 
 
 class Compiler:
     def __init__(self, context: cl.Context, software: bool) -> None:
-        self._context, self._device = context, context.devices[0]
+        self.context, self.device = context, context.devices[0]
         self._threads = 1 if software else min(os.cpu_count() or 1, 16)
 
     def compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
         made: dict[int, Program] = {}
 
         def build(position: int) -> None:
-            made[position] = self._load(sources[position]) or self._compile(sources[position])
+            made[position] = self._make(sources[position])
 
         try:
             if min(self._threads, len(sources)) < 2:
@@ -69,30 +78,42 @@ class Compiler:
             raise
         return [made[position] for position in range(len(sources))]
 
-    def _load(self, source: ProgramSource) -> ClProgram | None:
+    def _make(self, source: ProgramSource) -> ClProgram:
         if source.binary:
             with suppress(DeviceError):
-                binary = byref(c_size_t(len(source.binary))), byref(c_char_p(source.binary))
-                args = handle(self._context), 1, byref(handle(self._device)), *binary, None
-                program = create(lib.clCreateProgramWithBinary, "load a kernel", *args)
-                return self._build(program, source, from_binary=True)
-        return None
+                return self.from_binary(source, source.binary)
+        return self.from_text(source)
 
-    def _compile(self, source: ProgramSource) -> ClProgram:
-        args = handle(self._context), 1, byref(c_char_p(source.text.encode())), None
+    def from_text(self, source: ProgramSource) -> ClProgram:
+        return self._build(self.wrap_text(source, source.text))
+
+    def from_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
+        return self._build(self.wrap_binary(source, binary))
+
+    def wrap_text(self, source: ProgramSource, text: str) -> ClProgram:
+        args = handle(self.context), 1, byref(c_char_p(text.encode())), None
         program = create(lib.clCreateProgramWithSource, "compile a kernel", *args)
-        return self._build(program, source, from_binary=False)
+        return ClProgram(program, source.shader.threads, from_binary=False)
 
-    def _build(self, raw: c_void_p, source: ProgramSource, from_binary: bool) -> ClProgram:
-        program, device = ClProgram(raw, source.shader.threads, from_binary), handle(self._device)
+    def wrap_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
+        data = byref(c_size_t(len(binary))), byref(c_char_p(binary))
+        args = handle(self.context), 1, byref(handle(self.device)), *data, None
+        program = create(lib.clCreateProgramWithBinary, "load a kernel", *args)
+        return ClProgram(program, source.shader.threads, from_binary=True)
+
+    def check_build(self, program: ClProgram, status: int) -> None:
+        if status:
+            log = query(
+                lib.clGetProgramBuildInfo, program.handle, handle(self.device), cl.program_build_info.LOG
+            )
+            text = log.rstrip(b"\0").decode(errors="replace")
+            raise DeviceError(f"{failure(status, 'compile a kernel')}\n{text}".strip())
+
+    def _build(self, program: ClProgram) -> ClProgram:
         try:
-            if status := lib.clBuildProgram(raw, 1, byref(device), _OPTIONS, None, None):
-                log = query(lib.clGetProgramBuildInfo, raw, device, cl.program_build_info.LOG)
-                text = log.rstrip(b"\0").decode(errors="replace")
-                raise DeviceError(f"{failure(status, 'compile a kernel')}\n{text}".strip())
-            # Some drivers accept any binary, and refuse only when asked for its kernel.
-            check(lib.clReleaseKernel(program.create_kernel()), "compile a kernel")
+            status = lib.clBuildProgram(program.handle, 1, byref(handle(self.device)), OPTIONS, None, None)
+            self.check_build(program, status)
         except BaseException:
             program.release()
             raise
-        return program
+        return program.verified()
