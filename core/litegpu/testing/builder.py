@@ -44,7 +44,7 @@ def _as_array(value: Any) -> np.ndarray:
 
 
 def _attrs(op: str, given: dict[str, Any]) -> dict[str, Any]:
-    attrs = {"custom_options": b""} if op.startswith(CUSTOM) else default_attrs(op)
+    attrs: dict[str, Any] = {"custom_options": b""} if op.startswith(CUSTOM) else default_attrs(op)
     ones: dict[str, Any] = {name: 1 for name in attrs if name.startswith("stride_")}
     attrs |= {"beta": 1.0} if op == "SOFTMAX" else ones
     for name, value in given.items():

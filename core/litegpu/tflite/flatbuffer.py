@@ -77,7 +77,7 @@ class _Decoder:
         data = self.data
         vtable = start - _I32(data, start)[0]
         scalars, others = self.layouts.get((table, vtable)) or self.layout(table, vtable)
-        self.spend(16)
+        self.spend(32)
         record = _DEFAULTS[table].copy()
         for name, offset, unpack in scalars:
             record[name] = unpack(data, start + offset)[0]

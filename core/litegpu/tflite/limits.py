@@ -4,7 +4,7 @@ from ..errors import UnsupportedError
 
 MAX_RANK = 16
 # Of one tensor, unpacked.
-MAX_TENSOR_BYTES = 2**33
+MAX_TENSOR_BYTES = 2**32
 # In the whole file.
 MAX_OPERATORS = 200_000
 MAX_TENSORS = 500_000

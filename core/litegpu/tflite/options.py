@@ -64,7 +64,7 @@ def read_attrs(op: str, operator: Record) -> dict[str, Any]:
     if op not in OPTIONS:
         return {}
     table = OPTIONS[op]
-    found, options = operator[_UNION_FIELD[table]] or (None, None)
+    found, options = operator[_UNION_FIELD[table]] or (None, {})
     # LiteRT takes another operator's table for no table.
     if found != table:
         return default_attrs(op)

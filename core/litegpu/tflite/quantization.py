@@ -14,7 +14,7 @@ def read_quantization(record: Record | None, tensor: Tensor, tensors: list[Tenso
     # Converters leave scales on float tensors, where they mean nothing.
     if record is None or tensor.dtype.kind not in "iu":
         return None
-    kind, details = record["details"] or (None, None)
+    kind, details = record["details"] or (None, {})
     if kind == "BlockwiseQuantization":
         quant = _blockwise(details, tensor, tensors)
     elif kind is not None:
@@ -64,7 +64,8 @@ def _blockwise(details: Record, tensor: Tensor, tensors: list[Tensor]) -> Quanti
         return data.reshape(shape)
 
     scale = per_block("scales", "f").astype(np.float32)
-    if details["zero_points"] < 0:
+    # A file that omits the field seems to name tensor 0.
+    if details["zero_points"] < 0 or (details["zero_points"] == 0 and not tensors[0].is_constant):
         zero_point = np.broadcast_to(np.int64(0), shape)
     else:
         zero_point = per_block("zero_points", "iu").astype(np.int64)

@@ -43,9 +43,12 @@ def read_model(data: bytes) -> ModelDef:
                 node.subgraphs = tuple(_pick(graphs, index, "subgraph") for index in indices)
     check_calls(graphs)
 
-    signatures = {
-        record["signature_key"] or "": _signature(record, graphs) for record in model["signature_defs"] or []
-    }
+    ends = [{"inputs": set(graph.inputs), "outputs": set(graph.outputs)} for graph in graphs]
+    signatures = {}
+    for record in model["signature_defs"] or []:
+        index = record["subgraph_index"]
+        graph = _pick(graphs, index, "subgraph")
+        signatures[record["signature_key"] or ""] = _signature(record, graph, ends[index])
     metadata = {}
     for record in model["metadata"] or []:
         raw = tensors.buffer(record["buffer"])
@@ -106,14 +109,12 @@ def _custom_options(record: Record, reader: TensorReader) -> bytes:
     return b"" if raw is None else raw.tobytes()
 
 
-def _signature(record: Record, graphs: list[Graph]) -> Signature:
-    graph = _pick(graphs, record["subgraph_index"], "subgraph")
-
-    def by_name(side: str, allowed: set[Tensor]) -> dict[str, Tensor]:
+def _signature(record: Record, graph: Graph, ends: dict[str, set[Tensor]]) -> Signature:
+    def by_name(side: str) -> dict[str, Tensor]:
         entries = record[side] or []
         found = {e["name"] or "": _pick(graph.tensors, e["tensor_index"], "tensor") for e in entries}
-        if not allowed.issuperset(found.values()):
+        if not ends[side].issuperset(found.values()):
             raise damaged(f"signature {record['signature_key']!r} names {side} that its subgraph lacks")
         return found
 
-    return Signature(graph, by_name("inputs", set(graph.inputs)), by_name("outputs", set(graph.outputs)))
+    return Signature(graph, by_name("inputs"), by_name("outputs"))

@@ -98,8 +98,10 @@ class TensorReader:
         else:
             raise UnsupportedError(f"tensor {name!r} is a constant of type {stored_type}")
         size = (count * bits + 7) // 8
-        if raw.size != size:
+        if raw.size < size:
             raise damaged(f"tensor {name!r} holds {raw.size} bytes, but its shape and type need {size}")
+        # LiteRT allows padding after the values.
+        raw = raw[:size]
         dtype = DTYPES[stored_type]
         if stored_type in PLAIN_TYPES and stored_type != "BOOL":
             values = raw.view(dtype)
@@ -111,6 +113,8 @@ class TensorReader:
         return raw != 0 if stored_type == "BOOL" else raw.view(dtype).copy()
 
     def _densify(self, raw: np.ndarray, record: Record, tensor: Tensor) -> np.ndarray:
+        if tensor.dtype == object:
+            raise damaged(f"tensor {tensor.name!r} is sparse, but holds no numbers")
         # The positions take up to eight bytes an element on the way.
         self.charge(math.prod(max(n, 1) for n in tensor.shape) * max(tensor.dtype.itemsize, 8))
         positions = stored_positions(record["sparsity"], tensor.shape, tensor.name)

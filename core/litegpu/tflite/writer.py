@@ -87,7 +87,7 @@ class _Writer:
         operators = [self.operator(node, numbers) for node in graph.nodes]
         outputs = [_numbered(numbers, tensor) for tensor in graph.outputs]
         handles = {tensor for node in graph.nodes if node.op in _MAKE_HANDLES for tensor in node.outputs}
-        handles |= {node.input(0) for node in graph.nodes if node.op in _TAKE_HANDLES}
+        handles |= {t for node in graph.nodes if node.op in _TAKE_HANDLES for t in node.present_inputs[:1]}
         tensors = [self.tensor(tensor, numbers, tensor in handles) for tensor in list(numbers)]
         # Blockwise scales have been numbered meanwhile.
         tensors += [self.tensor(tensor, numbers, False) for tensor in list(numbers)[len(tensors) :]]
