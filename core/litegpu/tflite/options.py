@@ -64,11 +64,11 @@ def read_attrs(op: str, operator: Record) -> dict[str, Any]:
     if op not in OPTIONS:
         return {}
     table = OPTIONS[op]
-    found, options = operator[_UNION_FIELD[table]] or (None, {})
+    union = operator[_UNION_FIELD[table]]
     # LiteRT takes another operator's table for no table.
-    if found != table:
+    if union is None or union[0] != table:
         return default_attrs(op)
-    return {field.name: _attribute(field, options[field.name]) for field in TABLES[table]}
+    return {field.name: _attribute(field, union[1][field.name]) for field in TABLES[table]}
 
 
 def write_attrs(op: str, attrs: Mapping[str, Any]) -> Record:
