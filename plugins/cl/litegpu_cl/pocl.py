@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import suppress
 from ctypes import byref, c_void_p
 
@@ -50,11 +49,10 @@ class PoclCompiler(Compiler):
     """
 
     def from_text(self, source: ProgramSource) -> ClProgram:
-        if re.search(r"PoCL 3\.", self.device.platform.version):
-            # Most of a build goes on a header of all built-ins, which defining its include guard skips.
-            # A kernel that calls one beyond the prelude fails here, and gets the whole header below.
-            with suppress(DeviceError):
-                return self._compile(source, f"{_PRELUDE} {source.text}", OPTIONS + b" -D_OPENCL_H_")
+        # Most of a build goes on a header of all built-ins, which defining its include guard skips.
+        # A kernel that calls one beyond the prelude fails here, and gets the whole header below.
+        with suppress(DeviceError):
+            return self._compile(source, f"{_PRELUDE} {source.text}", OPTIONS + b" -D_OPENCL_H_")
         return self._compile(source, source.text, OPTIONS)
 
     def from_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
