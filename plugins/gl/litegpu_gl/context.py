@@ -1,0 +1,126 @@
+"""Gets GL calls to where their context is current."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from litegpu.plugin import DeviceError
+
+from .api import Api
+from .headless import Headless
+
+T = TypeVar("T")
+
+# Seconds that a device may take over one job.
+GPU_PATIENCE = 120.0
+SOFTWARE_PATIENCE = 1800.0
+
+
+class Context(ABC):
+    gl: Api
+    # It is the caller's, so its state must be put back and it may vanish at any time.
+    borrowed = False
+    patience = GPU_PATIENCE
+
+    @abstractmethod
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs `function` with the context current, and no other call meanwhile."""
+
+    @abstractmethod
+    def dispose(self, function: Callable[[], None]) -> None:
+        """Runs `function` before the next call. It never waits or fails, so a finalizer may use it."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _attach(self, gl: Api) -> None:
+        self.gl = gl
+        self.patience = SOFTWARE_PATIENCE if gl.software else GPU_PATIENCE
+
+
+class _Task:
+    __slots__ = ("args", "done", "error", "function", "result")
+    result: Any
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.function, self.args = function, args
+        self.error: BaseException | None = None
+        self.done = threading.Lock()
+        self.done.acquire()
+
+    def run(self) -> None:
+        try:
+            self.result = self.function(*self.args)
+        except BaseException as error:
+            self.error = error
+        self.done.release()
+
+
+class OwnContext(Context):
+    """A context that stays current on a thread of its own, so callers' contexts are never touched."""
+
+    def __init__(self, make: Callable[[], Headless]) -> None:
+        self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
+        self._native: Headless | None = None
+        self._closed = False
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._serve, name="litegpu-gl", daemon=True)
+        self._thread.start()
+        atexit.register(self._stop)
+        try:
+            self.call(self._start, make)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, make: Callable[[], Headless]) -> None:
+        self._native = make()
+        self._attach(Api(self._native.load))
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task.run()
+            # An idle thread must not keep the caller's arrays alive.
+            del task
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        if self._closed:
+            raise DeviceError("the OpenGL device has been closed")
+        task = _Task(function, args)
+        self._tasks.put(task)
+        if not task.done.acquire(timeout=self.patience):
+            raise DeviceError(f"the OpenGL driver has not answered for {self.patience:g} s; it may be hung")
+        if task.error is None:
+            return task.result
+        try:
+            raise task.error
+        finally:
+            task.error = None
+
+    def dispose(self, function: Callable[[], None]) -> None:
+        if not self._closed:
+            self._tasks.put(_Task(function, ()))
+
+    def close(self) -> None:
+        self.dispose(self._destroy)
+        self._stop()
+        atexit.unregister(self._stop)
+
+    def _destroy(self) -> None:
+        if self._native is not None:
+            self._native.release()
+
+    def _stop(self) -> None:
+        """Also runs at exit, where the thread must leave the driver before that is unloaded."""
+        if self._closed or os.getpid() != self._process:
+            return
+        self._closed = True
+        self._tasks.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(self.patience)

@@ -1,0 +1,184 @@
+"""Runs inside the caller's context, and leaves its state as it was."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from litegpu.plugin import DeviceError
+
+from . import enums as GL
+from .api import Api, Step
+from .context import Context
+from .current import Current, find_current, set_aside, surviving_x_errors
+
+T = TypeVar("T")
+
+_NOT_CURRENT = (
+    "gl_context is not current on this thread and cannot be made so; call from the thread where it is current"
+)
+
+_INDEXED = {
+    GL.SHADER_STORAGE_BUFFER: (
+        GL.SHADER_STORAGE_BUFFER_BINDING,
+        GL.SHADER_STORAGE_BUFFER_START,
+        GL.SHADER_STORAGE_BUFFER_SIZE,
+    ),
+    GL.UNIFORM_BUFFER: (GL.UNIFORM_BUFFER_BINDING, GL.UNIFORM_BUFFER_START, GL.UNIFORM_BUFFER_SIZE),
+}
+
+# At exit, a window's display may be closed before our objects are finalized.
+_exiting = threading.Event()
+atexit.register(_exiting.set)
+
+
+class GuestContext(Context):
+    borrowed = True
+
+    def __init__(self, wrapper: Any) -> None:
+        if not hasattr(wrapper, "mglo") or not hasattr(wrapper, "version_code"):
+            raise DeviceError(f"gl_context must be a moderngl.Context, not {type(wrapper).__name__}")
+        self._wrapper = wrapper
+        self._lock = threading.Lock()
+        self._disposals: deque[Callable[[], None]] = deque()
+        self._require_alive()
+        self._native = self._identify()
+        self._in_context(lambda: self._attach(Api(self._native.system.load)))
+
+    def _alive(self) -> bool:
+        # A released context's handle may since have been given to another.
+        return type(self._wrapper.mglo).__name__ != "InvalidObject"
+
+    def _require_alive(self) -> None:
+        if not self._alive():
+            raise DeviceError("gl_context has been released; close its models before releasing it")
+
+    def _identify(self) -> Current:
+        """moderngl does not tell its context's handle, so enter it and look."""
+        if hasattr(self._wrapper.mglo._context, "standalone"):
+            with set_aside(), surviving_x_errors():
+                self._wrapper.__enter__()
+                native = find_current()
+        else:
+            # It came from a loader, and stands for whatever is current.
+            native = find_current()
+        if native is None:
+            raise DeviceError(_NOT_CURRENT)
+        return native
+
+    def _in_context(self, function: Callable[[], T]) -> T:
+        if self._native.is_current():
+            return function()
+        with set_aside():
+            if not (self._native.system.exclusive and self._native.enter()):
+                raise DeviceError(_NOT_CURRENT)
+            return function()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        if not self._lock.acquire(timeout=self.patience):
+            raise DeviceError(f"another thread has been using gl_context for {self.patience:g} s")
+        try:
+            self._require_alive()
+            return self._in_context(partial(self._run, function, args))
+        finally:
+            self._lock.release()
+
+    def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        gl = self.gl
+        # Errors that the caller left unread would be taken for ours.
+        gl.take_errors()
+        self._drain()
+        # These two targets are their own queries.
+        saved = [(target, gl.integer(target)) for target in (GL.COPY_READ_BUFFER, GL.COPY_WRITE_BUFFER)]
+        try:
+            return function(*args)
+        finally:
+            for target, name in saved:
+                gl.BindBuffer(target, name)
+
+    def _drain(self) -> None:
+        while self._disposals:
+            self._disposals.popleft()()
+
+    def dispose(self, function: Callable[[], None]) -> None:
+        if _exiting.is_set() or not self._alive():
+            return
+        self._disposals.append(function)
+        if self._native.is_current() and self._lock.acquire(blocking=False):
+            try:
+                self._drain()
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        self.dispose(lambda: None)
+
+
+@contextmanager
+def bindings_kept(gl: Api, storage: int, uniform: int, textures: int) -> Iterator[None]:
+    """Restores the program, and the first so many bindings of each kind. Samplers are unbound meanwhile."""
+    program = gl.integer(GL.CURRENT_PROGRAM)
+    undo = [
+        *_buffer_bindings(gl, GL.SHADER_STORAGE_BUFFER, storage),
+        *_buffer_bindings(gl, GL.UNIFORM_BUFFER, uniform),
+        *_take_texture_units(gl, textures),
+    ]
+    try:
+        yield
+    finally:
+        for step in undo:
+            step()
+        # A program that was deleted while in use has gone by now.
+        gl.UseProgram(program if gl.IsProgram(program) else 0)
+
+
+def _buffer_bindings(gl: Api, target: int, count: int) -> Iterator[Step]:
+    binding, start, size = _INDEXED[target]
+    for index in range(count):
+        name = gl.integer(binding, index)
+        if not name or not gl.IsBuffer(name):
+            yield partial(gl.BindBufferBase, target, index, 0)
+        elif length := gl.integer(size, index):
+            yield partial(gl.BindBufferRange, target, index, name, gl.integer(start, index), length)
+        else:
+            yield partial(gl.BindBufferBase, target, index, name)
+    if count:
+        yield partial(gl.BindBuffer, target, gl.integer(binding))
+
+
+def _take_texture_units(gl: Api, count: int) -> Iterator[Step]:
+    if not count:
+        return
+    active = gl.integer(GL.ACTIVE_TEXTURE)
+    for unit in range(count):
+        gl.ActiveTexture(GL.TEXTURE0 + unit)
+        yield partial(gl.ActiveTexture, GL.TEXTURE0 + unit)
+        yield partial(gl.BindTexture, GL.TEXTURE_2D, gl.integer(GL.TEXTURE_BINDING_2D))
+        yield partial(gl.BindSampler, unit, gl.integer(GL.SAMPLER_BINDING))
+        gl.BindSampler(unit, 0)
+    yield partial(gl.ActiveTexture, active)
+
+
+@contextmanager
+def plain_unpacking(gl: Api) -> Iterator[None]:
+    """For a texture upload from dense host memory. Restores the bound texture too."""
+    settings = [GL.UNPACK_ROW_LENGTH, GL.UNPACK_SKIP_ROWS, GL.UNPACK_SKIP_PIXELS]
+    if not gl.es:
+        settings.append(GL.UNPACK_SWAP_BYTES)
+    saved = {setting: gl.integer(setting) for setting in settings}
+    source, texture = gl.integer(GL.PIXEL_UNPACK_BUFFER_BINDING), gl.integer(GL.TEXTURE_BINDING_2D)
+    try:
+        for setting in settings:
+            gl.PixelStorei(setting, 0)
+        gl.BindBuffer(GL.PIXEL_UNPACK_BUFFER, 0)
+        yield
+    finally:
+        for setting, value in saved.items():
+            gl.PixelStorei(setting, value)
+        gl.BindBuffer(GL.PIXEL_UNPACK_BUFFER, source)
+        gl.BindTexture(GL.TEXTURE_2D, texture)
