@@ -134,8 +134,9 @@ def inject(monkeypatch):
         def __getattr__(self, name):
             return getattr(vk, name)
 
+    library = Library()
+
     def inject(name, function):
-        library = Library()
         setattr(library, name, function)
         for module in ("buffers", "commands", "context", "descriptors", "dispatch", "physical", "programs"):
             monkeypatch.setattr(f"litegpu_vk.{module}.vk", library)
@@ -331,6 +332,37 @@ def test_out_of_memory(bench, inject):
             make(argument)
 
 
+def test_uploads_fall_back_when_the_card_shows_no_more_memory(bench, inject, monkeypatch):
+    from litegpu_vk.api import vk
+
+    job, physical, answers = bench.chain(1), bench.device._context.physical, [-2]
+    monkeypatch.setattr(physical, "info", replace(physical.info, kind="discrete"))
+    inject("vkAllocateMemory", lambda *args: answers.pop() if answers else vk.vkAllocateMemory(*args))
+    assert_adds(bench.keep(bench.device.record(job)), 1)
+    assert not answers
+
+
+def test_one_bad_device_hides_no_other(adapter, inject):
+    from litegpu_vk.api import NULL, vk
+
+    good = [found.info for found in litegpu_adapters()]
+    answers = [-3]
+
+    def first_twice(instance, count, handles):
+        vk.vkEnumeratePhysicalDevices(instance, count, handles)
+        if handles != NULL:
+            handles[count[0]] = handles[0]
+        count[0] += 1
+
+    def extensions(*args):
+        return answers.pop() if answers else vk.vkEnumerateDeviceExtensionProperties(*args)
+
+    inject("vkEnumeratePhysicalDevices", first_twice)
+    inject("vkEnumerateDeviceExtensionProperties", extensions)
+    assert [found.info for found in litegpu_adapters()] == good[1:] + good[:1]
+    assert not answers
+
+
 def test_lost_device(bench, inject, monkeypatch):
     job = bench.chain(1)
     recording = bench.keep(bench.device.record(job))
@@ -395,19 +427,25 @@ bench.device.record(bench.chain(20, 1 << 18)).submit([np.zeros(1 << 20, np.uint8
 
 
 def test_clean_under_validation(adapter):
-    from litegpu_vk.api import fetch_all, text, vk
+    from litegpu_vk.api import fetch_all, text, version, vk
 
-    layer = "VK_LAYER_KHRONOS_validation"
+    name = "VK_LAYER_KHRONOS_validation"
     layers = fetch_all("LayerProperties", vk.vkEnumerateInstanceLayerProperties)
-    if layer not in [text(found.layerName) for found in layers]:
+    versions = [layer.specVersion for layer in layers if text(layer.layerName) == name]
+    if not versions:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the validation layer is not installed")
-    checks = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    # A layer older than cooperative matrices can judge neither their shaders nor their feature struct.
+    old = versions[0] < version(1, 3) + 255
+    chosen = "not validation and not quiet and not glsl" + (" and not matrix" if old else "")
     done = python(
-        *("-m", "pytest", "-qs", __file__, "-k", "not validation and not quiet and not glsl"),
-        VK_INSTANCE_LAYERS=layer,
-        VK_LAYER_ENABLES=checks,
+        *("-m", "pytest", "-qs", __file__, "-k", chosen),
+        VK_INSTANCE_LAYERS=name,
+        VK_LAYER_ENABLES="VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT" if old else "",
+        VK_KHRONOS_VALIDATION_VALIDATE_SYNC="true",
     )
-    assert done.returncode == 0 and "Validation" not in done.stdout + done.stderr, done.stdout
+    reports = [line for line in (done.stdout + done.stderr).splitlines() if "Validation" in line]
+    assert [line for line in reports if not (old and "VkStructureType (1000506000)" in line)] == []
+    assert done.returncode == 0, done.stdout
 
 
 def test_compile_glsl_targets():

@@ -28,6 +28,10 @@ _CAUSES = {
 }
 
 
+class DeviceLost(DeviceError):
+    """The device runs nothing any more, so all its objects may be destroyed."""
+
+
 def _declarations() -> Any:
     """The package's `ffi`, without its megabyte of wrappers, which are slow both to import and to call."""
     package = importlib.util.find_spec("vulkan")
@@ -107,7 +111,8 @@ def check(result: int, action: str) -> None:
     if result < 0:
         code = ffi.string(ffi.cast("VkResult", result))
         cause = f"{_CAUSES[code]} ({code})" if code in _CAUSES else code
-        raise DeviceError(f"Vulkan could not {action}: {cause}")
+        kind = DeviceLost if result == vk.VK_ERROR_DEVICE_LOST else DeviceError
+        raise kind(f"Vulkan could not {action}: {cause}")
 
 
 def fetch(kind: str, function: Callable[..., int | None], *args: Any) -> Any:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from litegpu.plugin import Buffer, DeviceError, Texture, copy_bytes
+from litegpu.plugin import Buffer, Texture, copy_bytes
 
 from .api import NULL, check, fetch, ffi, new, vk
-from .commands import ANY_WORK, HOST, TRANSFER, Commands, Stage, run_once
-from .context import Context, Handles
+from .commands import ANY_WORK, HOST, TRANSFER, Commands, Stage
+from .context import Context, Fence, Handles
 
 _LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -21,6 +22,8 @@ _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 # The properties of a memory type for each purpose, best first.
 DEVICE_MEMORY = (_LOCAL,)
 HOST_MEMORY = (_MAPPED | _CACHED, _MAPPED)
+# The host writes straight into the card, so its copy and the crossing of the bus are one pass. Reads crawl.
+_WINDOW = _LOCAL | _MAPPED
 
 _USAGE = (
     vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
@@ -32,21 +35,36 @@ _FORMATS = {"float32": vk.VK_FORMAT_R32G32B32A32_SFLOAT, "float16": vk.VK_FORMAT
 _COURIER_BYTES = 4 << 20
 
 
+def upload_memory(context: Context, size: int) -> Sequence[int]:
+    """Preferences for staging that the host only writes. A small window, often 256 MB, is used sparingly."""
+    memory = context.physical.memory
+    roomy = any(
+        kind.propertyFlags & _WINDOW == _WINDOW and memory.memoryHeaps[kind.heapIndex].size >= 64 * size
+        for kind in memory.memoryTypes
+    )
+    return (_WINDOW, *HOST_MEMORY) if roomy and context.physical.info.kind == "discrete" else HOST_MEMORY
+
+
 def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
-    context = handles.context
-    kinds = context.physical.memory.memoryTypes
-    action = f"allocate {needs.size} bytes"
+    """Takes the first preference that there is room for."""
+    device, offered = handles.context.device, handles.context.physical.memory
+    memory, result = ffi.new("VkDeviceMemory*"), vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
     for flags in preferences:
-        # Drivers list the types with the fewest other properties first.
-        for index, kind in enumerate(kinds):
-            if needs.memoryTypeBits >> index & 1 and kind.propertyFlags & flags == flags:
-                if needs.size > context.physical.memory.memoryHeaps[kind.heapIndex].size:
-                    check(vk.VK_ERROR_OUT_OF_DEVICE_MEMORY, action)
-                memory = ffi.new("VkDeviceMemory*")
-                request = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=index)
-                check(vk.vkAllocateMemory(context.device, request, NULL, memory), action)
-                return handles.adopt(vk.vkFreeMemory, memory[0])
-    raise DeviceError(f"Vulkan could not {action}: the device has no suitable type of memory")
+        suitable = [
+            index
+            for index, kind in enumerate(offered.memoryTypes)
+            if needs.memoryTypeBits >> index & 1
+            and kind.propertyFlags & flags == flags
+            and needs.size <= offered.memoryHeaps[kind.heapIndex].size
+        ]
+        if suitable:
+            # Drivers list the types with the fewest other properties first.
+            request = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=suitable[0])
+            result = vk.vkAllocateMemory(device, request, NULL, memory)
+            if result == vk.VK_SUCCESS:
+                break
+    check(result, f"allocate {needs.size} bytes")
+    return handles.adopt(vk.vkFreeMemory, memory[0])
 
 
 def _create_buffer(handles: Handles, size: int, preferences: Sequence[int]) -> tuple[Any, Any]:
@@ -73,17 +91,33 @@ class Staging:
 
 
 class Courier:
-    """Carries the data that is no part of a recording, in pieces, through one small staging buffer."""
+    """Does the work that is no part of a recording. Data crosses in pieces, through one staging buffer."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._staging = Staging(Handles(context), _COURIER_BYTES)
-        self._lock = threading.Lock()
+        handles = Handles(context)
+        self._staging = Staging(handles, _COURIER_BYTES)
+        self._commands, self._fence = Commands(handles), Fence(handles)
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def run(self) -> Iterator[Commands]:
+        """Runs the commands written in the block, after all submitted work, and waits for them."""
+        with self._lock:
+            self._fence.prepare()
+            self._commands.begin()
+            yield self._commands
+            try:
+                self._fence.submit(self._commands.finish())
+                self._fence.wait()
+            finally:
+                # Even if interrupted, the caller is about to free what these commands touch.
+                self._fence.settle()
 
     def write(self, buffer: Any, offset: int, data: np.ndarray) -> None:
         for start in range(0, len(data), _COURIER_BYTES):
             piece = data[start : start + _COURIER_BYTES]
-            with self._lock, run_once(self.context) as commands:
+            with self.run() as commands:
                 copy_bytes(self._staging.bytes, piece)
                 commands.copy(self._staging.handle, 0, buffer, offset + start, len(piece))
 
@@ -91,7 +125,7 @@ class Courier:
         for start in range(0, len(out), _COURIER_BYTES):
             piece = out[start : start + _COURIER_BYTES]
             with self._lock:
-                with run_once(self.context) as commands:
+                with self.run() as commands:
                     commands.copy(buffer, offset + start, self._staging.handle, 0, len(piece))
                     commands.barrier(TRANSFER, HOST)
                 copy_bytes(piece, self._staging.bytes)
@@ -120,7 +154,8 @@ class VulkanBuffer(Buffer):
 
 
 class VulkanTexture(Texture):
-    def __init__(self, context: Context, texels: np.ndarray) -> None:
+    def __init__(self, courier: Courier, texels: np.ndarray) -> None:
+        context = courier.context
         height, width, _ = texels.shape
         extent, texel_format = (width, height, 1), _FORMATS[texels.dtype.name]
         self._range = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "levelCount": 1, "layerCount": 1}
@@ -146,13 +181,13 @@ class VulkanTexture(Texture):
                 format=texel_format,
                 subresourceRange=self._range,
             )
-            self._fill(context, texels, extent)
+            self._fill(courier, texels, extent)
 
-    def _fill(self, context: Context, texels: np.ndarray, extent: tuple[int, int, int]) -> None:
+    def _fill(self, courier: Courier, texels: np.ndarray, extent: tuple[int, int, int]) -> None:
         writable = vk.VK_IMAGE_LAYOUT_TRANSFER_DST_OPTIMAL
         layers = {"aspectMask": vk.VK_IMAGE_ASPECT_COLOR_BIT, "layerCount": 1}
         region = new("BufferImageCopy", imageSubresource=layers, imageExtent=extent)
-        with Handles(context) as handles, run_once(context) as commands:
+        with Handles(courier.context) as handles, courier.run() as commands:
             staging = Staging(handles, texels.nbytes)
             copy_bytes(staging.bytes, _bytes_of(texels))
             self._change_layout(commands, vk.VK_IMAGE_LAYOUT_UNDEFINED, writable, TRANSFER)

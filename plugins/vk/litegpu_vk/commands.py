@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .api import NULL, check, fetch, new, vk
-from .context import Context, Handles
+from .context import Handles
 
 
 class Stage(NamedTuple):
@@ -31,14 +29,19 @@ HOST = Stage(vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT, 0)
 
 
 class Commands:
-    """A command buffer being written. It has a pool to itself, so no other thread is involved."""
+    """A command buffer. It has a pool to itself, so writing it involves no other thread."""
 
     def __init__(self, handles: Handles) -> None:
-        context = handles.context
-        pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queue_family)
-        request = new("CommandBufferAllocateInfo", commandPool=pool, commandBufferCount=1)
+        self._context = context = handles.context
+        self._pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queue_family)
+        request = new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self.handle = fetch("CommandBuffer", vk.vkAllocateCommandBuffers, context.device, request)
+
+    def begin(self) -> None:
+        """Starts afresh, with a barrier against all earlier submissions."""
+        check(vk.vkResetCommandPool(self._context.device, self._pool, 0), "record commands")
         check(vk.vkBeginCommandBuffer(self.handle, new("CommandBufferBeginInfo")), "record commands")
+        self.barrier(ANY_WORK, ANY_WORK)
 
     def barrier(self, before: Stage, after: Stage) -> None:
         memory = new("MemoryBarrier", srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
@@ -51,22 +54,3 @@ class Commands:
         """The batch to submit, any number of times."""
         check(vk.vkEndCommandBuffer(self.handle), "record commands")
         return new("SubmitInfo", commandBufferCount=1, pCommandBuffers=[self.handle])
-
-
-@contextmanager
-def run_once(context: Context) -> Iterator[Commands]:
-    """Runs the commands written in the block, after all submitted work, and waits for them."""
-    handles = Handles(context)
-    with handles.released_on_error():
-        commands = Commands(handles)
-        commands.barrier(ANY_WORK, ANY_WORK)
-        yield commands
-        batch = commands.finish()
-    try:
-        context.execute(batch)
-    except BaseException:
-        # The caller is about to free or reuse what these commands touch.
-        if context.is_at_rest():
-            handles.release()
-        raise
-    handles.release()

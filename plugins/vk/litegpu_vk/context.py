@@ -12,15 +12,15 @@ from typing import Any
 
 from litegpu.plugin import DeviceError
 
-from .api import NULL, chain, check, fetch, ffi, new, strings, vk
+from .api import NULL, DeviceLost, chain, check, fetch, ffi, new, strings, vk
 from .physical import PhysicalDevice
 
 _GPU_WAIT_SECONDS = 60.0
 _SOFTWARE_WAIT_SECONDS = 1800.0
 # Python handles Ctrl-C between sleeps.
 _SLEEP_NANOSECONDS = 100_000_000
-# Waking from a sleep takes about as long as a small model does.
-_SPIN_SECONDS = 0.002
+# Waking from a sleep takes up to 0.2 ms, as long as a small model does.
+_SPIN_SECONDS = 0.005
 
 
 class Handles:
@@ -62,6 +62,39 @@ class Handles:
 
     def __exit__(self, *_: object) -> None:
         self.release()
+
+
+class Fence:
+    """Follows one submission at a time. Whatever interrupts a step, `prepare` makes it usable again."""
+
+    def __init__(self, handles: Handles) -> None:
+        self._context = handles.context
+        self._handle = handles.create("Fence")
+        self._as_array = ffi.new("VkFence[]", [self._handle])
+        # The device may still be using what was submitted.
+        self._in_flight = False
+
+    def prepare(self) -> None:
+        """Comes before `submit`, and before anything that the last submission uses is changed."""
+        if self._in_flight:
+            # Not by this fence: an interrupted call may never have handed it over.
+            self._context.drain()
+            self._in_flight = False
+        check(vk.vkResetFences(self._context.device, 1, self._as_array), "reset a fence")
+
+    def submit(self, batch: Any) -> None:
+        self._in_flight = True
+        self._context.submit(batch, self._handle)
+
+    def wait(self) -> None:
+        if self._in_flight:
+            self._context.wait(self._handle)
+            self._in_flight = False
+
+    def settle(self) -> bool:
+        """Waits without raising `DeviceError`, and tells whether what was submitted may be destroyed."""
+        self._in_flight = self._in_flight and not self._context.is_at_rest()
+        return not self._in_flight
 
 
 class Context:
@@ -106,13 +139,13 @@ class Context:
         if result:
             check(result, "finish its work")
 
-    def execute(self, batch: Any) -> None:
-        """Submits a batch, and waits for it and for everything before it."""
+    def drain(self) -> None:
+        """Waits for all submitted work. Unlike vkQueueWaitIdle, it is bounded and blocks no other thread."""
         handles = Handles(self)
         with handles.released_on_error():
             fence = handles.create("Fence")
         try:
-            self.submit(batch, fence)
+            self.submit(new("SubmitInfo"), fence)
         except DeviceError:
             handles.release()
             raise
@@ -125,15 +158,12 @@ class Context:
             raise
         handles.release()
 
-    def drain(self) -> None:
-        self.execute(new("SubmitInfo"))
-
     def is_at_rest(self) -> bool:
         """Waits for all work. False if it is stuck, so that what it uses must not be destroyed."""
         try:
             self.drain()
         except DeviceError as error:
-            return "VK_ERROR_DEVICE_LOST" in str(error)
+            return isinstance(error, DeviceLost)
         return True
 
     def close(self) -> None:

@@ -33,13 +33,13 @@ class VulkanDevice(Device):
         return VulkanBuffer(self._courier, size)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
-        return VulkanTexture(self._context, texels)
+        return VulkanTexture(self._courier, texels)
 
     def compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
         return compile_all(self._context, sources)
 
     def record(self, job: Job) -> Recording:
-        return VulkanRecording(self._context, self._sampler, job)
+        return VulkanRecording(self._courier, self._sampler, job)
 
     def release(self) -> None:
         self._context.close()

@@ -40,7 +40,7 @@ def physical_devices() -> list[PhysicalDevice]:
     for handle in fetch_all("PhysicalDevice", vk.vkEnumeratePhysicalDevices, instance):
         try:
             devices.append(PhysicalDevice(instance, handle))
-        except DeviceError as error:
+        except Exception as error:  # One driver's nonsense must not hide the other devices.
             failures.append(str(error))
     if failures and not devices:
         raise DeviceError("; ".join(failures))
@@ -134,9 +134,11 @@ class PhysicalDevice:
         families = fetch_all(
             "QueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, self.handle
         )
-        for index, family in enumerate(families):
-            if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT:
-                return index, family.timestampValidBits
+        # On NVIDIA's cards, a submission to a queue that only computes takes 40 µs longer.
+        for wanted in (vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT, vk.VK_QUEUE_COMPUTE_BIT):
+            for index, family in enumerate(families):
+                if family.queueFlags & wanted == wanted:
+                    return index, family.timestampValidBits
         raise DeviceError(f"{self._name} has no compute queue")
 
     def _describe(self) -> GpuInfo:

@@ -129,16 +129,21 @@ def _cache_data(context: Context, cache: Any) -> bytes:
 
 def compile_all(context: Context, sources: Sequence[ProgramSource]) -> list[Program]:
     """glslang and the driver both work without the GIL, so threads compile side by side."""
-    if len(sources) < 2:
-        return [VulkanProgram(context, source) for source in sources]
     made: dict[int, Program] = {}
 
     def make(index: int) -> None:
         made[index] = VulkanProgram(context, sources[index])
 
+    # Binaries load several times quicker on one thread than on many.
+    texts = [index for index, source in enumerate(sources) if source.binary is None]
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS), "litegpu-vk")
     try:
-        list(pool.map(make, range(len(sources))))
+        pending = {index: pool.submit(make, index) for index in texts[1:]}
+        for index in range(len(sources)):
+            if index not in pending:
+                make(index)
+        for future in pending.values():
+            future.result()
     except BaseException:
         pool.shutdown(cancel_futures=True)
         for program in made.values():
