@@ -228,8 +228,6 @@ def test_every_kind_of_binding(bench, data_type):
 
 
 def test_shuffle_and_unroll(bench):
-    from litegpu_vk.dialect import VulkanDialect
-
     size = bench.device.info.subgroup_size
     if not size:
         pytest.skip("the device has no fixed subgroup size")
@@ -237,9 +235,8 @@ def test_shuffle_and_unroll(bench):
         UNROLL for (int mask = 1; mask < {size}; mask *= 2) sum += shuffle_xor(sum, mask);
         WRITE_BUFFER(y, i, sum);"""
     kernel = shader(body, buffer("x"), buffer("y", Access.WRITE), threads=128)
-    text = VulkanDialect(replace(bench.device.info, kind="discrete")).program(kernel)
-    assert "[[unroll]]" in text
-    program = bench.keep(bench.device.compile([ProgramSource(kernel, text)])[0])
+    assert "[[unroll]]" in bench.source(kernel).text
+    program = bench.program(kernel)
     x = RNG.integers(99, size=128).astype(np.float32)
     got = bench.evaluate(program, [bench.filled(x)], np.zeros_like(x))
     np.testing.assert_array_equal(got, x.reshape(-1, size).sum(1).repeat(size))
@@ -442,6 +439,7 @@ def test_clean_under_validation(adapter):
         VK_INSTANCE_LAYERS=name,
         VK_LAYER_ENABLES="VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT" if old else "",
         VK_KHRONOS_VALIDATION_VALIDATE_SYNC="true",
+        VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC="true",
     )
     reports = [line for line in (done.stdout + done.stderr).splitlines() if "Validation" in line]
     assert [line for line in reports if not (old and "VkStructureType (1000506000)" in line)] == []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from litegpu.plugin import GlslDialect, GpuInfo, Shader
 
 _MATRIX_TYPES = {"MATRIX_A", "MATRIX_B", "MATRIX_C"}
@@ -29,10 +31,10 @@ def uses_subgroups(shader: Shader) -> bool:
 
 
 class VulkanDialect(GlslDialect):
+    words: Mapping[str, str] = {**GlslDialect.words, "UNROLL": "[[unroll]]"}
+
     def __init__(self, info: GpuInfo) -> None:
         self._matrix_shape = info.matrix_shape
-        # A software driver unrolls small loops by itself, and is slow to compile the large ones unrolled.
-        self.words = {**GlslDialect.words, "UNROLL": "" if info.kind == "software" else "[[unroll]]"}
 
     def header(self, shader: Shader) -> str:
         lines = ["#version 450"]
