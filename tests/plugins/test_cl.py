@@ -1,6 +1,7 @@
 """The OpenCL plugin, driven through the plugin interfaces alone."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -115,7 +116,7 @@ def launch(device, keep, code, *arguments):
 
 
 def python(code, *prefix):
-    return subprocess.run([*prefix, sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    return subprocess.run([*prefix, sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
 
 
 def test_importing_the_plugin_loads_no_binding():
@@ -309,11 +310,46 @@ def test_matrix_units(device, keep):
 
 
 def test_binaries_are_used_and_refused_ones_fall_back_to_source(device, keep, increment):
-    cached = replace(source(device, INCREMENT, increment.binary()), text="not compiled")
+    cached = source(device, INCREMENT, increment.binary())
     programs = [keep(p) for p in device.compile([cached, source(device, INCREMENT, b"no binary" * 9)])]
     assert [program.from_binary for program in programs] == [True, False]
     for program in programs:
         np.testing.assert_array_equal(run(keep(device.record(chain(device, keep, program)))), VALUES + 3)
+
+
+def test_kernels_share_modules_and_their_binaries(device, keep, monkeypatch):
+    from litegpu_cl.programs import Compiler
+
+    # What a GPU gets, whatever the device.
+    compiler = Compiler(device._queue.context, software=False)
+    compiler.kernels_per_module = 2
+    monkeypatch.setattr(device, "_compiler", compiler)
+    body = INCREMENT.body.replace("1.0f", "step()")
+    steps = [1, 2, 3, 2]
+    codes = [replace(INCREMENT, body=body, functions=f"float step() {{ return {n}.0f; }}") for n in steps]
+    first = [keep(program) for program in device.compile([source(device, code) for code in codes])]
+    binaries = [program.binary() for program in first]
+    assert len(set(binaries)) == 2
+    # The last is given the binary of a module that lacks it.
+    sources = [source(device, *pair) for pair in zip(codes, [*binaries[:3], binaries[0]], strict=True)]
+    second = [keep(program) for program in device.compile(sources)]
+    assert [program.from_binary for program in second] == [True, True, True, False]
+    second[0].release()
+    for program, step in zip(second[1:], steps[1:], strict=True):
+        recording = keep(device.record(chain(device, keep, program, 1)))
+        np.testing.assert_array_equal(run(recording), VALUES + step)
+
+
+def test_nvidia_programs_can_share_a_module():
+    from litegpu_cl.dialect import rename_definitions
+    from litegpu_cl.nvidia import NvidiaDialect
+
+    dialect = NvidiaDialect()
+    names = [*dialect.helpers, "matrix_mad8", "matrix_mad16"]
+    text = dialect.program(shader(" ".join(f"{name}();" for name in dialect.helpers)))
+    renamed = rename_definitions(text, "_1")
+    assert all(f"{name}_1(" in renamed and f"{name}(" not in renamed for name in names)
+    assert re.findall('".*"', renamed) == re.findall('".*"', text)
 
 
 def test_a_failed_compile_gives_the_log_and_releases_its_batch(device, monkeypatch):
@@ -326,7 +362,8 @@ def test_a_failed_compile_gives_the_log_and_releases_its_batch(device, monkeypat
 
     for name in ("clCreateProgramWithSource", "clLinkProgram"):
         monkeypatch.setattr(lib, name, spy(getattr(lib, name)))
-    release = lib.clReleaseProgram
+    retain, release = lib.clRetainProgram, lib.clReleaseProgram
+    monkeypatch.setattr(lib, "clRetainProgram", lambda p: made.append(p.value) or retain(p))
     monkeypatch.setattr(lib, "clReleaseProgram", lambda p: released.append(p.value) or release(p))
     with pytest.raises(DeviceError, match="no_such_name"):
         device.compile([source(device, INCREMENT), source(device, shader("no_such_name = 1;"))])
@@ -378,14 +415,17 @@ def test_a_failed_wait_leaves_the_recording_usable(
     np.testing.assert_array_equal(run(recording, -VALUES), 3 - VALUES)
 
 
-def test_exit_is_quiet_with_work_in_flight(device):
+@pytest.mark.parametrize("ending", ["recording.submit(inputs)", "os.fork() and sys.exit(os.wait()[1] != 0)"])
+def test_exit_is_quiet_with_work_in_flight_and_in_a_forked_child(device, ending):
     result = python(f"""
-import runpy, types
+import os, runpy, sys, types, warnings
+warnings.filterwarnings("ignore", ".*fork")
 t = types.SimpleNamespace(**runpy.run_path({__file__!r}))
 device = t.litegpu_adapters()[0].open()
 [program] = device.compile([t.source(device, t.INCREMENT)])
 recording = device.record(t.chain(device, lambda kept: kept, program, 200))
-recording.submit([t.raw(t.VALUES)])
+inputs = [t.raw(t.VALUES)]
+{ending}
 """)
     assert (result.returncode, result.stderr) == (0, "")
 

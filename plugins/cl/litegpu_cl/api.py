@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
-from functools import partial
 from typing import Any
 
 import pyopencl as cl
@@ -22,14 +21,17 @@ from litegpu.plugin import DeviceError
 Call = Callable[[], int]
 
 # Several loaders may be installed. A lookup through pyopencl's own module finds the one that it uses.
-lib = ctypes.WinDLL("OpenCL") if sys.platform == "win32" else ctypes.CDLL(cl._cl.__file__)
+if sys.platform == "win32":
+    lib = ctypes.WinDLL("OpenCL")
+else:
+    lib = ctypes.CDLL(cl._cl.__file__)
 
 # No argtypes are set, since checking them costs more than the call. Sizes and pointers must be wrapped.
 for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary", "clLinkProgram"):
     getattr(lib, _name).restype = c_void_p
 
 _OUT_OF_MEMORY = "out of memory; close other models or use a smaller batch"
-_CAUSES = {
+_CAUSES: dict[int, str] = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: _OUT_OF_MEMORY,
     cl.status_code.OUT_OF_HOST_MEMORY: _OUT_OF_MEMORY,
     cl.status_code.INVALID_BUFFER_SIZE: _OUT_OF_MEMORY,
@@ -40,7 +42,8 @@ _CAUSES = {
 
 
 def failure(status: int, action: str) -> DeviceError:
-    name = cl.status_code.to_string(status, "status %d")
+    codes: Any = cl.status_code
+    name = codes.to_string(status, "status %d")
     return DeviceError(f"OpenCL could not {action}: {_CAUSES.get(status, 'the driver refused')} ({name})")
 
 
@@ -78,7 +81,3 @@ def query(function: Any, *args: Any) -> bytes:
         return b""
     answer = ctypes.create_string_buffer(size.value)
     return b"" if function(*args, size, answer, None) else answer.raw
-
-
-def prepare(function: Any, *args: Any) -> Call:
-    return partial(function, *args)

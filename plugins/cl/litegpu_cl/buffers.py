@@ -73,8 +73,9 @@ class Staging:
         with translated(f"allocate {size} bytes of staging memory"), queue.lock:
             memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
             queue.drain()
-            access = cl.map_flags.READ | cl.map_flags.WRITE
-            self.bytes, _ = cl.enqueue_map_buffer(queue.wrapper, memory, access, 0, (size,), np.uint8)
+            access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+            mapped: Any = cl.enqueue_map_buffer(queue.wrapper, memory, access, 0, (size,), np.dtype(np.uint8))
+        self.bytes: np.ndarray = mapped[0]
 
     def release(self) -> None:
         # The unmapping is queued, so copies that an interrupt left in flight still find their memory.

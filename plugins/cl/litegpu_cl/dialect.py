@@ -35,7 +35,8 @@ uint pack_half2(float a, float b) {
   return (uint)bits[0] | (uint)bits[1] << 16;
 }"""
 
-_DEFINITION = re.compile(r"^\w+ (\w+)\(", re.MULTILINE)
+_DEFINITION = re.compile(r"^(?:#define|void|bool|float\d?|u?int\d?) (\w+)\(", re.MULTILINE)
+_WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 
 # Names that a kernel may give its variables, but that OpenCL C keeps for itself or that `words` brings in.
 _RESERVED = re.findall(
@@ -78,23 +79,18 @@ _WORDS = {
 class ClDialect(Dialect):
     def __init__(self, unroll: bool = True) -> None:
         self.words = {**_WORDS, "UNROLL": '_Pragma("unroll")' if unroll else ""}
-        # Definitions that a program gets if it names them. Each may call those before it.
+        # Definitions that a program gets if it names them.
         self.helpers = {"pack_half2": _PACK_HALF2}
 
     def program(self, shader: Shader) -> str:
         functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
-        # A kernel's function may be named like one of OpenCL's hundreds of built-in ones.
-        renames = [f"#undef {name}\n#define {name} {name}_own" for name in _DEFINITION.findall(functions)]
-        functions = "\n".join([*renames, functions])
-        for name, source in reversed(self.helpers.items()):
-            if f"{name}(" in functions + body:
-                functions = f"{source}\n{functions}"
+        helpers = [source for name, source in self.helpers.items() if f"{name}(" in functions + body]
         shared = [
             f"__local {array.type} {array.name}[{array.length}] __attribute__((aligned(16)));"
             for array in shader.shared
         ]
         return _PROGRAM.format(
-            functions=functions,
+            functions="\n".join([*helpers, functions]),
             threads=shader.threads,
             name=KERNEL_NAME,
             parameters=", ".join(self._parameter(binding) for binding in shader.bindings),
@@ -128,6 +124,12 @@ class ClDialect(Dialect):
 
     def construct(self, type_name: str, args: Sequence[str]) -> str:
         return f"(({type_name})({', '.join(args)}))"
+
+
+def rename_definitions(text: str, suffix: str) -> str:
+    """Renames a program's functions and macros, which may clash with another's or with OpenCL's own."""
+    names = set(_DEFINITION.findall(text))
+    return _WORD.sub(lambda word: word[0] + suffix if word[0] in names else word[0], text)
 
 
 def _space(buffer: GPUBufferDescriptor) -> str:

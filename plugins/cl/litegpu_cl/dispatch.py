@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyopencl as cl
 
 from litegpu.plugin import BufferView, Dispatch, Job, Recording, Texture, copy_bytes
 
-from .api import Call, check, failure, handle, lib, prepare, translated
+from .api import Call, check, failure, handle, lib, translated
 from .buffers import ClBuffer, ClTexture, Staging
 from .programs import ClProgram
 from .queue import Queue
@@ -51,10 +52,10 @@ class ClRecording(Recording):
         ] or [(lib.clEnqueueMarkerWithWaitList,)]
         events = [None] * (len(commands) - 1) + [byref(self._event)]
         self._calls: list[Call] = [
-            prepare(function, self._queue.handle, *args, 0, None, event)
+            partial(function, self._queue.handle, *args, 0, None, event)
             for (function, *args), event in zip(commands, events, strict=True)
         ]
-        self._calls.append(prepare(lib.clFlush, self._queue.handle))
+        self._calls.append(partial(lib.clFlush, self._queue.handle))
 
     def _stage(self, views: Sequence[BufferView]) -> list[np.ndarray]:
         if not views:

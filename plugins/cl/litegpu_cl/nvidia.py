@@ -1,8 +1,6 @@
-"""What NVIDIA's compiler adds through inline PTX: warp shuffles, matrix units and wide half accesses."""
+"""What NVIDIA's compiler adds through inline PTX: warp shuffles and matrix units."""
 
 from __future__ import annotations
-
-from litegpu.plugin import DataType, GPUBufferDescriptor
 
 from .dialect import ClDialect
 
@@ -13,18 +11,6 @@ uint pack_half2(float a, float b) {
       : "=r"(bits) : "f"(a), "f"(b));
   return bits;
 }"""
-
-_PACK_HALF4 = """\
-uint2 pack_half4(float4 v) { return (uint2)(pack_half2(v.x, v.y), pack_half2(v.z, v.w)); }"""
-
-_UNPACK_HALF4 = """\
-float2 unpack_half2(uint bits) {
-  float a, b;
-  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
-      : "=f"(a), "=f"(b) : "r"(bits));
-  return (float2)(a, b);
-}
-float4 unpack_half4(uint2 bits) { return (float4)(unpack_half2(bits.x), unpack_half2(bits.y)); }"""
 
 _SHUFFLE_XOR = """\
 float shuffle_xor(float value, int mask) {
@@ -87,21 +73,9 @@ class NvidiaDialect(ClDialect):
         }
         self.helpers = {
             "pack_half2": _PACK_HALF2,
-            "pack_half4": _PACK_HALF4,
-            "unpack_half4": _UNPACK_HALF4,
             "shuffle_xor": _SHUFFLE_XOR,
             "matrix_load": _MATRIX_LOAD,
             "matrix_zero": "#define matrix_zero(c) c = (float8)(0.0f)",
             "matrix_mad": _MATRIX_MAD,
             "matrix_store": _MATRIX_STORE,
         }
-
-    def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
-        if buffer.data_type is DataType.FLOAT16 and buffer.element_size == 4:
-            return f"unpack_half4({name}[{index}])"
-        return super().read_buffer(name, buffer, index)
-
-    def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
-        if buffer.data_type is DataType.FLOAT16:
-            return f"{name}[{index}] = pack_half4({value})"
-        return super().write_buffer(name, buffer, index, value)

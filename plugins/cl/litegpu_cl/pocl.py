@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from ctypes import byref, c_void_p
+from contextlib import ExitStack
+from ctypes import byref
 
-from litegpu.plugin import DeviceError, ProgramSource
+from litegpu.plugin import DeviceError
 
-from .api import create, handle, lib
-from .programs import OPTIONS, ClProgram, Compiler
+from .api import handle, lib
+from .programs import OPTIONS, Compiler, Module
 
 _FLOATS = ("float", "float4")
 _NUMBERS = (*_FLOATS, "int", "int4", "uint", "uint4")
@@ -48,39 +48,29 @@ class PoclCompiler(Compiler):
     keeps the machine code.
     """
 
-    def from_text(self, source: ProgramSource) -> ClProgram:
-        # Most of a build goes on a header of all built-ins, which defining its include guard skips.
-        # A kernel that calls one beyond the prelude fails here, and gets the whole header below.
-        with suppress(DeviceError):
-            return self._compile(source, f"{_PRELUDE} {source.text}", OPTIONS + b" -D_OPENCL_H_")
-        return self._compile(source, source.text, OPTIONS)
+    # PoCL's cache works by module, and machine code is most of the cost, so batching would lose.
+    kernels_per_module = 1
 
-    def from_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
-        compiled = self.wrap_binary(source, binary)
+    def from_text(self, text: str, cleanup: ExitStack) -> Module:
         try:
-            return self._link(compiled, binary)
-        finally:
-            compiled.release()
+            # Most of a build goes on a header of all built-ins, which defining its include guard skips.
+            compiled = self._compile(f"{_PRELUDE}\n{text}", OPTIONS + b" -D_OPENCL_H_", cleanup)
+        except DeviceError:
+            # The kernel may call a built-in beyond the prelude.
+            compiled = self._compile(text, OPTIONS, cleanup)
+        return self._link(compiled, compiled.binary() or b"", cleanup)
 
-    def _compile(self, source: ProgramSource, text: str, options: bytes) -> ClProgram:
-        compiled, device = self.wrap_text(source, text), byref(handle(self.device))
-        try:
-            status = lib.clCompileProgram(compiled.handle, 1, device, options, 0, None, None, None, None)
-            self.check_build(compiled, status)
-            return self._link(compiled, compiled.binary())
-        finally:
-            compiled.release()
+    def from_binary(self, binary: bytes, cleanup: ExitStack) -> Module:
+        return self._link(self.wrap_binary(binary, cleanup), binary, cleanup)
 
-    def _link(self, compiled: ClProgram, binary: bytes | None) -> ClProgram:
-        args = handle(self.context), 1, byref(handle(self.device)), b"", 1, byref(compiled.handle), None, None
-        linked = create(lib.clLinkProgram, "link a kernel", *args)
-        return _Linked(linked, compiled.threads, compiled.from_binary, binary).verified()
+    def _compile(self, text: str, options: bytes, cleanup: ExitStack) -> Module:
+        compiled, device = self.wrap_text(text, cleanup), byref(handle(self.device))
+        status = lib.clCompileProgram(compiled.handle, 1, device, options, 0, None, None, None, None)
+        self.check_build(compiled, status)
+        return compiled
 
-
-class _Linked(ClProgram):
-    def __init__(self, program: c_void_p, threads: int, from_binary: bool, binary: bytes | None) -> None:
-        super().__init__(program, threads, from_binary)
-        self._binary = binary
-
-    def binary(self) -> bytes | None:
-        return self._binary
+    def _link(self, compiled: Module, binary: bytes, cleanup: ExitStack) -> Module:
+        device, inputs = byref(handle(self.device)), byref(compiled.handle)
+        linked = self.create(lib.clLinkProgram, cleanup, 1, device, b"", 1, inputs, None, None)
+        linked.saved = binary
+        return linked

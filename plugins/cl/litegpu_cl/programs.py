@@ -3,117 +3,156 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_char_p, c_size_t, c_void_p
+from typing import TypeVar
 
 import pyopencl as cl
 
 from litegpu.plugin import DeviceError, Program, ProgramSource
 
-from .api import create, failure, handle, lib, query
-from .dialect import KERNEL_NAME
+from .api import check, create, failure, handle, lib, query
+from .dialect import KERNEL_NAME, rename_definitions
 
 # No relaxed maths: it loses NaN and infinity. Some compilers print their warnings, hence -w.
 OPTIONS = b"-cl-std=CL1.2 -w"
 
+_Task = TypeVar("_Task")
+
+
+class Module:
+    """One of the driver's programs, which may hold several kernels."""
+
+    def __init__(self, program: c_void_p) -> None:
+        self.handle = program
+        self.saved: bytes | None = None
+
+    def binary(self) -> bytes | None:
+        if self.saved is None:
+            size, width = c_size_t(), c_size_t(ctypes.sizeof(c_size_t))
+            if lib.clGetProgramInfo(self.handle, cl.program_info.BINARY_SIZES, width, byref(size), None):
+                return None
+            data = ctypes.create_string_buffer(size.value)
+            target = c_void_p(ctypes.addressof(data))
+            if lib.clGetProgramInfo(self.handle, cl.program_info.BINARIES, width, byref(target), None):
+                return None
+            self.saved = data.raw
+        return self.saved or None
+
 
 class ClProgram(Program):
-    def __init__(self, program: c_void_p, threads: int, from_binary: bool) -> None:
-        self.handle = program
-        self.threads, self.from_binary = threads, from_binary
+    """One kernel of a module, which it keeps alive."""
+
+    def __init__(self, module: Module, source: ProgramSource, from_binary: bool) -> None:
+        self._module: Module | None = module
+        self._name = (KERNEL_NAME + _suffix(source.text)).encode()
+        self.threads, self.from_binary = source.shader.threads, from_binary
+        # Some drivers build from any binary, and refuse only when asked for its kernel.
+        lib.clReleaseKernel(self.create_kernel())
+        check(lib.clRetainProgram(module.handle), "keep a kernel")
 
     def create_kernel(self) -> c_void_p:
         """A kernel object of the caller's own, to keep its arguments."""
-        return create(lib.clCreateKernel, "create a kernel", self.handle, KERNEL_NAME.encode())
-
-    def verified(self) -> ClProgram:
-        """Some drivers build from any binary, and refuse only when asked for its kernel."""
-        try:
-            lib.clReleaseKernel(self.create_kernel())
-        except BaseException:
-            self.release()
-            raise
-        return self
+        assert self._module is not None
+        return create(lib.clCreateKernel, "create a kernel", self._module.handle, self._name)
 
     def binary(self) -> bytes | None:
-        size, width = c_size_t(), c_size_t(ctypes.sizeof(c_size_t))
-        if lib.clGetProgramInfo(self.handle, cl.program_info.BINARY_SIZES, width, byref(size), None):
-            return None
-        data = ctypes.create_string_buffer(size.value)
-        target = c_void_p(ctypes.addressof(data))
-        if lib.clGetProgramInfo(self.handle, cl.program_info.BINARIES, width, byref(target), None):
-            return None
-        return data.raw or None
+        return self._module.binary() if self._module else None
 
     def release(self) -> None:
-        program, self.handle = self.handle, c_void_p()
-        if program:
-            lib.clReleaseProgram(program)
+        module, self._module = self._module, None
+        if module:
+            lib.clReleaseProgram(module.handle)
 
 
 class Compiler:
+    # Starting a build costs NVIDIA's driver as much as a kernel does, and threads hardly help there. But each
+    # kernel's binary is that of its whole module, so modules stay small.
+    kernels_per_module = 8
+
     def __init__(self, context: cl.Context, software: bool) -> None:
         self.context, self.device = context, context.devices[0]
-        self._threads = 1 if software else min(os.cpu_count() or 1, 16)
+        self._threads = 1 if software else min(os.cpu_count() or 1, 8)
 
     def compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
         made: dict[int, Program] = {}
+        by_binary = defaultdict(list)
+        for position, source in enumerate(sources):
+            if source.binary:
+                by_binary[source.binary].append(position)
 
-        def build(position: int) -> None:
-            made[position] = self._make(sources[position])
+        def load(binary: bytes) -> None:
+            with suppress(DeviceError), ExitStack() as cleanup:
+                module = self.from_binary(binary, cleanup)
+                for position in by_binary[binary]:
+                    made[position] = ClProgram(module, sources[position], from_binary=True)
+
+        def build(positions: list[int]) -> None:
+            texts = dict.fromkeys(sources[position].text for position in positions)
+            joined = "\n".join(rename_definitions(text, _suffix(text)) for text in texts)
+            with ExitStack() as cleanup:
+                module = self.from_text(joined, cleanup)
+                for position in positions:
+                    made[position] = ClProgram(module, sources[position], from_binary=False)
 
         try:
-            if min(self._threads, len(sources)) < 2:
-                for position in range(len(sources)):
-                    build(position)
-            else:
-                with ThreadPoolExecutor(self._threads, "litegpu-cl") as pool:
-                    list(pool.map(build, range(len(sources))))
+            self._each(load, by_binary)
+            left = [position for position in range(len(sources)) if position not in made]
+            modules = -(-len(left) // self.kernels_per_module)
+            self._each(build, (left[first::modules] for first in range(modules)))
         except BaseException:
-            for program in made.values():
+            for program in list(made.values()):
                 program.release()
             raise
         return [made[position] for position in range(len(sources))]
 
-    def _make(self, source: ProgramSource) -> ClProgram:
-        if source.binary:
-            with suppress(DeviceError):
-                return self.from_binary(source, source.binary)
-        return self.from_text(source)
+    def _each(self, work: Callable[[_Task], None], tasks: Iterable[_Task]) -> None:
+        tasks = list(tasks)
+        if min(self._threads, len(tasks)) < 2:
+            for task in tasks:
+                work(task)
+        else:
+            with ThreadPoolExecutor(self._threads, "litegpu-cl") as pool:
+                list(pool.map(work, tasks))
 
-    def from_text(self, source: ProgramSource) -> ClProgram:
-        return self._build(self.wrap_text(source, source.text))
+    def from_text(self, text: str, cleanup: ExitStack) -> Module:
+        return self._build(self.wrap_text(text, cleanup))
 
-    def from_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
-        return self._build(self.wrap_binary(source, binary))
+    def from_binary(self, binary: bytes, cleanup: ExitStack) -> Module:
+        return self._build(self.wrap_binary(binary, cleanup))
 
-    def wrap_text(self, source: ProgramSource, text: str) -> ClProgram:
-        args = handle(self.context), 1, byref(c_char_p(text.encode())), None
-        program = create(lib.clCreateProgramWithSource, "compile a kernel", *args)
-        return ClProgram(program, source.shader.threads, from_binary=False)
+    def wrap_text(self, text: str, cleanup: ExitStack) -> Module:
+        return self.create(lib.clCreateProgramWithSource, cleanup, 1, byref(c_char_p(text.encode())), None)
 
-    def wrap_binary(self, source: ProgramSource, binary: bytes) -> ClProgram:
+    def wrap_binary(self, binary: bytes, cleanup: ExitStack) -> Module:
         data = byref(c_size_t(len(binary))), byref(c_char_p(binary))
-        args = handle(self.context), 1, byref(handle(self.device)), *data, None
-        program = create(lib.clCreateProgramWithBinary, "load a kernel", *args)
-        return ClProgram(program, source.shader.threads, from_binary=True)
+        return self.create(lib.clCreateProgramWithBinary, cleanup, 1, byref(handle(self.device)), *data, None)
 
-    def check_build(self, program: ClProgram, status: int) -> None:
+    def create(self, function: object, cleanup: ExitStack, *args: object) -> Module:
+        """A module that lives until `cleanup` closes, and then while a `ClProgram` holds it."""
+        program = create(function, "compile a kernel", handle(self.context), *args)
+        cleanup.callback(lib.clReleaseProgram, program)
+        return Module(program)
+
+    def check_build(self, module: Module, status: int) -> None:
         if status:
             log = query(
-                lib.clGetProgramBuildInfo, program.handle, handle(self.device), cl.program_build_info.LOG
+                lib.clGetProgramBuildInfo, module.handle, handle(self.device), cl.program_build_info.LOG
             )
             text = log.rstrip(b"\0").decode(errors="replace")
             raise DeviceError(f"{failure(status, 'compile a kernel')}\n{text}".strip())
 
-    def _build(self, program: ClProgram) -> ClProgram:
-        try:
-            status = lib.clBuildProgram(program.handle, 1, byref(handle(self.device)), OPTIONS, None, None)
-            self.check_build(program, status)
-        except BaseException:
-            program.release()
-            raise
-        return program.verified()
+    def _build(self, module: Module) -> Module:
+        status = lib.clBuildProgram(module.handle, 1, byref(handle(self.device)), OPTIONS, None, None)
+        self.check_build(module, status)
+        return module
+
+
+def _suffix(text: str) -> str:
+    """Sets a kernel's names apart from those of the others in its module."""
+    return "_" + hashlib.sha256(text.encode()).hexdigest()[:16]
