@@ -60,13 +60,15 @@ class GuestContext(Context):
 
     def _identify(self) -> Current:
         """moderngl does not tell its context's handle, so enter it and look."""
-        if hasattr(self._wrapper.mglo._context, "standalone"):
+        maker, native = self._wrapper.mglo._context, find_current()
+        if type(maker).__module__ == "x11" and (native is None or native.system.exclusive):
+            # A GLX context that is not this thread's may be another's, and entering it could crash.
+            native = None
+        elif hasattr(maker, "standalone"):
             with set_aside(), surviving_x_errors():
                 self._wrapper.__enter__()
                 native = find_current()
-        else:
-            # It came from a loader, and stands for whatever is current.
-            native = find_current()
+        # Any other came from a loader, and stands for whatever is current.
         if native is None:
             raise DeviceError(_NOT_CURRENT)
         return native
