@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -47,19 +45,6 @@ def physical_devices() -> list[PhysicalDevice]:
     return devices
 
 
-@contextmanager
-def _without_device_select() -> Iterator[None]:
-    """Mesa's layer for ordering devices asks the display server, and complains on stderr if there is none."""
-    if any(name in os.environ for name in ("NODEVICE_SELECT", "MESA_VK_DEVICE_SELECT", "DRI_PRIME")):
-        yield
-        return
-    os.environ["NODEVICE_SELECT"] = "1"
-    try:
-        yield
-    finally:
-        del os.environ["NODEVICE_SELECT"]
-
-
 def _create_instance(extensions: list[str]) -> Any:
     info = new(
         "InstanceCreateInfo",
@@ -84,8 +69,7 @@ def _instance() -> Any:
     if not hasattr(vk, "vkEnumerateInstanceVersion"):
         raise DeviceError("the Vulkan loader is older than 1.1")
     # MoltenVK is listed only on request. Asking first what is on offer would load each driver twice.
-    with _without_device_select():
-        return _create_instance([_PORTABILITY])
+    return _create_instance([_PORTABILITY])
 
 
 class PhysicalDevice:
