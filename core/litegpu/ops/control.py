@@ -49,7 +49,7 @@ def _types(tensors: Sequence[Tensor]) -> list[np.dtype]:
     return [tensor.dtype for tensor in tensors]
 
 
-def _steered(node: Node, *arrays: np.ndarray) -> None:
+def steered(node: Node, *arrays: np.ndarray) -> None:
     raise InvalidNode("it can only run as part of a graph")
 
 
@@ -61,7 +61,7 @@ def _as_subgraph(node: Node) -> list[Shape]:
     return [tensor.shape for tensor in node.subgraphs[0].outputs]
 
 
-def _as_declared(node: Node) -> list[Shape]:
+def as_declared(node: Node) -> list[Shape]:
     return [tensor.shape for tensor in node.outputs]
 
 
@@ -72,8 +72,8 @@ _OPERATORS: dict[str, tuple[Infer, tuple[int, int | None]]] = {
     "CALL_ONCE": (lambda node: [], (0, 0)),
     "STABLEHLO_COMPOSITE": (_as_subgraph, (0, None)),
     "VAR_HANDLE": (lambda node: [()], (0, 0)),
-    "READ_VARIABLE": (_as_declared, (0, 1)),
+    "READ_VARIABLE": (as_declared, (0, 1)),
     "ASSIGN_VARIABLE": (lambda node: [], (1, 2)),
 }
 for _name, (_infer, _inputs) in _OPERATORS.items():
-    op(_name, infer=_infer, inputs=_inputs, keeps_quantization=True, has_effects=True)(_steered)
+    op(_name, infer=_infer, inputs=_inputs, keeps_quantization=True, has_effects=True)(steered)

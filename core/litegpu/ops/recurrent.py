@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph import Node, Shape, Tensor
+from .control import as_declared, steered
 from .matmul import require_real
 from .registry import op, require
 
@@ -19,6 +20,34 @@ STATE_INPUTS = {
     "UNIDIRECTIONAL_SEQUENCE_RNN": (4,),
     "SVDF": (4,),
 }
+
+
+class Bidirectional(NamedTuple):
+    """The positions of a two-way layer's inputs; the pairs are for forwards and backwards."""
+
+    one_way: str
+    # What the one-way layer takes after its input.
+    operands: tuple[Sequence[int], Sequence[int]]
+    extra_input: int
+    extra_weights: tuple[Sequence[int], Sequence[int]]
+
+
+BIDIRECTIONAL = {
+    "BIDIRECTIONAL_SEQUENCE_LSTM": Bidirectional(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        ([*range(1, 18), 35, 36], [*range(18, 35), 37, 38]),
+        39,
+        (range(40, 44), range(44, 48)),
+    ),
+    "BIDIRECTIONAL_SEQUENCE_RNN": Bidirectional(
+        "UNIDIRECTIONAL_SEQUENCE_RNN", (range(1, 5), range(5, 9)), 9, ([10], [11])
+    ),
+}
+
+
+def is_basic_lstm(node: Node) -> bool:
+    """Whether it is the early LSTM cell that has all its weights in one matrix."""
+    return node.op == "LSTM" and node.attrs.get("kernel_type") == "BASIC"
 
 
 def _logistic(x: np.ndarray) -> np.ndarray:
@@ -205,3 +234,8 @@ def _svdf(
     total = (history * over_time).sum(axis=2).reshape(*node.output.shape, node.attrs["rank"]).sum(axis=2)
     activate = _ACTIVATIONS[node.attrs["fused_activation_function"]]
     return _results(node, activate(total if bias is None else total + bias), history)
+
+
+# `lower` turns each into two one-way layers.
+op("BIDIRECTIONAL_SEQUENCE_LSTM", infer=as_declared, inputs=(1, 48))(steered)
+op("BIDIRECTIONAL_SEQUENCE_RNN", infer=as_declared, inputs=(9, 12))(steered)

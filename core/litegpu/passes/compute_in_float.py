@@ -133,7 +133,7 @@ class _Rewriter:
         scale, zero_point = float(tensor.quant.scale.flat[0]), int(tensor.quant.zero_point.flat[0])
         require(scale > 0, f"the scale of {tensor.name!r} must be positive")
         limits = np.iinfo(tensor.dtype)
-        ends = round_half_away(np.float32(clamp or (-np.inf, np.inf)) / np.float32(scale))
+        ends = round_half_away(np.array(clamp or (-np.inf, np.inf), _FLOAT) / np.float32(scale))
         low, high = (int(n) for n in np.clip(ends.astype(float) + zero_point, limits.min, limits.max))
         attrs = {"scale": scale, "zero_point": zero_point, "low": low, "high": high}
         self._real[tensor] = _as_float(tensor)

@@ -9,6 +9,7 @@ from .compute_in_float import compute_in_float
 from .inline_composites import inline_composites
 from .remove_dead_nodes import remove_dead_nodes
 from .resolve_handles import resolve_handles
+from .rewrite_recurrent import rewrite_recurrent
 from .rewrite_transpose_bias import rewrite_transpose_bias
 from .split_activations import split_activations
 from .thread_variables import thread_variables
@@ -28,6 +29,7 @@ def lower(graph: Graph, expose_variables: bool = False) -> Graph:
 def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
     nodes = [n.like(subgraphs=tuple(map(_lower, n.subgraphs))) if n.subgraphs else n for n in graph.nodes]
     graph = rewrite_transpose_bias(graph.with_nodes(nodes))
+    graph = rewrite_recurrent(graph)
     graph = thread_variables(graph, expose_variables)
     graph = compute_in_float(graph)
     graph = split_activations(graph)

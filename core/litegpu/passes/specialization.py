@@ -20,6 +20,8 @@ from .remove_dead_nodes import remove_dead_nodes
 
 # Their results follow from their inputs' shapes.
 _IGNORES_VALUES = {"SHAPE", "RANK", "ZEROS_LIKE"}
+# A result above this, and far larger than its operands, is cheaper to compute than to keep.
+_SMALL_BYTES = 2**25
 
 
 class DynamicShape(Exception):
@@ -143,12 +145,16 @@ class _Sweep:
 
 def _fold(node: Node) -> list[np.ndarray] | None:
     """The values of the outputs, if they are known before any run."""
-    if OPS[node.op].has_effects:
+    if OPS[node.op].has_effects or _bytes(node.outputs) > _SMALL_BYTES + 8 * _bytes(node.present_inputs):
         return None
     if all(tensor.is_constant for tensor in node.present_inputs):
-        return compute(node, [tensor and tensor.data for tensor in node.inputs])
+        return compute(node, [None if tensor is None else tensor.data for tensor in node.inputs])
     if node.op in _IGNORES_VALUES:
-        return compute(node, [t and np.broadcast_to(np.zeros((), t.dtype), t.shape) for t in node.inputs])
+        return compute(node, [np.broadcast_to(np.zeros((), t.dtype), t.shape) for t in node.present_inputs])
     if all(tensor.size == 0 for tensor in node.outputs):
         return [np.zeros(tensor.shape, tensor.dtype) for tensor in node.outputs]
     return None
+
+
+def _bytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)
