@@ -116,6 +116,12 @@ def fake_quant_steps(node: Node) -> dict[str, float | int]:
     return {"scale": float(scale), "zero_point": int(zero_point), "low": low, "high": high}
 
 
-@op("FAKE_QUANT", infer=same_shape, inputs=1)
+def _infer_fake_quant(node: Node) -> list[Shape]:
+    fake_quant_steps(node)
+    require(all(t.dtype == np.float32 for t in [node.input(0), *node.outputs]), "it works on float32 only")
+    return same_shape(node)
+
+
+@op("FAKE_QUANT", infer=_infer_fake_quant, inputs=1)
 def _fake_quant(node: Node, x: np.ndarray) -> np.ndarray:
     return _requantize(node.like(attrs=fake_quant_steps(node)), x)
