@@ -28,6 +28,7 @@ from litegpu.plugin import DeviceError, Dispatch, Job, ProgramSource
 from litegpu_gl import device as gl_device
 from litegpu_gl import enums as GL
 from litegpu_gl.current import find_current
+from litegpu_gl.dialect import GlDialect
 from litegpu_gl.info import kind_of
 from litegpu_gl.plugin import litegpu_adapters
 
@@ -250,7 +251,34 @@ def test_shuffle_is_offered_only_where_it_works(bench):
         got = run(bench.chain(program=bench.program(expression)))
         np.testing.assert_array_equal(got, np.repeat((np.arange(COUNT // 4) ^ 1) * 4, 4))
     else:
-        assert "NVIDIA" not in bench.device.info.driver_version
+        assert bench.gl.es or not bench.gl.nvidia
+
+
+LOOPS = """
+int t = LOCAL_ID; vec4 x = args.src.Read4(t * 4); vec4 y = vec4(0.0f);
+vec4 a[6], b[2];
+UNROLL for (int i = 0; i < 12 / 2; i++) a[i] = x + float(i);
+UNROLL for (int i = 0; i <= 1; ++i) if (i > 0) b[i] = b[i - 1] * 2.0f; else b[i] = x;
+UNROLL for (int kept = 0; kept < 3; kept++)
+  UNROLL for (int i = 0; i < 6; i += 2) {
+    int base = i;
+    UNROLL for (int j = 0; j < 2; j++) { y += a[base + j] * b[j] + float(kept); }
+  }
+UNROLL for (int kept = 0; kept < 6; kept++) { if (kept == 2) break; y += a[kept]; }
+UNROLL for (int kept = 0; kept < t % 2; kept++) y += a[kept];
+args.dst.Write4(y, t * 4);
+"""
+
+
+def test_loops_over_local_arrays_are_written_out(bench):
+    args = {"src": tensor(Access.READ), "dst": tensor(Access.WRITE)}
+    shader, _ = resolve(Kernel("loops", LOOPS, args, 1, COUNT // 4), 65535)
+    text = GlDialect(bench.gl.es, unrolls=True).program(shader)
+    assert text.count("for (") == text.count("for (int kept") == 3
+    program = bench.keep(bench.device.compile([ProgramSource(shader, text)])[0])
+    products = sum((X + i) * X * (1 + i % 2) for i in range(6))
+    want = 3 * products + 18 + (2 * X + 1) + X * (X // 4 % 2)
+    np.testing.assert_array_equal(run(bench.chain(program=program)), want)
 
 
 def test_empty_jobs_and_short_arrays(bench):

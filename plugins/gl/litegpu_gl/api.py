@@ -126,6 +126,8 @@ class Api:
                 "OpenGL 4.3 or OpenGL ES 3.1"
             )
         self.software = bool(_SOFTWARE.search(self.renderer))
+        # NVIDIA's own driver, not Mesa's for its cards.
+        self.nvidia = "NVIDIA" in self.version_text
         self.extensions = {
             self.GetStringi(GL.EXTENSIONS, index).decode() for index in range(self.integer(GL.NUM_EXTENSIONS))
         }

@@ -27,7 +27,7 @@ def create(context: Context, make: Callable[..., None], release: Callable[[], No
 
 
 def _host_bytes(address: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_ubyte * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(address)), np.uint8)
 
 
 class GlBuffer(Buffer):

@@ -63,7 +63,11 @@ class _Task:
 
 
 class OwnContext(Context):
-    """A context that stays current on a thread of its own, so callers' contexts are never touched."""
+    """A context that stays current on a thread of its own, so callers' contexts are never touched.
+
+    Handing a call to that thread costs no more than making the context current and releasing it again.
+    Leaving it current on a caller's thread would be quicker, but bars that thread from GLX.
+    """
 
     def __init__(self, make: Callable[[], Headless]) -> None:
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()

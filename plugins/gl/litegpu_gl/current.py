@@ -121,7 +121,7 @@ class _Wgl(WindowSystem):
 
     def load(self, name: str) -> int | None:
         # OpenGL 1.1's functions come from the library itself.
-        return self._load(name.encode()) or ctypes.cast(getattr(self._library, name, None), c_void_p).value
+        return self._load(name.encode()) or ctypes.cast(getattr(self._library, name, 0), c_void_p).value
 
 
 _libraries: dict[str, Any] = {}

@@ -35,7 +35,7 @@ class GlDevice(Device):
     def __init__(self, context: Context, info: GpuInfo) -> None:
         self.context = context
         self.info = info
-        self.dialect = GlDialect(es=context.gl.es, nvidia="NVIDIA" in context.gl.version_text)
+        self.dialect = GlDialect(es=context.gl.es, unrolls=context.gl.nvidia)
 
     def allocate(self, size: int) -> Buffer:
         if size > self.info.max_buffer_bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from litegpu.plugin import Binding, GlslDialect, GPUImage2DDescriptor, MemoryType, Shader
 
 from . import enums as GL
+from .unroll import unroll
 
 
 def target_of(binding: Binding) -> int:
@@ -16,10 +17,12 @@ def target_of(binding: Binding) -> int:
 
 
 class GlDialect(GlslDialect):
-    def __init__(self, es: bool, nvidia: bool) -> None:
+    def __init__(self, es: bool, unrolls: bool) -> None:
         self._es = es
-        if nvidia:
-            self.words = {**self.words, "UNROLL": "\n#pragma unroll\n"}
+        self._unrolls = unrolls
+
+    def translate(self, code: str, shader: Shader) -> str:
+        return super().translate(unroll(code) if self._unrolls else code, shader)
 
     def header(self, shader: Shader) -> str:
         lines = ["#version 310 es" if self._es else "#version 430"]

@@ -59,6 +59,9 @@ class GlRecording(Recording):
             if dispatch.barrier and position:
                 steps.append(self._barrier)
             steps += launch
+            # The card can start while the rest is being queued. Elsewhere a flush is a system call.
+            if gl.nvidia and position % 8 == 3 and position + 4 < len(dispatches):
+                steps.append(gl.step("Flush"))
         if dispatches:
             steps.append(self._edge)
         self._steps = steps + self._downloads.copies()

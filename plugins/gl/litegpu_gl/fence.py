@@ -32,7 +32,8 @@ class Fence:
         """Waits a little, and tells whether the work has ended."""
         gl, sync = self._gl, self._sync
         status = GL.TIMEOUT_EXPIRED if sync else None
-        if spin and not gl.software:
+        # NVIDIA's own wait is quicker than polling.
+        if spin and not gl.software and not gl.nvidia:
             deadline = time.perf_counter() + _SPIN_SECONDS
             while status == GL.TIMEOUT_EXPIRED and time.perf_counter() < deadline:
                 status = gl.ClientWaitSync(sync, 0, 0)
