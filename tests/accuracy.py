@@ -59,9 +59,7 @@ def sample_inputs(name, data, shared, shapes=None):
         if _channel_axis(shape) is None or tensor.dtype not in (np.float32, np.uint8, np.int8):
             return _noise(rng, graph, tensor, shape)
         if name.startswith(JUDGED_ON_NOISE):
-            return _from_pixels(
-                np.random.default_rng(UNTIED_SEEDS[call]).uniform(0, 255, shape), tensor.dtype
-            )
+            return _from_pixels(np.random.default_rng(UNTIED_SEEDS[call]).uniform(0, 255, shape), tensor.dtype)
         if shared is None:
             return _from_pixels(rng.uniform(0, 255, shape), tensor.dtype)
         return _from_pixels(_pixels(shared, views[call:] + views[:call], shape), tensor.dtype)

@@ -8,9 +8,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 BACKENDS = os.environ.get("LITEGPU_TEST_BACKENDS", "gl,cl,vk").split(",")
 
 # Tests never touch the user's kernel cache.
-os.environ.setdefault(
-    "LITEGPU_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"litegpu-tests-{os.getuid()}")
-)
+os.environ.setdefault("LITEGPU_CACHE_DIR", os.path.join(tempfile.gettempdir(), f"litegpu-tests-{os.getuid()}"))
 
 
 def pytest_addoption(parser):

@@ -12,9 +12,7 @@ class LiteRT:
 
     def __init__(self, data, xnnpack=False):
         resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        self.interpreter = Interpreter(
-            model_content=bytes(data), experimental_op_resolver_type=resolver, num_threads=1
-        )
+        self.interpreter = Interpreter(model_content=bytes(data), experimental_op_resolver_type=resolver, num_threads=1)
         self._allocated = False
 
     def __call__(self, inputs):

@@ -64,9 +64,7 @@ def test_every_signature(path, shared):
     for key, signature in signatures.items():
         graph = signature.graph
         values = {
-            t: np.asarray(
-                rng.normal(size=t.shape) if t.dtype.kind == "f" else rng.integers(2, 16, t.shape), t.dtype
-            )
+            t: np.asarray(rng.normal(size=t.shape) if t.dtype.kind == "f" else rng.integers(2, 16, t.shape), t.dtype)
             for t in graph.inputs
         }
         want = judge.get_signature_runner(key)(**{name: values[t] for name, t in signature.inputs.items()})

@@ -1,7 +1,23 @@
 """Run TensorFlow Lite models on any GPU."""
 
-from .errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+from .backend.choice import devices
+from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError
+from .ops.custom import register_op
 from .options import Options
+from .runtime.model import Model, load
 from .version import __version__
 
-__all__ = ["DeviceError", "Error", "InputError", "ModelError", "Options", "UnsupportedError", "__version__"]
+__all__ = [
+    "DeviceError",
+    "Error",
+    "FallbackWarning",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Options",
+    "UnsupportedError",
+    "__version__",
+    "devices",
+    "load",
+    "register_op",
+]

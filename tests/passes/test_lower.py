@@ -101,9 +101,7 @@ def test_each_quantised_result_is_rounded_once():
 
 def test_a_quantize_between_floats_still_rounds():
     b = GraphBuilder()
-    stored = b.op(
-        "QUANTIZE", b.input([-9.0, -0.75, 0.24, 0.25, 99.0]), dtype=np.int8, quant=quantization(0.5)
-    )
+    stored = b.op("QUANTIZE", b.input([-9.0, -0.75, 0.24, 0.25, 99.0]), dtype=np.int8, quant=quantization(0.5))
     graph = read_model(b.build(b.op("DEQUANTIZE", stored, dtype=np.float32))).subgraphs[0]
     (node,) = lower(graph).nodes
     assert [origin.op for origin in node.origins] == ["QUANTIZE", "DEQUANTIZE"]

@@ -240,9 +240,7 @@ def test_the_kernel_language_with_names_that_opencl_reserves(device, keep):
 def test_every_function_of_the_language_compiles_quietly(device, keep, capfd):
     x = np.array([0.3, 1.5, 2.5, 7.25], np.float32)
     unary = {"abs": abs, "roundEven": np.rint, "inversesqrt": lambda v: v**-0.5}
-    unary |= {
-        name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "sin", "cos")
-    }
+    unary |= {name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt", "exp", "log", "sin", "cos")}
     cases = {f"{name}(X)": function(x) for name, function in unary.items()}
     cases |= {"pow(X, X)": x**x, "atan2(X, X + 1.0f)": np.arctan2(x, x + 1)}
     cases |= {
@@ -250,19 +248,13 @@ def test_every_function_of_the_language_compiles_quietly(device, keep, capfd):
         "max(X, X * X)": np.maximum(x, x * x),
         "clamp(X, 1.0f, 2.0f)": x.clip(1, 2),
     }
-    values = [case.replace("X", "v") for case in cases] + [
-        f"vec4({case.replace('X', 'v.y')})" for case in cases
-    ]
-    values.append(
-        "vec4(dot(v, v), float(min(n, -3)), float(max(uint(n), 9u)), float(clamp(ivec4(n), 0, 5).w))"
-    )
+    values = [case.replace("X", "v") for case in cases] + [f"vec4({case.replace('X', 'v.y')})" for case in cases]
+    values.append("vec4(dot(v, v), float(min(n, -3)), float(max(uint(n), 9u)), float(clamp(ivec4(n), 0, 5).w))")
     writes = "".join(f"WRITE_BUFFER(dst, {i}, {value});" for i, value in enumerate(values))
     body = f"vec4 v = READ_BUFFER(src, 0); int n = int(v.w); {writes}"
     code = shader(body, buffer("src", lanes=4), buffer("dst", access=Access.WRITE, lanes=4), threads=1)
     want = [*cases.values(), *([value[1]] * 4 for value in cases.values()), [x @ x, -3, 9, 5]]
-    np.testing.assert_allclose(
-        launch(device, keep, code, x, np.zeros((len(want), 4), np.float32)), want, 2e-6
-    )
+    np.testing.assert_allclose(launch(device, keep, code, x, np.zeros((len(want), 4), np.float32)), want, 2e-6)
     assert capfd.readouterr().err == ""
 
 
@@ -401,9 +393,7 @@ def interrupted(*args):
         (interrupted, KeyboardInterrupt, None),
     ],
 )
-def test_a_failed_wait_leaves_the_recording_usable(
-    device, keep, increment, monkeypatch, fault, error, message
-):
+def test_a_failed_wait_leaves_the_recording_usable(device, keep, increment, monkeypatch, fault, error, message):
     from litegpu_cl.api import lib
 
     recording = keep(device.record(chain(device, keep, increment)))

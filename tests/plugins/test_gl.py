@@ -53,9 +53,7 @@ def tensor(access, data_type=DataType.FLOAT32):
 
 def source(device, expression, threads=COUNT // 4, out=DataType.FLOAT32, **args):
     """A kernel that writes `expression` of the vec4 `x`."""
-    code = (
-        f"int i = LOCAL_ID; vec4 x = args.src.Read4(i * 4); vec4 y = {expression}; args.dst.Write4(y, i * 4);"
-    )
+    code = f"int i = LOCAL_ID; vec4 x = args.src.Read4(i * 4); vec4 y = {expression}; args.dst.Write4(y, i * 4);"
     args = {"src": tensor(Access.READ), **args, "dst": tensor(Access.WRITE, out)}
     shader, _ = resolve(Kernel("test", code, args, 1, threads), 65535)
     return ProgramSource(shader, device.dialect.program(shader))
@@ -508,9 +506,7 @@ def test_a_context_that_is_not_current_is_entered_and_left(caller):
 
 def run_script(body, *launcher):
     script = f"import runpy; globals().update(runpy.run_path({__file__!r}))\n{textwrap.dedent(body)}"
-    result = subprocess.run(
-        [*launcher, sys.executable, "-c", script], capture_output=True, text=True, timeout=300
-    )
+    result = subprocess.run([*launcher, sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")
 
 

@@ -89,8 +89,7 @@ class Bench:
         """A job that adds 1 to `length` floats, `steps` times."""
         program, views = self.program(adding(1)), [self.view(4 * length), self.view(4 * length)]
         dispatches = [
-            Dispatch(program, (views[step % 2], views[1 - step % 2]), (length // 64, 1), True)
-            for step in range(steps)
+            Dispatch(program, (views[step % 2], views[1 - step % 2]), (length // 64, 1), True) for step in range(steps)
         ]
         return Job((views[0],), tuple(dispatches), (views[steps % 2],))
 
@@ -222,9 +221,7 @@ def test_every_kind_of_binding(bench, data_type):
         buffer("y", Access.WRITE, data_type, 4),
     )
     inputs = bench.filled(a), bench.filled(b), bench.keep(bench.device.create_texture(c.reshape(2, 32, 4)))
-    np.testing.assert_array_equal(
-        bench.evaluate(bench.program(kernel), inputs, np.zeros_like(a)), a + 2 * b - c
-    )
+    np.testing.assert_array_equal(bench.evaluate(bench.program(kernel), inputs, np.zeros_like(a)), a + 2 * b - c)
 
 
 def test_shuffle_and_unroll(bench):

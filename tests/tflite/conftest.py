@@ -24,9 +24,7 @@ def per_channel():
     b = GraphBuilder()
     x = b.input(b.rng.integers(-128, 128, (2, 6), np.int8), quantization(0.1, 3))
     weights = b.constant(b.rng.integers(-8, 8, (3, 6), np.int8), quantization([0.1, 0.2, 0.3]), int4=True)
-    return b.build(
-        b.op("FULLY_CONNECTED", x, weights, None, shape=(2, 3), quant=quantization(0.5))
-    ), b.samples
+    return b.build(b.op("FULLY_CONNECTED", x, weights, None, shape=(2, 3), quant=quantization(0.5))), b.samples
 
 
 def blockwise():

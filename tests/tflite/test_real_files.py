@@ -72,6 +72,4 @@ def test_unknown_operators_are_no_reader_error(shared):
     paths = list(shared.glob("models/refused/*.tflite"))
     assert paths
     for path in paths:
-        assert any(
-            node.op.startswith("CUSTOM:") for node in read_model(path.read_bytes()).subgraphs[0].walk()
-        )
+        assert any(node.op.startswith("CUSTOM:") for node in read_model(path.read_bytes()).subgraphs[0].walk())

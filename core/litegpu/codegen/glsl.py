@@ -52,9 +52,7 @@ class GlslDialect(Dialect):
 
     def qualifiers(self, buffer: GPUBufferDescriptor) -> str:
         """What stands before `buffer` in a storage block. No two bindings of a dispatch overlap a write."""
-        return {Access.READ: "restrict readonly", Access.WRITE: "restrict writeonly"}.get(
-            buffer.access, "restrict"
-        )
+        return {Access.READ: "restrict readonly", Access.WRITE: "restrict writeonly"}.get(buffer.access, "restrict")
 
     def declare(self, binding: Binding, slot: str) -> str:
         name, resource = binding.name, binding.resource
@@ -63,19 +61,16 @@ class GlslDialect(Dialect):
         halves = resource.data_type is DataType.FLOAT16
         if resource.memory_type is MemoryType.CONSTANT:
             # std140 spaces array elements 16 bytes apart, so each holds two vectors of halves.
-            array = (
-                f"uvec4 {name}[{-(-resource.length // 2)}]" if halves else f"vec4 {name}[{resource.length}]"
-            )
+            array = f"uvec4 {name}[{-(-resource.length // 2)}]" if halves else f"vec4 {name}[{resource.length}]"
             return f"layout(std140, {slot}) uniform {name}_block {{ {array}; }};"
         element = vector_of(resource.data_type.scalar, resource.element_size)
         if halves:
             element = "uvec2" if resource.element_size == 4 else "uint"
-        return f"layout(std430, {slot}) {self.qualifiers(resource)} buffer {name}_block {{ {element} {name}[]; }};"
+        block = f"{name}_block {{ {element} {name}[]; }}"
+        return f"layout(std430, {slot}) {self.qualifiers(resource)} buffer {block};"
 
     def program(self, shader: Shader) -> str:
-        declarations = [
-            self.declare(binding, self.slot(shader, i)) for i, binding in enumerate(shader.bindings)
-        ]
+        declarations = [self.declare(binding, self.slot(shader, i)) for i, binding in enumerate(shader.bindings)]
         declarations += [f"shared {array.type} {array.name}[{array.length}];" for array in shader.shared]
         functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
         helpers = [source for name, source in _HELPERS.items() if f"{name}(" in functions + body]
@@ -97,9 +92,7 @@ class GlslDialect(Dialect):
         return f"unpack_half4({name}[{index}])"
 
     def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
-        return f"{name}[{index}] = " + (
-            f"pack_half4({value})" if buffer.data_type is DataType.FLOAT16 else value
-        )
+        return f"{name}[{index}] = " + (f"pack_half4({value})" if buffer.data_type is DataType.FLOAT16 else value)
 
     def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
         return f"texelFetch({name}, ivec2({x}, {y}), 0)"

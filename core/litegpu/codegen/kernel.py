@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -45,16 +46,18 @@ class Kernel:
     lanes: int = 1
     # Set if the kernel is elementwise, and so may follow another.
     inline: Inline | None = None
+    # Loads a thread makes, if each thread makes its own `lanes` elements and needs no other thread.
+    element_reads: int = 0
     origins: tuple[Origin, ...] = ()
     # The key of the tuning choice that this kernel's time counts for.
     choice: str | None = None
     # Earlier values of VAR, by the variable that still holds each at the markers.
     held: dict[View, str] = field(default_factory=dict)
+    # Later kernels have larger ones.
+    serial: int = field(default_factory=itertools.count().__next__)
 
     def tensors(self, access: Access) -> list[TensorDescriptor]:
-        return [
-            arg for arg in self.args.values() if isinstance(arg, TensorDescriptor) and access in arg.access
-        ]
+        return [arg for arg in self.args.values() if isinstance(arg, TensorDescriptor) and access in arg.access]
 
     @property
     def reads(self) -> list[Storage]:

@@ -30,9 +30,7 @@ class GPUObjectDescriptor(ABC):
     def get_gpu_resources(self) -> GPUResources: ...
 
     @abstractmethod
-    def perform_selector(
-        self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()
-    ) -> str: ...
+    def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str: ...
 
     def scalars(self) -> dict[str, int | float]:
         """The values of the declared ints and floats, which are baked into the source."""
@@ -49,9 +47,7 @@ class GPUObjectDescriptor(ABC):
     def _expect(self, selector: str, args: Sequence[str], *counts: int) -> None:
         if len(args) not in counts:
             wanted = " or ".join(str(count) for count in sorted(set(counts)))
-            raise SelectorError(
-                f"{type(self).__name__}.{selector} takes {wanted} argument(s), not {len(args)}"
-            )
+            raise SelectorError(f"{type(self).__name__}.{selector} takes {wanted} argument(s), not {len(args)}")
 
     def _allow(self, selector: str, access: Access) -> None:
         if access not in self.access:

@@ -88,15 +88,10 @@ class Layout:
         axes = self.by_axis(shape)
         if axes is None:
             return None
-        runs = [
-            axis if have == want else [(want, 0)]
-            for axis, have, want in zip(axes, shape, target, strict=True)
-        ]
+        runs = [axis if have == want else [(want, 0)] for axis, have, want in zip(axes, shape, target, strict=True)]
         return Layout.of([run for axis in runs for run in axis], self.offset)
 
-    def sliced(
-        self, shape: Shape, starts: Sequence[int], counts: Shape, steps: Sequence[int]
-    ) -> Layout | None:
+    def sliced(self, shape: Shape, starts: Sequence[int], counts: Shape, steps: Sequence[int]) -> Layout | None:
         axes = self.by_axis(shape)
         if axes is None:
             return None
@@ -112,7 +107,7 @@ class Layout:
         return Layout.of(runs, offset)
 
     def address(self, shape: Shape, coordinates: Sequence[str]) -> str:
-        """Kernel language for the place of an element, given its row-major index or one coordinate an axis."""
+        """Kernel language for an element's place, given its row-major index or one coordinate an axis."""
         axes = self.by_axis(shape) if len(coordinates) > 1 else None
         if axes is None:
             axes, coordinates = [list(self.runs)], [flat_index(shape, coordinates)]

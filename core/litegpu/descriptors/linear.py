@@ -38,18 +38,14 @@ class TensorLinearDescriptor(GPUObjectDescriptor):
         flat = np.asarray(values).reshape(-1)
         needed = -(-flat.size // 4)
         if aligned_size and aligned_size < needed:
-            raise InputError(
-                f"{flat.size} values need an aligned_size of {needed} or more, not {aligned_size}"
-            )
+            raise InputError(f"{flat.size} values need an aligned_size of {needed} or more, not {aligned_size}")
         self.size = aligned_size or needed
         self.data = np.zeros((self.size, 4), self.element_type.dtype)
         self.data.reshape(-1)[: flat.size] = flat
 
     def get_gpu_resources(self) -> GPUResources:
         if self.storage_type is LinearStorageType.TEXTURE_2D:
-            return GPUResources(
-                ["length"], images2d={"tex2d": GPUImage2DDescriptor(self.element_type, self.access)}
-            )
+            return GPUResources(["length"], images2d={"tex2d": GPUImage2DDescriptor(self.element_type, self.access)})
         length = self.size if self.memory_type is MemoryType.CONSTANT else 0
         buffer = GPUBufferDescriptor(self.element_type, self.access, 4, self.memory_type, length)
         return GPUResources(["length"], buffers={"buffer": buffer})

@@ -98,25 +98,19 @@ class TensorDescriptor(GPUObjectDescriptor):
         if selector == "Dim":
             self._expect(selector, args, 0)
             if list(template_args) not in [[str(axis)] for axis in range(len(self.shape))]:
-                raise SelectorError(
-                    f"TensorDescriptor.Dim needs an axis below {len(self.shape)}, as in Dim<0>()"
-                )
+                raise SelectorError(f"TensorDescriptor.Dim needs an axis below {len(self.shape)}, as in Dim<0>()")
             return str(self.shape[int(template_args[0])])
         if selector in ("Read", "Read4", "ReadHalf8"):
             self._expect(selector, args, *counts)
             self._allow(selector, Access.READ)
             if selector == "ReadHalf8":
                 return self._read_half8(args)
-            value, lanes = (
-                (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
-            )
+            value, lanes = (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
             return convert(value, self.storage_type.scalar, template_args or [self.compute_type], lanes)
         if selector in ("Write", "Write4"):
             self._expect(selector, args, *(count + 1 for count in counts))
             self._allow(selector, Access.WRITE)
-            return (
-                self._store(args[0], self._address(args[1:])) if selector == "Write" else self._write4(args)
-            )
+            return self._store(args[0], self._address(args[1:])) if selector == "Write" else self._write4(args)
         raise self._unknown(selector)
 
     def _address(self, coordinates: Sequence[str], step: int = 0) -> str:
@@ -136,16 +130,10 @@ class TensorDescriptor(GPUObjectDescriptor):
         vector = vector_of(self.storage_type.scalar)
         if self.lanes == 4:
             value = f"READ_BUFFER(@buffer, ({self._address(coordinates, step)}) >> 2)"
-            return (
-                f"unpack_{self.storage_type.value}x4({value})"
-                if self.storage_type.dtype.itemsize == 1
-                else value
-            )
+            return f"unpack_{self.storage_type.value}x4({value})" if self.storage_type.dtype.itemsize == 1 else value
         if self.view.layout.inner[1] == 0 and self.view.layout.whole_runs(4):
             return f"{vector}({self._load(self._address(coordinates, step))})"
-        return (
-            f"{vector}({', '.join(self._load(self._address(coordinates, step + lane)) for lane in range(4))})"
-        )
+        return f"{vector}({', '.join(self._load(self._address(coordinates, step + lane)) for lane in range(4))})"
 
     def _read_half8(self, coordinates: Sequence[str]) -> str:
         if self.lanes == 8:
@@ -154,18 +142,14 @@ class TensorDescriptor(GPUObjectDescriptor):
 
     def _store(self, value: str, address: str) -> str:
         if self.storage_type.dtype.itemsize < 4:
-            raise SelectorError(
-                "a thread must own whole 32-bit words: halves are written 4-wide, bytes never"
-            )
+            raise SelectorError("a thread must own whole 32-bit words: halves are written 4-wide, bytes never")
         value = convert(value, self.compute_type, [self.storage_type.scalar], 1)
         return f"WRITE_BUFFER(@buffer, {address}, {value})"
 
     def _write4(self, args: Sequence[str]) -> str:
         value, coordinates = f"({args[0]})", args[1:]
         if self.lanes != 4 or self.storage_type.dtype.itemsize == 1:
-            stores = [
-                self._store(f"{value}.{c}", self._address(coordinates, k)) for k, c in enumerate("xyzw")
-            ]
+            stores = [self._store(f"{value}.{c}", self._address(coordinates, k)) for k, c in enumerate("xyzw")]
             return f"{{ {'; '.join(stores)}; }}"
         value = convert(value, self.compute_type, [self.storage_type.scalar], 4)
         if self.storage_type is DataType.FLOAT16:

@@ -86,9 +86,7 @@ def _infer_conv_2d(node: Node) -> list[Shape]:
     require_real(*node.inputs, *node.outputs)
     batch, *_, channels = node.input(0).shape
     units, *_, depth = node.input(1).shape
-    require(
-        0 < depth <= channels and channels % depth == 0, f"the input needs a multiple of {depth} channels"
-    )
+    require(0 < depth <= channels and channels % depth == 0, f"the input needs a multiple of {depth} channels")
     require(units % (channels // depth) == 0, "the filters do not divide among the groups")
     require_bias(node.optional(2), units)
     return [(batch, *window.output, units)]
@@ -188,8 +186,6 @@ def _infer_transpose_bias(node: Node) -> list[Shape]:
 
 
 @op(TRANSPOSE_BIAS, infer=_infer_transpose_bias, inputs=(2, 3))
-def _transpose_bias(
-    node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None
-) -> np.ndarray:
+def _transpose_bias(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
     builtin = node.like(attrs=transpose_bias_attrs(node))
     return add_bias(_scatter(builtin, x, weights.transpose(1, 2, 3, 0)), bias)

@@ -105,9 +105,7 @@ def _fast(boxes: np.ndarray, scores: np.ndarray, options: DetectionOptions) -> t
     return found, len(anchors)
 
 
-def _regular(
-    boxes: np.ndarray, scores: np.ndarray, options: DetectionOptions
-) -> tuple[list[_Detection], int]:
+def _regular(boxes: np.ndarray, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
     """One suppression for each class; the best survivors of all are kept."""
     limit = min(options.detections_per_class, options.max_detections)
     best: list[tuple[int, int]] = []
@@ -138,9 +136,7 @@ def _infer_postprocess(node: Node) -> list[Shape]:
 
 
 @op(CUSTOM + "TFLite_Detection_PostProcess", infer=_infer_postprocess, inputs=3)
-def _postprocess(
-    node: Node, encodings: np.ndarray, logits: np.ndarray, anchors: np.ndarray
-) -> list[np.ndarray]:
+def _postprocess(node: Node, encodings: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> list[np.ndarray]:
     options = detection_options(bytes(node.attrs["custom_options"]))
     boxes = _decode(encodings[0], anchors, options)
     # A background class comes first.
@@ -163,16 +159,12 @@ def _infer_suppression(node: Node) -> list[Shape]:
 
 
 @op("NON_MAX_SUPPRESSION_V5", infer=_infer_suppression, inputs=6)
-def _soft_suppression(
-    node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: np.ndarray
-) -> list[np.ndarray]:
+def _soft_suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
     limit, max_overlap, min_score, sigma = (value.reshape(()) for value in rest)
     if sigma < 0:
         raise InputError(f"{node.op}: sigma cannot be negative, but is {sigma}")
     # Either pair of opposite corners may describe a box.
-    boxes = np.concatenate(
-        [np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])], 1
-    )
+    boxes = np.concatenate([np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])], 1)
     chosen, kept_scores, count = np.zeros(limit, np.int32), np.zeros(limit, np.float32), 0
     # Each entry: negated score, box, and how many chosen boxes have already lowered the score.
     queue = sorted((-scores[box], box, 0) for box in np.flatnonzero(scores > min_score))

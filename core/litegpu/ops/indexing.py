@@ -138,9 +138,7 @@ def _infer_one_hot(node: Node) -> list[Shape]:
 
 
 @op("ONE_HOT", infer=_infer_one_hot, inputs=4, moves_data=True)
-def _one_hot(
-    node: Node, indices: np.ndarray, depth: np.ndarray, on: np.ndarray, off: np.ndarray
-) -> np.ndarray:
+def _one_hot(node: Node, indices: np.ndarray, depth: np.ndarray, on: np.ndarray, off: np.ndarray) -> np.ndarray:
     hits = np.moveaxis(indices[..., None] == np.arange(depth.item()), -1, one_hot_axis(node))
     return np.where(hits, on.reshape(()), off.reshape(()))
 
@@ -222,9 +220,7 @@ def _segment_shape(node: Node, count: int) -> Shape:
 def _infer_segment_sum(node: Node) -> list[Shape]:
     require(index_input(node, 1).rank == 1, "the ids must be a vector")
     ids = static(node, 1)
-    require(
-        ids.min(initial=0) == 0 and (ids[1:] >= ids[:-1]).all(), "the ids must be sorted and not negative"
-    )
+    require(ids.min(initial=0) == 0 and (ids[1:] >= ids[:-1]).all(), "the ids must be sorted and not negative")
     return [_segment_shape(node, int(ids[-1]) + 1 if ids.size else 0)]
 
 

@@ -40,9 +40,7 @@ def _infer_fully_connected(node: Node) -> list[Shape]:
 
 
 @op("FULLY_CONNECTED", infer=_infer_fully_connected, inputs=(2, 3))
-def _fully_connected(
-    node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None
-) -> np.ndarray:
+def _fully_connected(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
     shape = node.output.shape
     rows = x.reshape(int(np.prod(shape[:-1])), weights.shape[1])
     return add_bias(rows @ weights.T, bias).reshape(shape)

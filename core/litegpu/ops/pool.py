@@ -80,9 +80,7 @@ def _infer_argmax_pool(node: Node) -> list[Shape]:
 def _argmax_pool(node: Node, x: np.ndarray) -> list[np.ndarray]:
     """As in XNNPACK: a position is column * height + row, the first maximum wins, edges are repeated."""
     window = mediapipe_window(node)
-    for axis, (size, before, count) in enumerate(
-        zip(window.size, window.before, window.output, strict=True), 1
-    ):
+    for axis, (size, before, count) in enumerate(zip(window.size, window.before, window.output, strict=True), 1):
         x = x.take(np.arange(count * size) - before, axis, mode="clip")
     (height, width), (n, rows, columns, c) = window.size, _pooled(x.shape, window)
     cells = x.reshape(n, rows, height, columns, width, c).transpose(0, 1, 3, 5, 4, 2)

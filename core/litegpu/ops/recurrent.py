@@ -77,9 +77,7 @@ def lstm_gates(operands: Sequence[Any]) -> list[Gate]:
     """The input, forget, cell and output gates among an LSTM's inputs."""
     padded = [*operands, *[None] * (24 - len(operands))]
     peepholes = [padded[9], padded[10], None, padded[11]]
-    return [
-        Gate(padded[1 + g], padded[5 + g], peepholes[g], padded[12 + g], padded[20 + g]) for g in range(4)
-    ]
+    return [Gate(padded[1 + g], padded[5 + g], peepholes[g], padded[12 + g], padded[20 + g]) for g in range(4)]
 
 
 def is_time_major(node: Node) -> bool:
@@ -129,13 +127,9 @@ def _infer_lstm(node: Node) -> list[Shape]:
             require(gate.recurrent is None and gate.bias is None, "its input gate is only partly there")
             continue
         _expect(gate.weights, (cells, x.shape[-1]), f"the {name} gate's weights")
-        _expect(
-            gate.recurrent, (cells,) if diagonal else (cells, size), f"the {name} gate's recurrent weights"
-        )
+        _expect(gate.recurrent, (cells,) if diagonal else (cells, size), f"the {name} gate's recurrent weights")
         _expect(gate.bias, (cells,), f"the {name} gate's bias")
-        _expect(
-            gate.peephole, (cells,), f"the {name} gate's peephole", bool(last.peephole) and name != "cell"
-        )
+        _expect(gate.peephole, (cells,), f"the {name} gate's peephole", bool(last.peephole) and name != "cell")
         _expect(gate.norm, (cells,), f"the {name} gate's layer norm", bool(last.norm))
     _expect(projection, (size, cells), "the projection", bool(projection))
     _expect(projection_bias, (size,), "the projection's bias", bool(projection and projection_bias))

@@ -46,9 +46,7 @@ class OpDef:
 OPS: dict[str, OpDef] = {}
 
 
-def op(
-    *names: str, infer: Infer, inputs: int | tuple[int, int | None], **traits: bool
-) -> Callable[[RunT], RunT]:
+def op(*names: str, infer: Infer, inputs: int | tuple[int, int | None], **traits: bool) -> Callable[[RunT], RunT]:
     """Registers the decorated function as the NumPy implementation of `names`."""
 
     def register(run: RunT) -> RunT:

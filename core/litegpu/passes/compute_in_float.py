@@ -123,9 +123,7 @@ class _Rewriter:
             else:
                 self._round(value, tensor, node, clamp)
 
-    def _round(
-        self, value: Tensor, tensor: Tensor, node: Node, clamp: tuple[float, float] | None = None
-    ) -> None:
+    def _round(self, value: Tensor, tensor: Tensor, node: Node, clamp: tuple[float, float] | None = None) -> None:
         """Makes `value` the content of `tensor`, which can only hold some values."""
         self._sources[tensor] = (value, node.origins)
         if tensor.quant is None or not _has_one_scale(tensor, node):

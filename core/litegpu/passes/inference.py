@@ -71,7 +71,5 @@ def compute(node: Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]
     results = evaluate(node, arrays)
     for result, tensor in zip(results, node.outputs, strict=True):
         if result.shape != tensor.shape:
-            raise ModelError(
-                f"{describe(node)} gave the shape {list(result.shape)} where {list(tensor.shape)} is due"
-            )
+            raise ModelError(f"{describe(node)} gave the shape {list(result.shape)} where {list(tensor.shape)} is due")
     return results

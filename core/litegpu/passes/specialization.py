@@ -106,9 +106,7 @@ class _Sweep:
     def _loop(self, node: Node) -> Node:
         arguments = node.present_inputs
         body = node.subgraphs[1]
-        fixed = [
-            a.is_constant and x is y for a, x, y in zip(arguments, body.inputs, body.outputs, strict=True)
-        ]
+        fixed = [a.is_constant and x is y for a, x, y in zip(arguments, body.inputs, body.outputs, strict=True)]
         cond, body = (self._subgraph(graph, arguments, fixed) for graph in node.subgraphs)
         require(cond.outputs[0].size == 1, "its condition must be a single value")
         shapes = [tensor.shape for tensor in arguments]

@@ -21,9 +21,7 @@ def split_activations(graph: Graph) -> Graph:
             nodes.append(node)
             continue
         if activation not in ("RELU", "RELU6", "RELU_N1_TO_1", "TANH"):
-            raise UnsupportedError(
-                f"{describe(node)} has the fused activation {activation}, which litegpu lacks"
-            )
+            raise UnsupportedError(f"{describe(node)} has the fused activation {activation}, which litegpu lacks")
         linear = node.output.like(name=f"{node.output.name}/linear", index=-1)
         nodes.append(without_activation(node).like(outputs=[linear, *node.outputs[1:]]))
         nodes.append(Node(activation, [linear], [node.output], origins=node.origins))

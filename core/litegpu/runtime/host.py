@@ -47,9 +47,7 @@ def _run(graph: Graph, inputs: Arrays, variables: Variables) -> Arrays:
 
 def _compute(node: Node, arrays: list[np.ndarray | None]) -> Arrays:
     inputs = [
-        tensor
-        if tensor is None or array is None or tensor.shape == array.shape
-        else reshaped(tensor, array.shape)
+        tensor if tensor is None or array is None or tensor.shape == array.shape else reshaped(tensor, array.shape)
         for tensor, array in zip(node.inputs, arrays, strict=True)
     ]
     node = node.like(inputs=inputs)

@@ -19,6 +19,7 @@ from ..ops.control import assigned_variables
 from ..passes import DynamicShape, specialize
 from ..passes.remove_dead_nodes import remove_dead_nodes
 from .host import run_graph
+from .report import Report
 
 # Stages are kept for about this many different calls.
 _KEPT_CALLS = 8
@@ -31,7 +32,7 @@ Values = dict[Tensor, np.ndarray]
 
 class Program(Protocol):
     @property
-    def graph(self) -> Graph: ...
+    def report(self) -> Report: ...
 
     def run(self, inputs: list[np.ndarray], /) -> list[np.ndarray]: ...
 

@@ -106,9 +106,7 @@ class _Decoder:
         if 0 <= value < len(names):
             return names[value]
         if value > 0 and field.target == "TensorType":
-            raise UnsupportedError(
-                f"tensor type {value} is unknown: the file is damaged or newer than litegpu"
-            )
+            raise UnsupportedError(f"tensor type {value} is unknown: the file is damaged or newer than litegpu")
         raise damaged(f"{value} is no valid {field.name}")
 
     def union(self, union: str, tag: int, at: int) -> tuple[str, Record]:

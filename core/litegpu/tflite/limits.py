@@ -22,6 +22,4 @@ MAX_UNPACKED_RATIO = 64
 
 def check_limit(value: int, limit: int, what: str) -> None:
     if value > limit:
-        raise UnsupportedError(
-            f"{what} is {value:,}, above litegpu's limit of {limit:,}; the file may be damaged"
-        )
+        raise UnsupportedError(f"{what} is {value:,}, above litegpu's limit of {limit:,}; the file may be damaged")

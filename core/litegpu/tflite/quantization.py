@@ -41,9 +41,7 @@ def _affine(record: Record, tensor: Tensor) -> Quantization:
     # Old converters gave a bias the axis of its filter.
     axis = record["quantized_dimension"] if scale.size > 1 and tensor.rank > 1 else 0
     if scale.size > 1 and not (0 <= axis < tensor.rank and tensor.shape[axis] == scale.size):
-        raise damaged(
-            f"tensor {tensor.name!r} of shape {tensor.shape} has {scale.size} scales on axis {axis}"
-        )
+        raise damaged(f"tensor {tensor.name!r} of shape {tensor.shape} has {scale.size} scales on axis {axis}")
     return Quantization(scale.astype(np.float32), zero_point.astype(np.int64), axis)
 
 

@@ -36,8 +36,7 @@ def _field(name: str, slot: int, description: str, default: Any) -> Field:
 _FACTS = json.loads((resources.files(__package__) / "schema.json").read_bytes())
 ENUMS: dict[str, list[str]] = _FACTS["enums"]
 TABLES: dict[str, list[Field]] = {
-    table: [_field(name, *facts) for name, facts in fields.items()]
-    for table, fields in _FACTS["tables"].items()
+    table: [_field(name, *facts) for name, facts in fields.items()] for table, fields in _FACTS["tables"].items()
 }
 OPERATORS = ENUMS["BuiltinOperator"]
 

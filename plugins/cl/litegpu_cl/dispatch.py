@@ -45,10 +45,7 @@ class ClRecording(Recording):
         commands = [
             *(_copy(lib.clEnqueueWriteBuffer, *pair) for pair in zip(job.uploads, self._inputs, strict=True)),
             *((lib.clEnqueueNDRangeKernel, *launch) for launch in self._launches),
-            *(
-                _copy(lib.clEnqueueReadBuffer, *pair)
-                for pair in zip(job.downloads, self._outputs, strict=True)
-            ),
+            *(_copy(lib.clEnqueueReadBuffer, *pair) for pair in zip(job.downloads, self._outputs, strict=True)),
         ] or [(lib.clEnqueueMarkerWithWaitList,)]
         events = [None] * (len(commands) - 1) + [byref(self._event)]
         self._calls: list[Call] = [
@@ -73,9 +70,7 @@ class ClRecording(Recording):
         self._owned.callback(lib.clReleaseKernel, kernel)
         for position, binding in enumerate(dispatch.bindings):
             memory = handle(self._memory(binding))
-            check(
-                lib.clSetKernelArg(kernel, position, c_size_t(sizeof(memory)), byref(memory)), "bind a buffer"
-            )
+            check(lib.clSetKernelArg(kernel, position, c_size_t(sizeof(memory)), byref(memory)), "bind a buffer")
         columns, rows = dispatch.groups
         sizes = c_size_t * 2
         return kernel, 2, None, sizes(columns * program.threads, rows), sizes(program.threads, 1)
@@ -111,16 +106,12 @@ class ClRecording(Recording):
     def profile(self) -> list[float]:
         # Timestamps slow every launch, so the device's own queue has none.
         with translated("time kernels"):
-            timed = cl.CommandQueue(
-                self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE
-            )
+            timed = cl.CommandQueue(self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         events = [c_void_p() for _ in self._launches]
         with self._queue.lock, ExitStack() as cleanup:
             self._queue.drain()
             for launch, event in zip(self._launches, events, strict=True):
-                check(
-                    lib.clEnqueueNDRangeKernel(handle(timed), *launch, 0, None, byref(event)), "time kernels"
-                )
+                check(lib.clEnqueueNDRangeKernel(handle(timed), *launch, 0, None, byref(event)), "time kernels")
                 cleanup.callback(lib.clReleaseEvent, event)
             check(lib.clFlush(handle(timed)), "time kernels")
             for event in events:

@@ -141,9 +141,7 @@ class Compiler:
 
     def check_build(self, module: Module, status: int) -> None:
         if status:
-            log = query(
-                lib.clGetProgramBuildInfo, module.handle, handle(self.device), cl.program_build_info.LOG
-            )
+            log = query(lib.clGetProgramBuildInfo, module.handle, handle(self.device), cl.program_build_info.LOG)
             text = log.rstrip(b"\0").decode(errors="replace")
             raise DeviceError(f"{failure(status, 'compile a kernel')}\n{text}".strip())
 

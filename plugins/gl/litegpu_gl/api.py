@@ -122,8 +122,7 @@ class Api:
         self.version = (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
         if self.version < ((3, 1) if self.es else (4, 3)):
             raise DeviceError(
-                f"{self.renderer} offers '{self.version_text}', but compute shaders need "
-                "OpenGL 4.3 or OpenGL ES 3.1"
+                f"{self.renderer} offers '{self.version_text}', but compute shaders need OpenGL 4.3 or OpenGL ES 3.1"
             )
         self.software = bool(_SOFTWARE.search(self.renderer))
         # NVIDIA's own driver, not Mesa's for its cards.
@@ -197,9 +196,7 @@ class Api:
         """Raises what went wrong since the last check."""
         errors = self.take_errors()
         if self._lost:
-            raise DeviceError(
-                f"{self.renderer} was lost or reset while {doing}; close its models and load them again"
-            )
+            raise DeviceError(f"{self.renderer} was lost or reset while {doing}; close its models and load them again")
         if GL.OUT_OF_MEMORY in errors:
             raise DeviceError(
                 f"{self.renderer} ran out of memory while {doing}; close other models or use a smaller batch"

@@ -113,9 +113,7 @@ class ImportedBuffer(GlBuffer):
     def verify(self) -> None:
         """The caller may have deleted or shrunk it since. Needs the context current."""
         if (size := self._measure()) < self.size:
-            raise DeviceError(
-                f"GL buffer {self.name} has shrunk from {self.size} to {size} bytes; bind it anew"
-            )
+            raise DeviceError(f"GL buffer {self.name} has shrunk from {self.size} to {size} bytes; bind it anew")
 
     def store(self, offset: int, data: np.ndarray) -> None:
         # Its storage may forbid glBufferSubData, but none forbids a copy.

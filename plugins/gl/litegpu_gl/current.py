@@ -49,9 +49,7 @@ class WindowSystem:
     def describe(self, context: int) -> Current:
         raise NotImplementedError
 
-    def make_current(
-        self, display: int | None, draw: int | None, read: int | None, context: int | None
-    ) -> bool:
+    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
         raise NotImplementedError
 
     def load(self, name: str) -> int | None:
@@ -69,9 +67,7 @@ class _Egl(WindowSystem):
     def describe(self, context: int) -> Current:
         return Current(self, context, self._display(), self._surface(_EGL_DRAW), self._surface(_EGL_READ))
 
-    def make_current(
-        self, display: int | None, draw: int | None, read: int | None, context: int | None
-    ) -> bool:
+    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
         return bool(self._make(display, draw, read, context))
 
     def load(self, name: str) -> int | None:
@@ -93,9 +89,7 @@ class _Glx(WindowSystem):
     def describe(self, context: int) -> Current:
         return Current(self, context, self._display(), self._draw(), self._read())
 
-    def make_current(
-        self, display: int | None, draw: int | None, read: int | None, context: int | None
-    ) -> bool:
+    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
         with surviving_x_errors():
             return bool(self._make(display, draw, read, context))
 
@@ -114,9 +108,7 @@ class _Wgl(WindowSystem):
     def describe(self, context: int) -> Current:
         return Current(self, context, self._display())
 
-    def make_current(
-        self, display: int | None, draw: int | None, read: int | None, context: int | None
-    ) -> bool:
+    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
         return bool(self._make(display, context))
 
     def load(self, name: str) -> int | None:

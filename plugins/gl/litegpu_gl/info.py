@@ -13,9 +13,7 @@ from . import enums as GL
 from .api import Api
 
 # OpenGL has no query for the kind of a device, so its name must tell.
-_DISCRETE = re.compile(
-    r"nvidia|geforce|quadro|\bNV[0-9A-F]{2,3}\b|radeon|firepro|instinct|\bArc\b.* [AB]\d", re.I
-)
+_DISCRETE = re.compile(r"nvidia|geforce|quadro|\bNV[0-9A-F]{2,3}\b|radeon|firepro|instinct|\bArc\b.* [AB]\d", re.I)
 _INTEGRATED = re.compile(r"tegra|radeon(\(tm\))? (\w+ ){0,3}graphics|radeon(\(tm\))? \d{3}M\b|vangogh", re.I)
 
 
@@ -35,9 +33,7 @@ def describe(gl: Api, shares_gl_buffers: bool) -> GpuInfo:
         uuid=_uuid(gl),
         memory_bytes=_memory(gl),
         compute_units=_compute_units(gl),
-        max_work_group_size=min(
-            limit(GL.MAX_COMPUTE_WORK_GROUP_INVOCATIONS), limit(GL.MAX_COMPUTE_WORK_GROUP_SIZE, 0)
-        ),
+        max_work_group_size=min(limit(GL.MAX_COMPUTE_WORK_GROUP_INVOCATIONS), limit(GL.MAX_COMPUTE_WORK_GROUP_SIZE, 0)),
         max_work_groups=min(limit(GL.MAX_COMPUTE_WORK_GROUP_COUNT, axis) for axis in (0, 1)),
         shared_memory_bytes=limit(GL.MAX_COMPUTE_SHARED_MEMORY_SIZE),
         max_storage_buffers=min(

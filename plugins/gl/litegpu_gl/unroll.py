@@ -60,9 +60,7 @@ def _expand(code: str, arrays: set[str]) -> str:
 
 def _values(loop: re.Match[str]) -> range | None:
     try:
-        start, stop = (
-            _constant(ast.parse(loop[part].strip(), mode="eval").body) for part in ("start", "stop")
-        )
+        start, stop = (_constant(ast.parse(loop[part].strip(), mode="eval").body) for part in ("start", "stop"))
     except (SyntaxError, ValueError):
         return None
     values = range(start, stop + bool(loop["equal"]), int(loop["step"] or 1))

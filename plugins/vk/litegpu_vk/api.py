@@ -72,9 +72,7 @@ def _layout(name: str) -> tuple[Any, dict[str, int], dict[str, Any]]:
     pointer = ffi.typeof(f"Vk{name}*")
     fields = {field: member.type for field, member in pointer.item.fields}
     tag = {"sType": _STRUCTURE_TYPES[name.upper()]} if "sType" in fields else {}
-    arrays = {
-        field: ffi.getctype(kind.item, "[]") for field, kind in fields.items() if kind.kind == "pointer"
-    }
+    arrays = {field: ffi.getctype(kind.item, "[]") for field, kind in fields.items() if kind.kind == "pointer"}
     return pointer, tag, arrays
 
 

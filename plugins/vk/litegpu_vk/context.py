@@ -132,9 +132,7 @@ class Context:
             result = status(device, fence)
         while result > 0:
             if now() - start > self.wait_seconds:
-                raise DeviceError(
-                    f"{self.physical.info.name} did not finish its work within {self.wait_seconds:g} s"
-                )
+                raise DeviceError(f"{self.physical.info.name} did not finish its work within {self.wait_seconds:g} s")
             result = vk.vkWaitForFences(device, 1, [fence], 1, _SLEEP_NANOSECONDS)
         if result:
             check(result, "finish its work")
@@ -184,9 +182,7 @@ class Context:
 
 def _create_device(physical: PhysicalDevice) -> Any:
     features = [new(f"PhysicalDevice{name}", **members) for name, members in physical.features.items()]
-    queue = new(
-        "DeviceQueueCreateInfo", queueFamilyIndex=physical.queue_family, queueCount=1, pQueuePriorities=[1.0]
-    )
+    queue = new("DeviceQueueCreateInfo", queueFamilyIndex=physical.queue_family, queueCount=1, pQueuePriorities=[1.0])
     info = new(
         "DeviceCreateInfo",
         pNext=chain(*features),

@@ -49,9 +49,7 @@ def _create_instance(extensions: list[str]) -> Any:
     info = new(
         "InstanceCreateInfo",
         flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if extensions else 0,
-        pApplicationInfo=new(
-            "ApplicationInfo", pEngineName=strings(["litegpu"])[0], apiVersion=version(1, 3)
-        ),
+        pApplicationInfo=new("ApplicationInfo", pEngineName=strings(["litegpu"])[0], apiVersion=version(1, 3)),
         enabledExtensionCount=len(extensions),
         ppEnabledExtensionNames=strings(extensions),
     )
@@ -115,9 +113,7 @@ class PhysicalDevice:
         return True
 
     def _choose_queue(self) -> tuple[int, int]:
-        families = fetch_all(
-            "QueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, self.handle
-        )
+        families = fetch_all("QueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, self.handle)
         # On NVIDIA's cards, a submission to a queue that only computes takes 40 µs longer.
         for wanted in (vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT, vk.VK_QUEUE_COMPUTE_BIT):
             for index, family in enumerate(families):
@@ -149,9 +145,7 @@ class PhysicalDevice:
             shared_memory_bytes=limits.maxComputeSharedMemorySize,
             max_storage_buffers=min(limits.maxPerStageDescriptorStorageBuffers, _MANY_BINDINGS),
             max_buffer_bytes=min(limits.maxStorageBufferRange, largest_allocation, 2**31 - 1) // 256 * 256,
-            offset_alignment=max(
-                limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 16
-            ),
+            offset_alignment=max(limits.minStorageBufferOffsetAlignment, limits.minUniformBufferOffsetAlignment, 16),
             max_constant_bytes=min(limits.maxUniformBufferRange, 1 << 16),
             max_constant_buffers=min(limits.maxPerStageDescriptorUniformBuffers, _MANY_BINDINGS),
             max_texture_size=limits.maxImageDimension2D,

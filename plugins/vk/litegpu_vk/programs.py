@@ -70,9 +70,7 @@ class VulkanProgram(Program):
             code = ffi.from_buffer("uint32_t[]", spirv)
             module = temporary.create("ShaderModule", codeSize=len(spirv), pCode=code)
             # A cache for each pipeline, so that its data holds this one alone.
-            cache = temporary.create(
-                "PipelineCache", initialDataSize=len(cached), pInitialData=ffi.from_buffer(cached)
-            )
+            cache = temporary.create("PipelineCache", initialDataSize=len(cached), pInitialData=ffi.from_buffer(cached))
             stage = _stage(context, source.shader, module)
             info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
             pipeline = ffi.new("VkPipeline*")
@@ -85,12 +83,8 @@ class VulkanProgram(Program):
         self._binary = _HEADER.pack(_checksum(source.text, spirv, cached), len(spirv)) + spirv + cached
 
     def _create_layouts(self) -> None:
-        slots = [
-            (slot, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT) for slot, kind in enumerate(self.descriptor_types)
-        ]
-        self.set_layout = self._handles.create(
-            "DescriptorSetLayout", bindingCount=len(slots), pBindings=slots
-        )
+        slots = [(slot, kind, 1, vk.VK_SHADER_STAGE_COMPUTE_BIT) for slot, kind in enumerate(self.descriptor_types)]
+        self.set_layout = self._handles.create("DescriptorSetLayout", bindingCount=len(slots), pBindings=slots)
         self.layout = self._handles.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[self.set_layout])
 
     def binary(self) -> bytes:
@@ -107,9 +101,7 @@ def _stage(context: Context, shader: Shader, module: Any) -> Any:
         if shader.threads % size == 0:
             subgroups["flags"] = vk.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         if context.physical.subgroups_vary:
-            subgroups["pNext"] = new(
-                "PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size
-            )
+            subgroups["pNext"] = new("PipelineShaderStageRequiredSubgroupSizeCreateInfo", requiredSubgroupSize=size)
     return new(
         "PipelineShaderStageCreateInfo",
         stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,

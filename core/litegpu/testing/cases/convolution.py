@@ -12,9 +12,7 @@ from ..builder import GraphBuilder
 from .registry import case
 
 
-def _options(
-    stride: Shape = (), dilation: Shape = (), activation: str = "NONE", **rest: Any
-) -> dict[str, Any]:
+def _options(stride: Shape = (), dilation: Shape = (), activation: str = "NONE", **rest: Any) -> dict[str, Any]:
     options = {f"stride_{axis}": n for axis, n in zip("whd", reversed(stride), strict=False)}
     options |= {f"dilation_{axis}_factor": n for axis, n in zip("whd", reversed(dilation), strict=False)}
     return {**options, "fused_activation_function": activation, **rest}
@@ -101,9 +99,7 @@ for _name, _entry in _TRANSPOSED.items():
     case(f"transpose_{_name}")(partial(_transposed, *_entry))
 
 case("conv_run_time")(partial(_forward, "CONV_2D", (2, 5, 6, 4), (6, 3, 2, 4), {}, kind="run_time"))
-case("depthwise_run_time")(
-    partial(_forward, "DEPTHWISE_CONV_2D", (2, 5, 6, 3), (1, 3, 2, 6), {}, kind="run_time")
-)
+case("depthwise_run_time")(partial(_forward, "DEPTHWISE_CONV_2D", (2, 5, 6, 3), (1, 3, 2, 6), {}, kind="run_time"))
 for _kind in ("run_time", "no_bias"):
     case(f"transpose_conv_{_kind}")(
         partial(_transposed, (1, 3, 4, 4), (4, 4, 4, 4), (6, 8), {"stride": (2, 2)}, kind=_kind)

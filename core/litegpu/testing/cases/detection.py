@@ -33,9 +33,7 @@ def _postprocess(changes: dict[str, Any], b: GraphBuilder) -> list[Tensor]:
     scores = b.input(b.rng.integers(0, 16, (1, _BOXES, 5)) / 16)
     options = bytes(flexbuffers.Dumps(_OPTIONS | changes))
     name = CUSTOM + "TFLite_Detection_PostProcess"
-    return b.op(
-        name, floats(b, 1, _BOXES, 4), scores, anchors, dtype=[np.float32] * 4, custom_options=options
-    )
+    return b.op(name, floats(b, 1, _BOXES, 4), scores, anchors, dtype=[np.float32] * 4, custom_options=options)
 
 
 case("detection_fast")(partial(_postprocess, {}))

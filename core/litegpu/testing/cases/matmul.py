@@ -22,9 +22,7 @@ def _(b: GraphBuilder) -> Tensor:
 
 @case("fully_connected_keeps_axes")
 def _(b: GraphBuilder) -> Tensor:
-    return b.op(
-        "FULLY_CONNECTED", b.input(b.random(2, 3, 11, 36)), b.random(70, 36), None, keep_num_dims=True
-    )
+    return b.op("FULLY_CONNECTED", b.input(b.random(2, 3, 11, 36)), b.random(70, 36), None, keep_num_dims=True)
 
 
 @case("fully_connected_one_long_row")

@@ -57,9 +57,7 @@ def _pool_and_unpool(shape: Shape, size: Shape, padding: int, b: GraphBuilder) -
     options = [struct.pack("<6i16x", mode, width, height, width, height, 0) for mode in (padding, 2)]
     # Rounded, so that there are ties.
     x = b.input(b.random(*shape).round())
-    pooled, positions = b.op(
-        CUSTOM + "MaxPoolingWithArgmax2D", x, dtype=[np.float32] * 2, custom_options=options[0]
-    )
+    pooled, positions = b.op(CUSTOM + "MaxPoolingWithArgmax2D", x, dtype=[np.float32] * 2, custom_options=options[0])
     values = floats(b, *pooled.shape)
     return [pooled, b.op(CUSTOM + "MaxUnpooling2D", values, positions, custom_options=options[1])]
 

@@ -74,9 +74,7 @@ def _on_whole_steps(b: GraphBuilder, shape: Shape, low: int) -> Tensor:
 def _dynamic_range(op: str, per_channel: bool, b: GraphBuilder, int4: bool = False) -> Tensor:
     image, shape, axis, options = _PRODUCTS[op]
     x = _on_whole_steps(b, image, -128 if per_channel and op != "FULLY_CONNECTED" else -127)
-    return b.op(
-        op, x, _weights(b, shape, axis if per_channel else None, int4), b.random(shape[axis]), **options
-    )
+    return b.op(op, x, _weights(b, shape, axis if per_channel else None, int4), b.random(shape[axis]), **options)
 
 
 for _op in _PRODUCTS:
@@ -106,9 +104,7 @@ def _(b: GraphBuilder) -> Tensor:
 
 @case("embedding_lookup_per_row_scales")
 def _(b: GraphBuilder) -> Tensor:
-    return b.op(
-        "EMBEDDING_LOOKUP", b.input([4, 0, 8, 4]), _weights(b, (9, 6), 0), dtype=np.float32, shape=(4, 6)
-    )
+    return b.op("EMBEDDING_LOOKUP", b.input([4, 0, 8, 4]), _weights(b, (9, 6), 0), dtype=np.float32, shape=(4, 6))
 
 
 def _binary(op: str, dtype: str, activation: str, b: GraphBuilder) -> Tensor:

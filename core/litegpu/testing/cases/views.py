@@ -106,9 +106,7 @@ def _(b: GraphBuilder) -> Tensor:
 @case("strided_slice_row_at_run_time")
 def _(b: GraphBuilder) -> Tensor:
     x, begin, end = floats(b, 3, 5, 7), b.input([0, -2, 0]), b.input([0, -1, 0])
-    return b.op(
-        "STRIDED_SLICE", x, begin, end, [1, 1, 1], begin_mask=0b101, end_mask=0b101, shrink_axis_mask=0b010
-    )
+    return b.op("STRIDED_SLICE", x, begin, end, [1, 1, 1], begin_mask=0b101, end_mask=0b101, shrink_axis_mask=0b010)
 
 
 @case("split")

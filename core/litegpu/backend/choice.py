@@ -1,0 +1,80 @@
+"""Which device a model gets."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from ..errors import DeviceError
+from ..options import Options
+from .discovery import DeviceEntry, Plugin, devices_of, plugins
+
+_KINDS = ("discrete", "integrated", "software")
+
+
+def rank(entry: DeviceEntry) -> tuple[Any, ...]:
+    """Sorts the best first. Capabilities decide; the name and id only keep ties stable."""
+    info = entry.info
+    return (
+        not info.shares_gl_buffers,
+        _KINDS.index(info.kind),
+        not info.replays_recording,
+        info.matrix_shape is None,
+        not info.subgroup_size,
+        -info.memory_bytes,
+        -info.compute_units,
+        info.name,
+        entry.id,
+    )
+
+
+def devices() -> list[DeviceEntry]:
+    """Every usable device, best first."""
+    return sorted((entry for plugin in plugins().values() for entry in devices_of(plugin)), key=rank)
+
+
+def why_missing(plugin: Plugin) -> str:
+    return f"{plugin.name}: {plugin.problem}" + (f" ({plugin.remedy})" if plugin.remedy else "")
+
+
+def named_choice(options: Options) -> tuple[str | None, str | None]:
+    """The backend and the device id that the user asked for, in the options or else in the environment."""
+    backend, device = options.backend, options.device
+    if backend is None and device is None:
+        backend, device = os.environ.get("LITEGPU_BACKEND") or None, os.environ.get("LITEGPU_DEVICE") or None
+    elif device is None and os.environ.get("LITEGPU_DEVICE", "").partition(":")[0] == backend:
+        device = os.environ["LITEGPU_DEVICE"]
+    if device is not None:
+        owner = str(device).partition(":")[0]
+        if owner == device or not isinstance(device, str):
+            raise DeviceError(f"{device!r} is no device id; ids look like 'vk:0', and `litegpu devices` lists them")
+        if backend not in (None, owner):
+            raise DeviceError(f"device {device!r} does not belong to backend {backend!r}; give only one of the two")
+        backend = owner
+    return backend, device
+
+
+def candidates(options: Options, needs_bytes: int) -> tuple[list[DeviceEntry], list[str]]:
+    """The devices worth trying, best first, and why the others are not."""
+    backend, device = named_choice(options)
+    known = plugins()
+    if backend is not None:
+        if backend not in known:
+            raise DeviceError(f"unknown backend {backend!r}; the installed ones are: {', '.join(known) or 'none'}")
+        known = {backend: known[backend]}
+    found, reasons = [], []
+    for plugin in known.values():
+        entries = devices_of(plugin, options.gl_context)
+        if not entries:
+            reasons.append(why_missing(plugin))
+        elif device is not None and device not in [entry.id for entry in entries]:
+            reasons.append(f"there is no device {device!r}, only {', '.join(entry.id for entry in entries)}")
+        for entry in entries:
+            if device not in (None, entry.id):
+                continue
+            if 0 < entry.info.memory_bytes < needs_bytes:
+                have, need = entry.info.memory_bytes >> 20, needs_bytes >> 20
+                reasons.append(f"{entry.id}: it has {have} MiB of memory, and the model needs {need} MiB")
+            else:
+                found.append(entry)
+    return sorted(found, key=rank), reasons

@@ -1,0 +1,142 @@
+"""Convolutions and their transposes, as products whose left operand is gathered from the image."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..graph import Node, Shape, Tensor, constant
+from ..ops.convolution import transposed_window, window_3d
+from ..ops.window import Window, window_2d
+from .lowering import Lowering
+from .matmul import emit_matmul
+from .product import Product, emit_product
+from .registry import Unsupported, kernel
+from .template import ceil_div, digits
+from .views import rearrange
+
+
+def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: str, selector: str) -> tuple[str, str]:
+    """Statements, and then an expression, that read the image where depth `k` meets row `m`."""
+    batch, *positions = digits("m", (image[0], *window.output))
+    *taps, channel = digits(k, (*window.size, depth))
+    lines, inside, coordinates = [], [], []
+    for axis, extent in enumerate(image[1:-1]):
+        stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
+        lines.append(f"int p{axis} = {positions[axis]} * {stride} + {taps[axis]} * ({dilation}) - ({before});")
+        reach = (window.size[axis] - 1) * dilation
+        if min(reach, 0) < before or (window.output[axis] - 1) * stride + max(reach, 0) - before >= extent:
+            inside.append(f"uint(p{axis}) < {extent}u")
+            coordinates.append(f"clamp(p{axis}, 0, {extent - 1})")
+        else:
+            coordinates.append(f"p{axis}")
+    value_type, zero = {"Read": ("float", "0.0f"), "Read4": ("vec4", "0.0f"), "ReadHalf8": ("uvec4", "0u")}[selector]
+    read = f"args.src.{selector}({batch}, {', '.join(coordinates)}, {first_channel} + {channel})"
+    lines.append(f"{value_type} seen = {read};")
+    return "\n".join(lines), f"{' && '.join(inside)} ? seen : {value_type}({zero})" if inside else "seen"
+
+
+def _windowed(
+    ctx: Lowering, name: str, image: Tensor, window: Window, b: Tensor, node: Node, place_row: str, grouped: bool
+) -> None:
+    batches, all_depth, columns = b.shape
+    depth = all_depth // math.prod(window.size)
+    first_channel = f"g * {depth}" if grouped else "0"
+
+    def load(target: str, k: str, selector: str) -> str:
+        statements, value = _read_tap(image.shape, window, depth, first_channel, k, selector)
+        return f"{{\n{statements}\n{target} = {value};\n}}"
+
+    if depth % 4 == 0:
+        load_a = load("a", "k", "Read4")
+    else:
+        ks = [f"min(k + {i}, {all_depth - 1})" if all_depth % 4 else f"(k + {i})" for i in range(4)]
+        load_a = "\n".join(load(f"a.{lane}", k, "Read") for lane, k in zip("xyzw", ks, strict=True))
+        for i in range(all_depth % 4 or 4, 4):
+            load_a += f"\nif (k + {i} >= {all_depth}) a.{'xyzw'[i]} = 0.0f;"
+    product = Product(
+        name,
+        batches,
+        image.shape[0] * math.prod(window.output),
+        all_depth,
+        columns,
+        load_a,
+        load("a", "k", "ReadHalf8") if depth % 8 == 0 else None,
+        {"src": ctx.read(image)},
+        b,
+        node.optional(3 if "TRANSPOSE" in node.op else 2),
+        node.output,
+        place_row,
+        f"g * {columns}" if grouped else "0",
+        gather=3 if depth % 4 == 0 else 12,
+        needs_fp32=image.needs_fp32,
+    )
+    emit_product(ctx, product)
+
+
+@kernel("CONV_2D", "CONV_3D")
+def convolution(ctx: Lowering, node: Node) -> None:
+    image, weights, units = node.input(0), node.input(1), node.output.shape[-1]
+    if node.op == "CONV_3D":
+        window, groups = window_3d(node), 1
+        b = ctx.alias(weights, (1, weights.size // units, units))
+    else:
+        window, groups = window_2d(node), image.shape[3] // weights.shape[3]
+        shape = (groups, units // groups, weights.size // units)
+        b = rearrange(ctx, weights, shape, (0, 2, 1), (groups, shape[2], shape[1]))
+    plain = set(window.size + window.stride) == {1} and window.output == image.shape[1:-1]
+    if plain and groups == 1:
+        emit_matmul(ctx, "pointwise", image, b, node.optional(2), node.output)
+    else:
+        place_row = f"int row_index = m * {units} + g * {units // groups};\nbool row_exists = true;"
+        _windowed(ctx, "conv", image, window, b, node, place_row, groups > 1)
+
+
+@kernel("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", limits="constant weights if dilated")
+def transposed_convolution(ctx: Lowering, node: Node) -> None:
+    """Outputs whose positions agree modulo the stride meet the same taps: each such phase is a product."""
+    image, output, window = node.input(2), node.output.shape, transposed_window(node)
+    b, taps = _phase_weights(ctx, node, window)
+    first = tuple(before // stride for before, stride in zip(window.before, window.stride, strict=True))
+    ends = zip(output[1:-1], window.before, window.stride, first, strict=True)
+    counts = tuple((extent - 1 + before) // stride - start + 1 for extent, before, stride, start in ends)
+
+    batch, *positions = digits("m", (output[0], *counts))
+    phases = digits("g", window.stride)
+    lines, inside, index = [], [], batch
+    for axis, extent in enumerate(output[1:-1]):
+        stride, shift = window.stride[axis], window.before[axis] % window.stride[axis]
+        lines.append(f"int q{axis} = {positions[axis]} * {stride} + {phases[axis]} - {shift};")
+        inside.append(f"uint(q{axis}) < {extent}u")
+        index = f"({index} * {extent} + q{axis})"
+    lines += [f"int row_index = {index} * {output[-1]};", f"bool row_exists = {' && '.join(inside)};"]
+
+    ones = (1,) * len(taps)
+    backwards = Window(taps, ones, (-1,) * len(taps), tuple(-start for start in first), counts)
+    _windowed(ctx, "transposed_conv", image, backwards, b, node, "\n".join(lines), False)
+
+
+def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, Shape]:
+    """(phases, taps of a phase * channels, units), and a phase's taps along each axis."""
+    weights, axes = node.input(1), len(window.size)
+    units, channels = node.output.shape[-1], weights.shape[-1]
+    if axes == 2:
+        weights = rearrange(ctx, weights, weights.shape, (1, 2, 0, 3), (*window.size, units, channels))
+    reach = [(size - 1) * dilation + 1 for size, dilation in zip(window.size, window.dilation, strict=True)]
+    taps = tuple(ceil_div(length, stride) for length, stride in zip(reach, window.stride, strict=True))
+    full = (*(count * stride for count, stride in zip(taps, window.stride, strict=True)), units, channels)
+    if weights.data is not None:
+        spread = np.zeros(full, np.float32)
+        spread[tuple(map(slice, [0] * axes, reach, window.dilation))] = weights.data
+        weights = constant(spread)
+    elif max(window.dilation) > 1:
+        raise Unsupported("its weights are dilated and not constant")
+    elif full != weights.shape:
+        widths = constant([(0, want - have) for want, have in zip(full, weights.shape, strict=True)], np.int32)
+        pad = Node("PAD", [weights, widths], [ctx.scratch(full)])
+        ctx.lower(pad)
+        weights = pad.output
+    split = (*(size for pair in zip(taps, window.stride, strict=True) for size in pair), units, channels)
+    order = (*range(1, 2 * axes, 2), *range(0, 2 * axes, 2), 2 * axes + 1, 2 * axes)
+    return rearrange(ctx, weights, split, order, (math.prod(window.stride), math.prod(taps) * channels, units)), taps

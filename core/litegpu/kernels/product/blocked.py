@@ -1,0 +1,249 @@
+"""The register-blocked product: each thread sums a few rows by a few 4-vectors of columns."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...codegen.dialect import SharedArray
+from ...codegen.fuse_staged import STAGED_READ
+from ..template import ceil_div, fill
+from .operands import RightOperand
+from .problem import Product
+
+# Where a thread takes its operands from.
+DIRECT, STAGED, TILED = 0, 1, 2
+
+
+class Blocking(NamedTuple):
+    """DIRECT reads both operands from memory, STAGED has whole rows of A in shared memory, and TILED
+    passes tiles of both through it."""
+
+    mode: int
+    # A thread's rows and 4-vectors of columns.
+    rows: int
+    vectors: int
+    # A group's threads along the columns, the depth and the rows.
+    across: int
+    deep: int
+    down: int
+    # 4-vectors of depth that a thread takes in one trip of the main loop.
+    unroll: int
+    # Parts of the depth that separate groups sum.
+    split: int
+
+
+_KERNEL = """
+    int tx = LOCAL_ID % {across};
+    int tk = LOCAL_ID / {across} % {deep};
+    int ty = LOCAL_ID / ({across} * {deep});
+    int first_n4 = GROUP_ID % {column_tiles} * {tile_n4};
+    int first_m = GROUP_ID / {column_tiles} % {row_tiles} * {tile_m};
+    int part = GROUP_ID / ({column_tiles} * {row_tiles}) % {split};
+    int g = {batch};
+    int first_k4 = part * {part_k4};
+
+    vec4 sums[{rows} * {vectors}];
+    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) sums[i] = vec4(0.0f);
+    {main_loop}
+    {write_out}
+"""
+
+_MULTIPLY = """
+    vec4 left[{rows}];
+    UNROLL for (int i = 0; i < {rows}; i++) {
+      {load_left}
+    }
+    UNROLL for (int j = 0; j < {vectors}; j++) {
+      {load_right}
+      UNROLL for (int i = 0; i < {rows}; i++) {
+        vec4 sum = sums[i * {vectors} + j];
+        sum += left[i].x * b0;
+        sum += left[i].y * b1;
+        sum += left[i].z * b2;
+        sum += left[i].w * b3;
+        sums[i * {vectors} + j] = sum;
+      }
+    }
+"""
+
+# Indices are clamped rather than tested, so that the compiler may issue all of a trip's loads at once.
+_DIRECT_LOOP = """
+    for (int trip = 0; trip < {trips}; trip++) {
+      UNROLL for (int u = 0; u < {unroll}; u++) {
+        int k4 = first_k4 + (trip * {unroll} + u) * {deep} + tk;
+        int k = {clamped_k4} * 4;
+        {multiply}
+      }
+    }
+"""
+
+_DIRECT_LEFT = """
+    int m = min(first_m + ty + i * {down}, {last_m});
+    vec4 a;
+    {load_a}
+    left[i] = {live_a};
+"""
+
+_STAGE = """
+    UNROLL for (int turn = 0; turn < {stage_turns}; turn++) {
+      int item = turn * {threads} + LOCAL_ID;
+      if (item < {tile_m} * {depth4}) {
+        int out_index = min(first_m + item / {depth4}, {last_m}) * {depth} + item % {depth4} * 4;
+        vec4 value_0;
+        {staged_read}
+        a_tile[item / {depth4} * {a_pitch} + item % {depth4}] = value_0;
+      }
+    }
+    BARRIER;
+"""
+
+# The next tiles are on their way into registers while the present ones are multiplied.
+_TILED_LOOP = """
+    vec4 next_a[{a_turns}];
+    vec4 next_b[{b_turns}];
+    {
+      int tile_k4 = first_k4;
+      {fetch}
+    }
+    for (int trip = 0; trip < {trips}; trip++) {
+      UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+        int item = turn * {threads} + LOCAL_ID;
+        if (item < {tile_m} * {step_k4}) a_tile[item / {step_k4} * {a_pitch} + item % {step_k4}] = next_a[turn];
+      }
+      UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+        int item = turn * {threads} + LOCAL_ID;
+        if (item < {step_k4} * 4 * {tile_n4}) b_tile[item] = next_b[turn];
+      }
+      BARRIER;
+      if (trip + 1 < {trips}) {
+        int tile_k4 = first_k4 + (trip + 1) * {step_k4};
+        {fetch}
+      }
+      UNROLL for (int u = 0; u < {unroll}; u++) {
+        int step = u * {deep} + tk;
+        {multiply}
+      }
+      BARRIER;
+    }
+"""
+
+_FETCH = """
+    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+      int item = turn * {threads} + LOCAL_ID;
+      int m = min(first_m + item / {step_k4}, {last_m});
+      int k4 = tile_k4 + item % {step_k4};
+      int k = {clamped_k4} * 4;
+      vec4 a;
+      {load_a}
+      next_a[turn] = {live_a};
+    }
+    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+      int item = turn * {threads} + LOCAL_ID;
+      int k = min(tile_k4 * 4 + item / {tile_n4}, {depth4} * 4 - 1);
+      int n = min(first_n4 + item % {tile_n4}, {last_n4}) * 4;
+      next_b[turn] = {b_row};
+    }
+"""
+
+_TILED_RIGHT = """
+    int place = step * 4 * {tile_n4} + tx + j * {across};
+    vec4 b0 = b_tile[place];
+    vec4 b1 = b_tile[place + {tile_n4}];
+    vec4 b2 = b_tile[place + 2 * {tile_n4}];
+    vec4 b3 = b_tile[place + 3 * {tile_n4}];
+"""
+
+_WRITE_OWN = """
+    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
+      int m = first_m + ty + i / {vectors} * {down};
+      int n = (first_n4 + tx + i % {vectors} * {across}) * 4;
+      if (m <= {last_m} && n < {columns}) {
+        vec4 total = sums[i];
+        {finish}
+      }
+    }
+"""
+
+_WRITE_JOINED = """
+    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
+      int item = (ty + i / {vectors} * {down}) * {tile_n4} + tx + i % {vectors} * {across};
+      {partials}[tk * {partial_pitch} + item] = sums[i];
+    }
+    BARRIER;
+    UNROLL for (int turn = 0; turn < {join_turns}; turn++) {
+      int item = turn * {threads} + LOCAL_ID;
+      int m = first_m + item / {tile_n4};
+      int n = (first_n4 + item % {tile_n4}) * 4;
+      if (item < {tile_m} * {tile_n4} && m <= {last_m} && n < {columns}) {
+        vec4 total = {partials}[item];
+        UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
+        {finish}
+      }
+    }
+"""
+
+
+def blocked_kernel(
+    product: Product, blocking: Blocking, right: RightOperand, finish: str
+) -> tuple[str, int, int, list[SharedArray]]:
+    """The code, its groups and threads, and its shared arrays."""
+    mode, rows, vectors, across, deep, down, unroll, split = blocking
+    threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
+    trips = ceil_div(product.depth4, step_k4 * split)
+    ragged = trips * step_k4 * split != product.depth4
+    row_tiles, column_tiles = ceil_div(product.rows, tile_m), ceil_div(product.columns4, tile_n4)
+    groups = row_tiles * column_tiles * split
+    # Odd pitches spread neighbouring rows over the banks.
+    a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1
+    partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
+    parts: dict[str, str | int] = {
+        **blocking._asdict(),
+        "threads": threads,
+        "tile_m": tile_m,
+        "tile_n4": tile_n4,
+        "step_k4": step_k4,
+        "trips": trips,
+        "part_k4": trips * step_k4,
+        "row_tiles": row_tiles,
+        "column_tiles": column_tiles,
+        "batch": f"GROUP_ID / {groups}" if product.batches > 1 else "0",
+        "depth": product.depth,
+        "depth4": product.depth4,
+        "columns": product.columns,
+        "last_m": product.rows - 1,
+        "last_n4": product.columns4 - 1,
+        "clamped_k4": f"min(k4, {product.depth4 - 1})" if ragged else "k4",
+        "live_a": f"k4 < {product.depth4} ? a : vec4(0.0f)" if ragged else "a",
+        "load_a": product.load_a,
+        "finish": finish,
+        "a_pitch": a_pitch,
+        "partial_pitch": partial_pitch,
+        "join_turns": ceil_div(tile_m * tile_n4, threads),
+    }
+
+    sizes = {"partials": deep * partial_pitch} if deep > 1 else {}
+    if mode == TILED:
+        parts["a_turns"] = ceil_div(tile_m * step_k4, threads)
+        parts["b_turns"] = ceil_div(step_k4 * 4 * tile_n4, threads)
+        left = f"left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];"
+        multiply = fill(_MULTIPLY, load_left=left, load_right=fill(_TILED_RIGHT, **parts), **parts)
+        fetch = fill(_FETCH, b_row=fill(right.row, "k"), **parts)
+        main_loop = fill(_TILED_LOOP, multiply=multiply, fetch=fetch, **parts)
+        # The tiles are done with by the time that the partial sums are joined.
+        sizes = {"a_tile": tile_m * a_pitch, "b_tile": max(step_k4 * 4 * tile_n4, sizes.get("partials", 0))}
+    else:
+        main_loop = ""
+        if mode == STAGED:
+            turns = ceil_div(tile_m * product.depth4, threads)
+            main_loop = fill(_STAGE, stage_turns=turns, staged_read=STAGED_READ, **parts)
+            parts["load_a"] = f"a = a_tile[(ty + i * {down}) * {a_pitch} + k / 4];"
+            sizes["a_tile"] = tile_m * a_pitch
+        load_right = f"int n = min(first_n4 + tx + j * {across}, {product.columns4 - 1}) * 4;\n{right.block}"
+        multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
+        main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
+
+    write_out = fill(
+        _WRITE_JOINED if deep > 1 else _WRITE_OWN, partials="b_tile" if mode == TILED else "partials", **parts
+    )
+    code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
+    return code, groups * product.batches, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()]

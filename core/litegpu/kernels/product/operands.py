@@ -1,0 +1,131 @@
+"""Code for a product's right operand and for its results, which all its kernels share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...codegen.kernel import Arguments
+from ...descriptors import BufferDescriptor, View
+from ...graph import Tensor
+from ..lowering import Lowering
+from ..template import fill
+from .problem import Product
+
+# From this many, int8 weights are worth widening in the kernel rather than on the host.
+_KEEP_PACKED = 1 << 20
+
+_FINISH_VECTOR = """
+    {place_row}
+    if (row_exists) {
+      {adjust}
+      int out_index = row_index + n;
+      $inplace_update:total$
+      args.dst.Write4(total, out_index);
+    }
+"""
+
+_FINISH_SCALARS = """
+    {place_row}
+    {adjust}
+    UNROLL for (int lane = 0; lane < {most}; lane++) {
+      if (row_exists && n + lane < {columns}) {
+        float single = lane_of(total, lane);
+        int out_index = row_index + n + lane;
+        $inplace_update:single$
+        args.dst.Write(single, out_index);
+      }
+    }
+"""
+
+
+def padded(values: np.ndarray, *multiples: int) -> np.ndarray:
+    """With zeros after each axis, up to a multiple."""
+    widths = [(0, -size % multiple) for size, multiple in zip(values.shape, multiples, strict=True)]
+    return np.pad(values, widths) if any(after for _, after in widths) else np.ascontiguousarray(values)
+
+
+@dataclass
+class RightOperand:
+    # An expression for B[g, {0}, n : n + 4], zero past the last row, in which `n` is a multiple of 4.
+    row: str
+    # Statements that set b0 to b3 to rows k to k + 3.
+    block: str
+    args: Arguments
+    # What each column's sums must be multiplied by, where the weights stay integers.
+    scales: np.ndarray | None = None
+
+
+def right_operand(ctx: Lowering, product: Product) -> RightOperand:
+    b, scales = product.b, None
+    g = "g" if b.shape[0] > 1 else "0"
+    if b.data is not None:
+        small = _symmetric_bytes(b)
+        if small is None:
+            weights = ctx.weights(padded(b.data, 1, 4, 4))
+        else:
+            weights, scales = BufferDescriptor(padded(small[0], 1, 4, 4)), small[1]
+        args: Arguments = {"weights": weights}
+        row = f"args.weights.Read<float>(({g} * {product.depth4 * 4} + {{0}}) * {product.columns4} + n / 4)"
+    else:
+        args = {"weights": ctx.read(b)}
+        k = f"min({{0}}, {product.depth - 1})" if product.depth % 4 else "{0}"
+        row = f"args.weights.Read4({g}, {k}, n)"
+        if product.columns % 4:
+            lanes = [f"args.weights.Read({g}, {k}, min(n + {i}, {product.columns - 1}))" for i in range(4)]
+            row = f"vec4({', '.join(lanes)})"
+        if product.depth % 4:
+            row = f"({{0}} < {product.depth} ? {row} : vec4(0.0f))"
+        if block := _transposed_block(ctx, product, g, args):
+            return RightOperand(row, block, args)
+    block = "\n".join(f"vec4 b{i} = {fill(row, f'(k + {i})')};" for i in range(4))
+    return RightOperand(row, block, args, scales)
+
+
+def _transposed_block(ctx: Lowering, product: Product, g: str, args: Arguments) -> str | None:
+    """Where B lies with k innermost, four wide reads along k replace sixteen narrow ones."""
+    view, (batches, depth, columns) = ctx.view(product.b), product.b.shape
+    layout = view.layout.transposed(product.b.shape, (0, 2, 1))
+    if layout is None or depth % 4 or not layout.aligned(4):
+        return None
+    args["transposed"] = ctx.read(ctx.alias(product.b, (batches, columns, depth), View(view.storage, layout)))
+    reads = [f"vec4 c{i} = args.transposed.Read4({g}, min(n + {i}, {columns - 1}), k);" for i in range(4)]
+    rows = [f"vec4 b{i} = vec4(c0.{lane}, c1.{lane}, c2.{lane}, c3.{lane});" for i, lane in enumerate("xyzw")]
+    return "\n".join(reads + rows)
+
+
+def _symmetric_bytes(b: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+    packed = b.packed
+    if packed is None or packed.data is None or packed.quant is None or b.size < _KEEP_PACKED:
+        return None
+    quant = packed.quant
+    by_column = quant.per_tensor or (quant.axis == 2 and not quant.block_size)
+    if packed.dtype != np.int8 or b.shape[0] > 1 or not by_column or quant.zero_point.any():
+        return None
+    return packed.data, np.broadcast_to(quant.scale.reshape(-1), b.shape[2])
+
+
+def finish(ctx: Lowering, product: Product, scales: np.ndarray | None = None) -> tuple[str, Arguments]:
+    """Statements that complete and write `vec4 total`, the sums for (g, m, n : n + 4)."""
+    args: Arguments = {"dst": ctx.write(product.output)}
+    adjust, bias, channel = [], product.bias, f"{product.first_channel} + n"
+    if scales is not None:
+        args["scales"] = ctx.linear(scales)
+        adjust.append("total *= args.scales.Read(n / 4);")
+    if bias is not None and bias.data is not None:
+        groups = bias.data.reshape(-1, product.columns)
+        args["bias"] = ctx.linear(padded(groups, 1, 4))
+        adjust.append(f"total += args.bias.Read({f'g * {product.columns4} + ' if len(groups) > 1 else ''}n / 4);")
+    elif bias is not None:
+        args["bias"] = ctx.read(bias)
+        lanes = [f"args.bias.Read(min({channel} + {i}, {bias.size - 1}))" for i in range(4)]
+        adjust.append(f"total += vec4({', '.join(lanes)});")
+    code = fill(
+        _FINISH_VECTOR if product.lanes == 4 else _FINISH_SCALARS,
+        place_row=product.place_row,
+        adjust="\n".join(adjust),
+        columns=product.columns,
+        most=min(product.columns, 4),
+    )
+    return code, args

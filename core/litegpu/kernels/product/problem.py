@@ -1,0 +1,51 @@
+"""A batch of matrix products, with its operands given as code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...codegen.kernel import Arguments
+from ...graph import Tensor
+from ..template import ceil_div
+
+
+@dataclass
+class Product:
+    """output[g, m, n] = bias + sum over k of A[g, m, k] * B[g, k, n]."""
+
+    name: str
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    # Statements that set `vec4 a` to A[g, m, k : k + 4], zero past `depth`. `k` is a multiple of 4.
+    load_a: str
+    # The same for `uvec4 a`, eight halves from a multiple of 8, if that is quicker than two of the above.
+    load_a8: str | None
+    args: Arguments
+    # Of shape (batches or 1, depth, columns).
+    b: Tensor
+    bias: Tensor | None
+    output: Tensor
+    # Statements that declare `int row_index`, the output index of (g, m, 0), and `bool row_exists`.
+    place_row: str
+    # The bias of column 0.
+    first_channel: str = "0"
+    # A, if it is a plain matrix that could be staged.
+    matrix: Tensor | None = None
+    # Index arithmetic and loads for each `load_a`, in units of a plain read.
+    gather: int = 1
+    # A must not be rounded to halves.
+    needs_fp32: bool = False
+
+    @property
+    def depth4(self) -> int:
+        return ceil_div(self.depth, 4)
+
+    @property
+    def columns4(self) -> int:
+        return ceil_div(self.columns, 4)
+
+    @property
+    def lanes(self) -> int:
+        return 4 if self.columns % 4 == 0 else 1

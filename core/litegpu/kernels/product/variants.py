@@ -1,0 +1,253 @@
+"""Ranks a product's variants for a device, by an estimate of their time.
+
+The estimate is a weighted sum of the terms below, each in proportion to a cost that one compute unit bears.
+`benchmarks/fit_costs.py` times variants on a device and fits the weights.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...backend.info import GpuInfo
+from ..template import ceil_div
+from .blocked import DIRECT, STAGED, TILED, Blocking
+from .matrix_units import SLAB_COLUMNS, Fragments
+from .weights import WEIGHTS
+
+Variant = Blocking | Fragments
+Terms = dict[str, np.ndarray]
+
+# Taken for a device that does not say how many compute units it has.
+_UNITS = {"discrete": 40, "integrated": 8, "software": 2}
+# Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
+_TRIPS_PER_STEP = 48
+
+
+class Size(NamedTuple):
+    """All that the ranking knows of a product."""
+
+    batches: int
+    rows: int
+    depth: int
+    columns: int
+    gather: int
+    # Loads for each 4-vector of A if its producer is staged; 0 if it cannot be.
+    staged_reads: int
+    # Bytes in a stored value of A and of B.
+    a_bytes: int
+    b_bytes: int
+    matrix_units: bool
+
+
+def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
+    return np.array(rows, np.float64).T
+
+
+@cache
+def _blockings() -> np.ndarray:
+    found = []
+    tiles = [(1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2)]
+    for (rows, vectors), across, deep, threads in itertools.product(
+        tiles, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256, 512)
+    ):
+        down, block = threads // (across * deep), rows * vectors
+        if not down or threads * block > 4096 or (vectors > 1 and across < 4):
+            continue
+        if block <= 8:
+            found += [(mode, rows, vectors, across, deep, down, 0, 1) for mode in (DIRECT, STAGED)]
+        if block <= 4 and across >= 8 and deep >= 8 and threads == 256:
+            found += [(DIRECT, rows, vectors, across, deep, down, 0, split) for split in (4, 16)]
+        if rows >= 4 and 8 <= across <= 16 and 4 <= down <= 32 and threads >= 128:
+            unrolls = [unroll for unroll in (1, 2, 4) if 4 <= unroll * deep <= 16]
+            found += [(TILED, rows, vectors, across, deep, down, u, s) for u in unrolls for s in (1, 2, 4, 8)]
+    return _table(found)
+
+
+@cache
+def _fragments() -> np.ndarray:
+    tiles = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
+    options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8))
+    return _table(
+        [
+            (rows, columns, steps, down, across, deep, split)
+            for (rows, columns), steps, down, across, deep, split in options
+            if down * across * deep in (4, 8) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
+        ]
+    )
+
+
+def _units(info: GpuInfo) -> int:
+    return info.compute_units or _UNITS[info.kind]
+
+
+def _occupancy(
+    groups: np.ndarray, threads: np.ndarray, registers: np.ndarray, shared: np.ndarray, info: GpuInfo
+) -> tuple[np.ndarray, np.ndarray]:
+    """Groups that fall to one compute unit, and how many times it must fill up to run them."""
+    each = np.ceil(groups / _units(info))
+    room = np.minimum(np.minimum(65536 // (registers * threads), 2048 // threads), 200_000 // (shared + 1024))
+    return each, np.ceil(each / np.maximum(room, 1))
+
+
+def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuInfo) -> Terms:
+    outputs = size.batches * size.rows * size.columns / _units(info)
+    producer = size.rows * size.depth / 4 * size.staged_reads / _units(info)
+    return {
+        "start": np.ones_like(split),
+        "outputs": np.full_like(split, outputs),
+        "join": (split > 1) * 1.0,
+        "join_traffic": (split > 1) * split * outputs,
+        "producer": ~staged * float(size.staged_reads > 0),
+        "producer_reads": ~staged * producer,
+    }
+
+
+def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
+    """The blockings that suit the product and fit the device, one a column, and their terms."""
+    table = _blockings().copy()
+    mode, rows, vectors, across, deep, down, unroll, split = table
+    depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
+    staged, tiled = mode == STAGED, mode == TILED
+    threads, tile_m, tile_n4 = across * deep * down, rows * down, vectors * across
+
+    # A direct loop is unrolled as far as its loads fit in registers, in trips of equal length.
+    steps = np.ceil(depth4 / (deep * split))
+    most = np.maximum(40 // (rows * np.where(staged, 0.5, 1) + 4 * vectors), 1)
+    unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
+    trips = np.ceil(steps / unroll)
+    partials = (deep > 1) * deep * (tile_m * tile_n4 + (across < 8) * across)
+    tiles = tile_m * (deep * unroll + 1) + np.maximum(deep * unroll * 4 * tile_n4, partials)
+    shared = 16 * np.where(tiled, tiles, partials + staged * tile_m * (depth4 + 1))
+    stage_turns = staged * np.ceil(tile_m * depth4 / threads)
+    fits = (
+        (threads <= info.max_work_group_size)
+        & (shared <= info.shared_memory_bytes)
+        & (~staged | ((size.staged_reads > 0) & (stage_turns * size.staged_reads <= 160)))
+        & ((deep * split < 2 * depth4) & ((split == 1) | (steps >= 4)))
+        & ((tile_n4 < 2 * columns4) & ((tile_m < 2 * size.rows) | ((threads == 64) & (rows == 1))))
+        & (~tiled | (steps >= unroll))
+        & ((split == 1) | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, 1 << 25)))
+    )
+
+    groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(columns4 / tile_n4) * split
+    block = rows * vectors
+    registers = 24 + 4 * block + 4 * (rows + 4 * vectors) * np.where(tiled, 1.5, np.minimum(unroll, 2))
+    each, fills = _occupancy(groups, threads, registers, shared, info)
+    warps, steps = each * threads / 32, trips * unroll
+    issuing = np.maximum(warps / 4, 1)
+    direct = ~tiled
+    a_reads = np.where(tiled, trips * np.ceil(tile_m * deep * unroll / threads), ~staged * steps * rows)
+    # Cache lines that one warp's load touches: rows of A lie apart, and so do B's rows of different threads.
+    a_lines = np.clip(32 / (across * deep), 1, 32) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
+    b_lines = np.minimum(deep, 32 / across) * np.maximum(across * size.b_bytes / 32, 1)
+    terms = {
+        **_common_terms(size, split, staged, info),
+        "groups": each,
+        "fills": fills,
+        "warps": warps,
+        "multiplies": issuing * steps * block * direct,
+        "tiled_multiplies": issuing * steps * block * tiled,
+        "lone_multiplies": fills * steps * block,
+        "gathers": issuing * a_reads * (size.gather - 1),
+        "loads": warps * steps * (rows + 4 * vectors) * direct,
+        "tile_loads": warps * steps * (rows + 4 * vectors) * tiled,
+        "a_lines": warps * a_reads * a_lines * direct,
+        "b_lines": warps * steps * vectors * b_lines * direct,
+        "traffic": each * steps * deep * (tile_m * size.a_bytes + 4 * tile_n4 * size.b_bytes),
+        "trips": fills * trips * direct,
+        "steps": fills * steps * direct,
+        "waits": fills * a_reads * direct,
+        "tiled_trips": fills * trips * tiled,
+        "joined": fills * (deep > 1),
+        "joining": fills * (deep > 1) * deep * np.ceil(block / deep),
+        "joining_traffic": warps * (deep > 1) * block,
+        "writes": fills * np.ceil(block / deep) * (1 if size.columns % 4 == 0 else 3),
+        "narrow_writes": warps * np.ceil(block / deep) * (tile_n4 < 2) * (columns4 > 1),
+        "staged": fills * staged,
+        "stage_turns": fills * stage_turns * size.staged_reads,
+        "stage_reads": each * staged * tile_m * depth4 * size.staged_reads,
+    }
+    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+
+
+def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
+    """As `blocking_terms`, for the matrix units."""
+    assert info.matrix_shape is not None
+    unit_m, unit_n, unit_k = info.matrix_shape
+    table = _fragments()
+    rows, columns, steps, down, across, deep, split = table
+    teams = down * across * deep
+    threads, tile_m, tile_n = teams * info.subgroup_size, rows * down * unit_m, columns * across * unit_n
+    step_k = steps * deep * unit_k
+    trips = np.ceil(size.depth / (step_k * split))
+    slab_columns = np.minimum(columns, SLAB_COLUMNS)
+    slab = deep * down * unit_m * (slab_columns * across * unit_n / 4 + 2)
+    shared = 16 * ((tile_m + tile_n) * (step_k / 8 + 1) + slab)
+    turns = np.ceil(tile_m * step_k / 8 / threads), np.ceil(tile_n * step_k / 8 / threads)
+    fits = (
+        (threads <= info.max_work_group_size)
+        & (shared <= info.shared_memory_bytes)
+        & (turns[0] + turns[1] <= 12)
+        & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
+        & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns <= 1 << 22)))
+        & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
+        & ((tile_m < 2 * size.rows) | (tile_m == unit_m))
+    )
+
+    groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(size.columns / tile_n) * split
+    registers = 32 + 8 * rows * columns + 4 * (rows + 1 + turns[0] + turns[1])
+    each, fills = _occupancy(groups, threads, registers, shared, info)
+    warps, slabs = each * teams, rows * columns / slab_columns
+    issuing = np.maximum(warps / 4, 1)
+    terms = {
+        **_common_terms(size, split, np.zeros_like(split, bool), info),
+        "groups": each,
+        "fills": fills,
+        "multiplies": issuing * trips * steps * rows * columns,
+        "lone_multiplies": fills * trips * steps * rows * columns,
+        "tile_loads": warps * trips * steps * (rows + columns),
+        "fetches": warps * trips * (turns[0] + turns[1]),
+        "gathers": issuing * trips * turns[0] * (size.gather - 1),
+        "lone_fetches": fills * trips * (turns[0] + turns[1]),
+        "traffic": each * trips * step_k * (tile_m + tile_n),
+        "short_rows": each * trips * (tile_m + tile_n),
+        "trips": fills * trips,
+        "slabs": fills * slabs,
+        "writes": fills * rows * columns * np.maximum(2 / deep, 1 / slab_columns),
+        "joining_traffic": warps * rows * columns,
+    }
+    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+
+
+def estimates(size: Size, info: GpuInfo) -> list[tuple[type[Variant], np.ndarray, np.ndarray]]:
+    """For each kind of variant: its class, its table, and the estimated microseconds of each column."""
+    found = [(Blocking, *blocking_terms(size, info))]
+    kinds = [*found, (Fragments, *fragment_terms(size, info))] if size.matrix_units else found
+    return [
+        (kind, table, sum(WEIGHTS[kind.__name__].get(name, 0.0) * values for name, values in terms.items()))
+        for kind, table, terms in kinds
+    ]
+
+
+@lru_cache(maxsize=4096)
+def ranked(size: Size, info: GpuInfo, count: int = 12) -> list[Variant]:
+    """The likeliest variants, best first."""
+    if info.kind == "software":
+        return _for_processors(size, info)
+    best: list[tuple[float, Variant]] = []
+    for kind, table, times in estimates(size, info):
+        best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
+    return [variant for _, variant in sorted(best, key=lambda pair: pair[0])[:count]] or _for_processors(size, info)
+
+
+def _for_processors(size: Size, info: GpuInfo) -> list[Variant]:
+    """A CPU gains nothing from shared memory, and compiles short kernels sooner."""
+    depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
+    split = ceil_div(depth4 * _TRIPS_PER_STEP, info.max_loop_trips) if info.max_loop_trips else 1
+    across = 8 if columns4 > 4 else 2 if columns4 > 1 else 1
+    heights = [rows for rows in (4, 2, 1) if rows == 1 or size.rows * across >= 32 * rows]
+    return [Blocking(DIRECT, rows, 1, across, 1, 32 // across, 1, split) for rows in heights]

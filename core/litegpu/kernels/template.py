@@ -1,0 +1,49 @@
+"""Small tools for writing kernel source."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from textwrap import dedent
+
+from ..codegen.selectors import literal
+
+# C's own braces are always followed by a space or a line end.
+_PART = re.compile(r"\{(\w+)\}")
+
+
+def fill(template: str, *numbered: str, **named: str | int | float) -> str:
+    """Puts the parts in place of `{name}` and `{0}`; numbers become literals."""
+    parts = {**{str(position): part for position, part in enumerate(numbered)}, **named}
+
+    def part(match: re.Match[str]) -> str:
+        value = parts[match[1]]
+        return value.strip() if isinstance(value, str) else literal(value)
+
+    return _PART.sub(part, dedent(template))
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def power_of_two_above(count: int) -> int:
+    """The least power of two that is `count` or more."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def suffix(lanes: int) -> str:
+    """What follows Read and Write in the selectors that move `lanes` values."""
+    return "4" if lanes == 4 else ""
+
+
+def digits(index: str, sizes: Sequence[int]) -> list[str]:
+    """Expressions for the coordinates of a row-major `index` in a shape."""
+    found = []
+    for axis, size in enumerate(sizes):
+        below = math.prod(sizes[axis + 1 :])
+        outermost = math.prod(sizes[:axis]) == 1
+        digit = f"({index})" + (f" / {below}" if below > 1 else "") + ("" if outermost else f" % {size}")
+        found.append("0" if size == 1 else f"({digit})")
+    return found

@@ -1,0 +1,77 @@
+"""One graph at whatever shapes it is called with."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..graph import Graph, Origin, Shape
+from ..passes import DynamicShape, specialize
+from .engine import Engine
+from .executable import Arrays, Executable
+from .report import Report, combine, op_reports
+from .stages import Staged
+
+# Each keeps an arena and a recording; weights are shared.
+SHAPES_KEPT = 8
+
+
+class Runner:
+    """The caller holds the engine's lock."""
+
+    def __init__(self, engine: Engine, lowered: Graph) -> None:
+        self.engine = engine
+        self.latest: Executable | Staged | None = None
+        # In use by a pipeline, and so not to be evicted.
+        self.pinned: list[Executable] = []
+        self._graph: Graph | None = lowered
+        self._compiled: OrderedDict[tuple[Shape, ...], Executable | Staged] = OrderedDict()
+
+    def prepare(self, shapes: Sequence[Shape]) -> Executable | Staged:
+        key = tuple(shapes)
+        if key in self._compiled:
+            self._compiled.move_to_end(key)
+        else:
+            self._compiled[key] = self._compile(key)
+            idle = [old for old, compiled in self._compiled.items() if compiled not in self.pinned]
+            for old in idle[:-SHAPES_KEPT]:
+                self._compiled.pop(old).close()
+        self.latest = self._compiled[key]
+        return self.latest
+
+    def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
+        assert self._graph is not None, "the graph was dropped"
+        engine = self.engine
+        try:
+            return engine.compile(specialize(self._graph, shapes, engine.variables.shapes))
+        except DynamicShape:
+            return Staged(self._graph, shapes, engine.variables.shapes, engine.compile)
+
+    def drop_graph(self) -> None:
+        """Frees the host's copy of the weights, when no other shapes will come."""
+        self._graph = None
+
+    def run(self, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
+        self.engine.check_usable()
+        compiled = self.prepare([array.shape for array in inputs])
+        if isinstance(compiled, Executable):
+            return compiled.run(inputs, out)
+        results = compiled.run(inputs)
+        self.engine.refuse_fallback(self._staged_reasons(compiled))
+        return results
+
+    @staticmethod
+    def _staged_reasons(staged: Staged) -> dict[Origin, str]:
+        reason = "its output's shape depends on the data"
+        return {origin: reason for node in staged.host_nodes for origin in node.origins}
+
+    @property
+    def report(self) -> Report:
+        """For the shapes that were used last."""
+        compiled, device = self.latest, self.engine.device
+        if not isinstance(compiled, Staged):
+            return Report(device) if compiled is None else compiled.report
+        host = Report(device, cpu_ops=op_reports(self._staged_reasons(compiled)))
+        return combine(device, [host, *(part.report for part in compiled.parts)])

@@ -1,0 +1,72 @@
+"""A model's state, which stays on the device between calls."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..backend.interfaces import Buffer, BufferView
+from ..descriptors import DataType, Storage, View
+from ..errors import UnsupportedError
+from ..graph import Graph, Node, Shape, Tensor
+from .context import Context
+from .host import run_graph
+
+
+class Variables:
+    def __init__(self, context: Context | None) -> None:
+        self.shapes: dict[str, Shape] = {}
+        # Those that only the CPU touches.
+        self.host: dict[str, np.ndarray] = {}
+        self._context = context
+        self._initial: dict[str, np.ndarray] = {}
+        self._storages: dict[str, Storage] = {}
+        self._buffers: dict[Storage, Buffer] = {}
+
+    def call_once(self, node: Node) -> None:
+        """An initialiser has no inputs, so its values are worked out at load, like any constant."""
+        run_graph(Graph([node], [], []), [], self._initial)
+        self.host.update(self._initial | self.host)
+
+    def view(self, node: Node, value: Tensor) -> View:
+        key = node.attrs["variable"]
+        if node.attrs.get("initial") is not None:
+            self._initial.setdefault(key, node.attrs["initial"])
+        stored = DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
+        storage = self._storages.setdefault(key, Storage(key, value.size, stored, mutable=True))
+        initial_size = self._initial[key].size if key in self._initial else value.size
+        if (storage.size, initial_size, storage.data_type) != (value.size, value.size, stored):
+            raise UnsupportedError(f"the variable {key!r} changes its size or type, which a device's cannot")
+        return View.whole(storage)
+
+    def holds(self, storage: Storage) -> bool:
+        return self._storages.get(storage.name) is storage
+
+    def place(self, storage: Storage) -> BufferView:
+        if storage not in self._buffers:
+            assert self._context is not None
+            self._buffers[storage] = self._context.track(self._context.device.allocate(storage.nbytes))
+            self._initialise(storage)
+        return self._buffers[storage].view(0, storage.nbytes)
+
+    def _initialise(self, storage: Storage) -> None:
+        values = np.zeros(storage.nbytes // 4, storage.data_type.dtype)
+        values[: storage.size] = np.reshape(self._initial.get(storage.name, 0), -1)
+        self._buffers[storage].write(0, values)
+
+    def read(self, key: str) -> np.ndarray:
+        """The current value, as float32 or int32."""
+        storage = self._storages.get(key)
+        if storage is None or storage not in self._buffers:
+            return self.host[key].copy()
+        values = np.empty(storage.size, storage.data_type.dtype)
+        self._buffers[storage].read(0, values)
+        return values.reshape(self.shapes[key])
+
+    def reset(self) -> None:
+        self.host = dict(self._initial)
+        for storage in self._buffers:
+            self._initialise(storage)
+
+    def close(self) -> None:
+        while self._buffers and self._context is not None:
+            self._context.release(self._buffers.popitem()[1])
