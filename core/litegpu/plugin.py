@@ -1,6 +1,7 @@
 """The plugin API: everything that a backend may import. docs/plugins.md is its manual."""
 
 from .backend.copy import copy_bytes
+from .backend.discovery import register_backend, unregister_backend
 from .backend.hookspecs import API_VERSION, hookimpl
 from .backend.info import GpuInfo
 from .backend.interfaces import (
@@ -50,4 +51,6 @@ __all__ = [
     "compile_glsl",
     "copy_bytes",
     "hookimpl",
+    "register_backend",
+    "unregister_backend",
 ]

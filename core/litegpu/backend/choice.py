@@ -8,24 +8,33 @@ from typing import Any
 from ..errors import DeviceError
 from ..options import Options
 from .discovery import DeviceEntry, Plugin, devices_of, plugins
+from .info import DEVICE_KINDS
 
-_KINDS = ("discrete", "integrated", "software")
+
+def _merits(entry: DeviceEntry) -> list[tuple[int, str]]:
+    """What ranks a device, weightiest first: a score, of which more is better, and its description."""
+    info = entry.info
+    in_context = info.shares_gl_buffers and entry._gl_context is not None
+    kind = "software driver" if info.kind == "software" else f"{info.kind} GPU"
+    return [
+        (in_context, "runs in the caller's GL context" if in_context else ""),
+        (-DEVICE_KINDS.index(info.kind), kind),
+        (info.replays_recording, "replays a recording in one call" if info.replays_recording else ""),
+        (info.matrix_shape is not None, "matrix units" if info.matrix_shape else ""),
+        (info.subgroup_size > 0, "subgroups" if info.subgroup_size else ""),
+        (info.memory_bytes, f"{info.memory_bytes >> 20} MiB" if info.memory_bytes else ""),
+        (info.compute_units, f"{info.compute_units} compute units" if info.compute_units else ""),
+    ]
 
 
 def rank(entry: DeviceEntry) -> tuple[Any, ...]:
     """Sorts the best first. Capabilities decide; the name and id only keep ties stable."""
-    info = entry.info
-    return (
-        not info.shares_gl_buffers,
-        _KINDS.index(info.kind),
-        not info.replays_recording,
-        info.matrix_shape is None,
-        not info.subgroup_size,
-        -info.memory_bytes,
-        -info.compute_units,
-        info.name,
-        entry.id,
-    )
+    return (*(-score for score, _ in _merits(entry)), entry.info.name, entry.id)
+
+
+def explain(entry: DeviceEntry) -> str:
+    """Why a device ranks where it does: what counts for it, weightiest first."""
+    return ", ".join(description for _, description in _merits(entry) if description)
 
 
 def devices() -> list[DeviceEntry]:
@@ -78,3 +87,11 @@ def candidates(options: Options, needs_bytes: int) -> tuple[list[DeviceEntry], l
             else:
                 found.append(entry)
     return sorted(found, key=rank), reasons
+
+
+def find_devices(backend: str) -> list[DeviceEntry]:
+    """The devices that a backend's name or a device id stands for, best first; at least one."""
+    found, reasons = candidates(Options(device=backend) if ":" in backend else Options(backend=backend), 0)
+    if not found:
+        raise DeviceError(f"{backend} cannot be used: {'; '.join(reasons)}")
+    return found

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 DeviceKind = Literal["discrete", "integrated", "software"]
+# Best first.
+DEVICE_KINDS: tuple[str, ...] = get_args(DeviceKind)
 
 
 @dataclass(frozen=True, kw_only=True)

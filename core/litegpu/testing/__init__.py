@@ -2,5 +2,6 @@
 
 from .builder import GraphBuilder, quantization
 from .compare import assert_close
+from .limited import RASPBERRY_PI_5, register_limited
 
-__all__ = ["GraphBuilder", "assert_close", "quantization"]
+__all__ = ["RASPBERRY_PI_5", "GraphBuilder", "assert_close", "quantization", "register_limited"]
