@@ -6,14 +6,14 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from ..backend.choice import candidates, named_choice
+from ..backend.choice import Needs, candidates, named_choice
 from ..backend.interfaces import BufferView
-from ..descriptors import DataType, Storage, View
+from ..descriptors import Storage
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
-from ..graph import Graph, Origin, Tensor
+from ..graph import Graph, Origin
+from ..kernels.external import Port, without_results
 from ..kernels.lowering import Chooser, Lowering
 from ..options import Options
 from ..passes.optimization import optimize
@@ -29,14 +29,6 @@ from .tuning import Tuner
 from .variables import Variables
 
 
-@dataclass(frozen=True)
-class External:
-    """The caller's device memory, in which a graph's input or output lies, dense."""
-
-    place: BufferView
-    data_type: DataType
-
-
 def resolve_options(options: Options | None, fields: Mapping[str, Any]) -> Options:
     if options is not None and not isinstance(options, Options):
         raise InputError(f"options must be a litegpu.Options, not {type(options).__name__}")
@@ -46,18 +38,19 @@ def resolve_options(options: Options | None, fields: Mapping[str, Any]) -> Optio
     return Options(**{**known, **fields})
 
 
-def memory_needed(graphs: Iterable[Graph]) -> int:
-    """A lower bound: the constants, and the largest operator's tensors."""
+def memory_needed(graphs: Iterable[Graph]) -> Needs:
+    """A lower bound (the constants, and the largest operator's tensors), and the largest tensor."""
     nodes = [node for graph in graphs for node in graph.nodes]
     constants = {t: t.data.nbytes for node in nodes for t in node.present_inputs if t.data is not None}
     widest = max((sum(2 * t.size for t in n.present_inputs + n.outputs if t.data is None) for n in nodes), default=0)
-    return sum(constants.values()) // 2 + widest
+    largest = max((4 * t.size for node in nodes for t in node.present_inputs + node.outputs), default=0)
+    return Needs(sum(constants.values()) // 2 + widest, largest)
 
 
-def start_device(options: Options, needs_bytes: int = 0) -> Context | None:
+def start_device(options: Options, needs: Needs | None = None) -> Context | None:
     """The best device that starts; None if the CPU must do."""
     named = named_choice(options) != (None, None)
-    entries, reasons = candidates(options, needs_bytes)
+    entries, reasons = candidates(options, needs)
     for entry in entries:
         try:
             context = open_context(entry)
@@ -84,10 +77,10 @@ def _warn(problem: str) -> None:
 class Engine:
     """`optimized=False` leaves out every optional pass and all fusion, to check them against."""
 
-    def __init__(self, options: Options, needs_bytes: int = 0, optimized: bool = True) -> None:
+    def __init__(self, options: Options, needs: Needs | None = None, optimized: bool = True) -> None:
         self.options = options
         self.optimized = optimized
-        self.context = start_device(options, needs_bytes)
+        self.context = start_device(options, needs)
         self.device = self.context.entry if self.context else None
         self.variables = Variables(self.context)
         # Held for the whole of a call, since calls share the arena and the state.
@@ -112,8 +105,8 @@ class Engine:
                 "or use litegpu only after the fork"
             )
 
-    def compile(self, graph: Graph, external: Mapping[Tensor, External] | None = None) -> Executable:
-        """`graph` must be specialised."""
+    def compile(self, graph: Graph, external: Mapping[Port, BufferView] | None = None) -> Executable:
+        """`graph` must be specialised. `external` places some inputs and outputs in the caller's device memory."""
         self.check_usable()
         if self.context is None:
             reasons = {origin: "there is no usable GPU" for node in graph.walk() for origin in node.origins}
@@ -121,13 +114,7 @@ class Engine:
             return Executable(graph, steps, {}, self.variables, Report(None, [], op_reports(reasons)))
 
         external = external or {}
-        outputs = graph.outputs
         graph = self.prepare(graph)
-        renamed = {
-            **dict(zip(graph.inputs, graph.inputs, strict=True)),
-            **dict(zip(outputs, graph.outputs, strict=True)),
-        }
-        external = {renamed[tensor]: place for tensor, place in external.items()}
         if self.options.inference_priority == "min_latency":
             self.tuner.tune(lambda chooser: self._load(graph, external, chooser))
         executable = self._load(graph, external, self.tuner.best if self.tuner.used else None)
@@ -141,7 +128,7 @@ class Engine:
             graph = own_pass(graph)
         return optimize(graph, self.context.info, self.half) if self.optimized else graph
 
-    def plan(self, graph: Graph, external: Mapping[Tensor, View], chooser: Chooser | None = None) -> Plan:
+    def plan(self, graph: Graph, external: Mapping[Port, Storage], chooser: Chooser | None = None) -> Plan:
         assert self.context is not None
         info = self.context.info
         own_kernels = self.context.entry._plugin.hooks.litegpu_kernels(info=info)
@@ -154,14 +141,14 @@ class Engine:
             listed = "; ".join(dict.fromkeys(f"{op.op} ({op.reason})" for op in op_reports(reasons)))
             raise UnsupportedError(f"cpu_fallback is off, but these would run on the CPU: {listed}")
 
-    def _load(self, graph: Graph, external: Mapping[Tensor, External], chooser: Chooser | None) -> Executable:
+    def _load(self, graph: Graph, external: Mapping[Port, BufferView], chooser: Chooser | None) -> Executable:
         assert self.context is not None
-        storages = {t: Storage(t.name, t.size, each.data_type) for t, each in external.items()}
-        plan = self.plan(graph, {tensor: View.whole(storage) for tensor, storage in storages.items()}, chooser)
+        storages = {port: port.storage(graph) for port in external}
+        plan = self.plan(graph, storages, chooser)
         self.refuse_fallback(plan.on_cpu)
         holdings = Holdings(self.context, self.constants)
         try:
-            loader = Loader(holdings, self.variables, {storages[t]: each.place for t, each in external.items()})
+            loader = Loader(holdings, self.variables, {storages[port]: place for port, place in external.items()})
             replays = loader.load(plan, self.cache)
         except BaseException:
             holdings.release()
@@ -174,7 +161,7 @@ class Engine:
             plan.memory.nbytes,
             self.constants.nbytes,
         )
-        return Executable(graph, plan.steps, replays, self.variables, report, holdings)
+        return Executable(without_results(graph, external), plan.steps, replays, self.variables, report, holdings)
 
     def serialized_binary_cache(self) -> bytes:
         with self.lock:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..descriptors import View
+from ..descriptors import Storage, View
 from ..errors import UnsupportedError
 from ..graph import Graph, Node, Origin, Tensor
 from ..kernels.expression import emit_copy, materialise
+from ..kernels.external import Port, read_port, write_port
 from ..kernels.lowering import Batch, Lowering
 from ..kernels.registry import MOVABLE, Unsupported
 from .variables import Variables
@@ -57,15 +58,18 @@ class Partitioner:
         self._steps: list[Step] = []
         self._on_host: set[Tensor] = set()
 
-    def run(self, graph: Graph, external: Mapping[Tensor, View]) -> list[Step]:
+    def run(self, graph: Graph, external: Mapping[Port, Storage]) -> list[Step]:
         """`external` holds the inputs and outputs that lie in the caller's device memory."""
-        ctx = self._ctx
-        ctx.views.update({tensor: external[tensor] for tensor in graph.inputs if tensor in external})
-        self._on_host.update(tensor for tensor in graph.inputs if tensor not in external)
+        ports = {(port.is_output, port.position): port for port in external}
+        for position, tensor in enumerate(graph.inputs):
+            if port := ports.get((False, position)):
+                read_port(self._ctx, tensor, port, external[port])
+            else:
+                self._on_host.add(tensor)
         self._add_nodes(graph)
-        for tensor in graph.outputs:
-            if tensor in external:
-                self._copy(tensor, external[tensor])
+        for position, tensor in enumerate(graph.outputs):
+            if port := ports.get((True, position)):
+                write_port(self._ctx, tensor, port, external[port])
             else:
                 self._fetch(tensor)
         return self._finish()

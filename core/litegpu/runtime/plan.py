@@ -10,8 +10,9 @@ from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from ..codegen.fuse_staged import FuseStagedInput
 from ..codegen.selectors import selectors_used
 from ..codegen.transformer import KernelGraph
-from ..descriptors import Access, DataType, Storage, TensorDescriptor, View
-from ..graph import Graph, Origin, Tensor
+from ..descriptors import Access, DataType, Storage, TensorDescriptor
+from ..graph import Graph, Origin
+from ..kernels.external import Port
 from ..kernels.lowering import Batch, Lowering
 from .memory_plan import MemoryPlan, Usage, plan_memory
 from .partition import Branch, Loop, Partitioner, Step, batches_in
@@ -33,7 +34,7 @@ def make_plan(
     graph: Graph,
     ctx: Lowering,
     variables: Variables,
-    external: Mapping[Tensor, View],
+    external: Mapping[Port, Storage],
     fuse: bool = True,
     side_by_side: bool = True,
 ) -> Plan:
@@ -41,7 +42,7 @@ def make_plan(
     partitioner = Partitioner(ctx, variables)
     steps = partitioner.run(graph, external)
     batches = list(batches_in(steps))
-    outside = {view.storage for view in external.values()}
+    outside = set(external.values())
 
     uses = Counter(storage for batch in batches for storage in _needs(batch))
     for batch in batches:
