@@ -1,0 +1,69 @@
+"""A residual addition that pools and pads its shortcut as it reads it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+from ..descriptors import TensorDescriptor
+from ..descriptors.base import vector_of
+from ..graph import Node, Shape
+from ..ops.window import Window, window_2d
+from .expression import Operand, emit_expression
+from .lowering import Lowering
+from .registry import kernel
+from .template import digits, fill, suffix
+
+_LOAD = """
+    {type} {name} = {type}(0.0f);
+    int {name}_channel = {channel} - {before};
+    if (uint({name}_channel) < uint({channels})) {name} = {largest};
+"""
+
+
+@dataclass
+class _Shortcut(Operand):
+    source: TensorDescriptor
+    window: Window
+    # Of the sum.
+    shape: Shape
+    channels_before: int
+
+    def load(self, name: str, index: str, lanes: int, arg: str) -> str:
+        batch, y, x, channel = digits(index, self.shape)
+        reads = [
+            f"args.{arg}.Read{suffix(lanes)}({batch}, {row}, {column}, {name}_channel)"
+            for row, column in itertools.product(self._taps(0, y), self._taps(1, x))
+        ]
+        return fill(
+            _LOAD,
+            type=vector_of("float", lanes),
+            name=name,
+            channel=channel,
+            before=self.channels_before,
+            channels=self.source.shape[3],
+            largest=functools.reduce(lambda a, b: f"max({a}, {b})", reads),
+        )
+
+    def _taps(self, axis: int, position: str) -> list[str]:
+        """A tap outside the image reads the edge, which is in the window anyway."""
+        window, last = self.window, self.source.shape[axis + 1] - 1
+        taps = []
+        for shift in range(-window.before[axis], window.size[axis] - window.before[axis]):
+            tap = f"{position} * {window.stride[axis]} + ({shift})"
+            inside = shift >= 0 and (window.output[axis] - 1) * window.stride[axis] + shift <= last
+            taps.append(tap if inside else f"clamp({tap}, 0, {last})")
+        return taps
+
+    def argument(self) -> TensorDescriptor:
+        return self.source
+
+    def vectorises(self) -> bool:
+        return not any(count % 4 for count in (self.shape[3], self.source.shape[3], self.channels_before))
+
+
+@kernel("ADD_SHORTCUT")
+def add_shortcut(ctx: Lowering, node: Node) -> None:
+    shortcut = _Shortcut(ctx.read(node.input(0)), window_2d(node), node.output.shape, node.attrs["channel_margins"][0])
+    emit_expression(ctx, "{0} + {1}", [shortcut, node.input(1)], node.output, name="shortcut")

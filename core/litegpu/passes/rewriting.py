@@ -1,0 +1,119 @@
+"""Applies a rule to each node of a specialised graph in one sweep, and does the rule's bookkeeping."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..graph import CUSTOM, Graph, Node, Origin, Shape, Tensor, constant
+from .remove_dead_nodes import remove_dead_nodes
+
+# What stands for a node of one output: a tensor of the same shape, or nodes of which the last makes that output.
+Replacement = Tensor | list[Node] | None
+Rule = Callable[["Sweep", Node], Replacement]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Nodes that lose their last reader go, and leave their origins to the nodes that now do their work."""
+    sweep = Sweep(graph)
+    for node in graph.nodes:
+        sweep.visit(node, rule)
+    return sweep.finish()
+
+
+class Sweep:
+    """What a rule may ask about the nodes before the one that it is given."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._outputs = set(graph.outputs)
+        self._uses = Counter([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self._aliases: dict[Tensor, Tensor] = {}
+        self._positions: dict[Tensor, int] = {}
+        # Replaced nodes stay in the list, after their replacements, until their origins are handed on.
+        self._nodes: list[Node] = []
+        self._replaced: set[Node] = set()
+
+    def producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        """The node that makes `tensor`, if it is one of `ops` or none are named."""
+        node = self._nodes[self._positions[tensor]] if tensor in self._positions else None
+        return node if node and (not ops or node.op in ops) else None
+
+    def private_producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        """As `producer`, for a tensor that is read once and is no output of the graph."""
+        return self.producer(tensor, *ops) if self._uses[tensor] == 1 else None
+
+    def position(self, tensor: Tensor) -> int:
+        """Larger for a tensor that is made later; -1 for inputs and constants."""
+        return self._positions.get(tensor, -1)
+
+    def visit(self, original: Node, rule: Rule) -> None:
+        node = original.like(inputs=[t and self._aliases.get(t, t) for t in original.inputs])
+        applies = len(node.outputs) == 1 and all(t.size for t in node.present_inputs + node.outputs)
+        replacement = rule(self, node) if applies else None
+        if replacement is None:
+            return self._append(node)
+        result = node.output
+        if isinstance(replacement, Tensor) and result not in self._outputs:
+            self._aliases[result] = replacement
+            self._uses[replacement] += self._uses.pop(result, 0)
+            result = replacement
+        else:
+            # Callers tell the graph's outputs apart, so each keeps its own tensor.
+            for added in [reshape_node(replacement, result)] if isinstance(replacement, Tensor) else replacement:
+                self._uses.update(added.present_inputs)
+                self._append(added)
+        self._nodes.append(node.like(outputs=[result]))
+        self._replaced.add(self._nodes[-1])
+        self._release(node.present_inputs)
+
+    def _append(self, node: Node) -> None:
+        self._positions.update(dict.fromkeys(node.outputs, len(self._nodes)))
+        self._nodes.append(node)
+
+    def _release(self, tensors: list[Tensor]) -> None:
+        while tensors:
+            tensor = tensors.pop()
+            self._uses[tensor] -= 1
+            node = self.producer(tensor)
+            if node and not any(self._uses[output] for output in node.outputs):
+                tensors += node.present_inputs
+
+    def finish(self) -> Graph:
+        graph = remove_dead_nodes(self._graph.with_nodes([n for n in self._nodes if n not in self._replaced]))
+        origins: dict[Node, list[Origin]] = defaultdict(list)
+        alive = set(graph.nodes)
+        heirs: dict[Tensor, Node] = {}
+        for node in reversed(self._nodes):
+            heir = node if node in alive else next((heirs[t] for t in node.outputs if t in heirs), None)
+            successor = self.producer(node.output) if node in self._replaced else None
+            # A custom operator may run on the CPU, and should not take others with it in the report.
+            if successor and successor in alive and not (heir and successor.op.startswith(CUSTOM)):
+                heir = successor
+            if heir:
+                origins[heir] += node.origins
+                heirs.update(dict.fromkeys(node.present_inputs, heir))
+        for node in graph.nodes:
+            node.origins = tuple(sorted(set(origins[node])))
+        return graph
+
+
+def fresh(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new intermediate of the same type."""
+    return tensor.like(shape=tuple(shape), data=None, packed=None, index=-1, shape_signature=None)
+
+
+def reshape_node(source: Tensor, result: Tensor) -> Node:
+    return Node("RESHAPE", [source, constant(result.shape, np.int32)], [result])
+
+
+def transpose_node(source: Tensor, order: Shape, result: Tensor | None = None) -> Node:
+    result = result or fresh(source, [source.shape[axis] for axis in order])
+    return Node("TRANSPOSE", [source, constant(order, np.int32)], [result])
+
+
+def has_constant_parameters(node: Node) -> bool:
+    """Whether every input but the first is constant."""
+    return all(tensor.is_constant for tensor in node.present_inputs[1:])
