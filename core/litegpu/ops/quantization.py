@@ -18,7 +18,7 @@ def round_half_away(x: np.ndarray) -> np.ndarray:
 def dequantize(stored: np.ndarray, quant: Quantization | None) -> np.ndarray:
     if quant is None or stored.dtype.kind == "f":
         return stored.astype(np.float32)
-    scale, zero_point = _spread(quant, stored.shape)
+    scale, zero_point = spread(quant, stored.shape)
     real = stored.astype(np.float32)
     if zero_point.any():
         real -= zero_point
@@ -29,7 +29,7 @@ def dequantize(stored: np.ndarray, quant: Quantization | None) -> np.ndarray:
 def quantize(real: np.ndarray, quant: Quantization | None, dtype: np.dtype) -> np.ndarray:
     if quant is None or dtype.kind == "f":
         return real.astype(dtype)
-    scale, zero_point = _spread(quant, real.shape)
+    scale, zero_point = spread(quant, real.shape)
     limits = np.iinfo(dtype)
     steps = np.nan_to_num(round_half_away(real / scale)).astype(np.float64) + zero_point
     return np.clip(steps, limits.min, limits.max).astype(dtype)
@@ -51,7 +51,7 @@ def _axis(quant: Quantization, shape: Shape) -> int:
     return 0 if len(shape) == 1 else quant.axis
 
 
-def _spread(quant: Quantization, shape: Shape) -> list[np.ndarray]:
+def spread(quant: Quantization, shape: Shape) -> list[np.ndarray]:
     """The scales and the zero points, as float32 arrays that broadcast to `shape`."""
     _check_scales(quant, shape)
     parts = [quant.scale.astype(np.float32, copy=False), quant.zero_point.astype(np.float32)]

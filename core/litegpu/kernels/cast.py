@@ -1,0 +1,106 @@
+"""Changes of type: CAST keeps values, BITCAST keeps bits."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..codegen.kernel import Arguments
+from ..codegen.selectors import literal
+from ..descriptors import View
+from ..graph import Node, Tensor, constant
+from .elementwise import as_floats
+from .expression import Failure, emit_expression
+from .integers import CHECK_INPUTS, TOO_WIDE, wrapped
+from .lowering import Lowering
+from .pad import emit_pad
+from .picking import emit_picked
+from .registry import MOVABLE, Unsupported, kernel
+from .template import fill
+from .views import part
+
+_TO_INT32 = "{0} < 2147483648.0f ? int(max({0}, -2147483648.0f)) : 2147483647"
+_TO_UINT32 = "{0} < 4294967296.0f ? int(uint(max({0}, 0.0f))) : -1"
+_BEYOND_INT32 = "isnan({0}) || {0} >= 2147483648.0f || {0} < -2147483648.0f"
+_OVERFLOW = f"CAST: {TOO_WIDE}; {CHECK_INPUTS}"
+
+
+def float_pairs(ctx: Lowering, tensor: Tensor, view: View | None = None) -> Tensor:
+    """A complex tensor as the floats that it is stored as."""
+    pairs = ctx.scratch((*tensor.shape, 2))
+    ctx.views[pairs] = view or ctx.view(tensor)
+    return pairs
+
+
+def _from_float(ctx: Lowering, source: Tensor, output: Tensor) -> None:
+    """Towards zero, saturating. As in LiteRT, NaN becomes the largest integer."""
+    target, result_type, failure = output.dtype, "float", None
+    if target.kind == "f":
+        text = "round_to_float16({0})"
+    elif target.kind == "b":
+        text = "(floatBitsToInt({0}) & 2147483647) != 0 ? 1.0f : 0.0f"
+    elif target.itemsize < 4:
+        low, high = literal(float(np.iinfo(target).min)), literal(float(np.iinfo(target).max))
+        text = f"{{0}} < {high} ? trunc(max({{0}}, {low})) : {high}"
+    else:
+        text, result_type = _TO_UINT32 if target == np.uint32 else _TO_INT32, "int"
+        failure = Failure(_BEYOND_INT32, _OVERFLOW) if target == np.int64 else None
+    emit_expression(ctx, text, [source], output, result_type=result_type, failure=failure, name="cast")
+
+
+def _from_integer(ctx: Lowering, source: Tensor, output: Tensor) -> None:
+    unsigned, target = source.dtype == np.uint32, output.dtype
+    if target.kind == "f":
+        text = "float(uint({0}))" if unsigned else "{0}"
+        text = f"round_to_float16({text})" if target == np.float16 else text
+        emit_expression(ctx, text, [source if unsigned else as_floats(ctx, source, source.shape)], output, name="cast")
+    else:
+        text = "{0} != 0 ? 1 : 0" if target.kind == "b" else wrapped("{0}", target)
+        failure = Failure("{0} < 0", _OVERFLOW) if unsigned and target == np.int64 else None
+        emit_expression(ctx, text, [source], output, failure=failure, name="cast")
+
+
+def _convert(ctx: Lowering, source: Tensor, output: Tensor) -> None:
+    same_kind = (source.dtype.kind == "f") == (output.dtype.kind == "f")
+    if same_kind and np.can_cast(source.dtype, output.dtype) and source.dtype != np.uint32:
+        ctx.views[output] = ctx.view(source)
+    elif source.dtype.kind == "f":
+        _from_float(ctx, source, output)
+    else:
+        _from_integer(ctx, source, output)
+
+
+@kernel("CAST", types=MOVABLE | {"complex64"})
+def cast(ctx: Lowering, node: Node) -> None:
+    source, output = node.input(0), node.output
+    if source.dtype == output.dtype:
+        ctx.views[output] = ctx.view(source)
+    elif source.dtype.kind == "c":
+        pairs = float_pairs(ctx, source)
+        _convert(ctx, ctx.alias(part(ctx, pairs, pairs.shape, source.rank, 0, 1), source.shape), output)
+    elif output.dtype.kind == "c":
+        real, pairs = ctx.scratch((output.size, 1)), ctx.scratch((output.size, 2))
+        _convert(ctx, ctx.alias(source, real.shape), real)
+        emit_pad(ctx, real, ((0, 0), (0, 1)), pairs, constant(np.zeros((), np.float32)))
+        ctx.views[output] = ctx.view(pairs)
+    else:
+        _convert(ctx, source, output)
+
+
+@kernel("BITCAST", types=MOVABLE - {"bool", "float16", "int64"})
+def bitcast(ctx: Lowering, node: Node) -> None:
+    source, output = node.input(0), node.output
+    if source.dtype.name not in MOVABLE or source.dtype.itemsize > 4:
+        raise Unsupported(f"its GPU kernel does not take {source.dtype.name}")
+    # Halves would lose the very bits that are asked for.
+    ctx.view(source).storage.may_narrow = False
+    args: Arguments = {"src": ctx.read(source), "dst": ctx.write(output)}
+    ctx.view(output).storage.may_narrow = False
+    old, new = 8 * source.dtype.itemsize, 8 * output.dtype.itemsize
+    read = "floatBitsToInt(args.src.Read({0}))" if source.dtype.kind == "f" else "args.src.Read({0})"
+    if new > old:
+        pieces = [f"({fill(read, f'at * {new // old} + {i}')} & {2**old - 1})" for i in range(new // old)]
+        bits = " | ".join(f"({piece} << {i * old})" for i, piece in enumerate(pieces))
+    else:
+        bits = f"{fill(read, f'at / {old // new}')} >> (at % {old // new} * {new})"
+    value = f"intBitsToFloat({bits})" if output.dtype.kind == "f" else wrapped(bits, output.dtype)
+    emit_picked(ctx, "bitcast", f"picked = {value};", args, in_fours=False, reads=max(new // old, 1))

@@ -1,0 +1,150 @@
+"""Elementwise operators. Each is one expression, so that it can run inside the kernel before it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..codegen.selectors import literal
+from ..graph import Node, Shape, Tensor
+from ..ops.elementwise import condition_shape
+from .expression import Viewed, broadcast, emit_expression
+from .integers import INTEGER_OPS, emit_integer, integer_types
+from .lowering import Lowering
+from .registry import FLOAT, MOVABLE, NUMBERS, kernel
+
+# The functions are in float_math.py.
+_FLOAT = {
+    "ABS": "abs({0})",
+    "ADD": "{0} + {1}",
+    "ATAN2": "angle_of({0}, {1})",
+    "CEIL": "ceil({0})",
+    "COS": "cosine({0})",
+    "DIV": "{0} / {1}",
+    "ELU": "exponential_linear({0})",
+    "EXP": "exp({0})",
+    "FLOOR": "floor({0})",
+    "FLOOR_DIV": "float_floor_div({0}, {1})",
+    "FLOOR_MOD": "float_floor_mod({0}, {1})",
+    "HARD_SWISH": "{0} * (clamp({0} + 3.0f, 0.0f, 6.0f) * 0.16666667f)",
+    "LOG": "logarithm({0})",
+    "LOGISTIC": "logistic({0})",
+    "MAXIMUM": "max({0}, {1})",
+    "MINIMUM": "min({0}, {1})",
+    "MUL": "{0} * {1}",
+    "NEG": "-{0}",
+    "POW": "real_power({0}, {1})",
+    "PRELU": "{0} >= 0.0f ? {0} : {0} * {1}",
+    "RELU": "max({0}, 0.0f)",
+    "RELU6": "clamp({0}, 0.0f, 6.0f)",
+    "RELU_0_TO_1": "clamp({0}, 0.0f, 1.0f)",
+    "RELU_N1_TO_1": "clamp({0}, -1.0f, 1.0f)",
+    "ROUND": "roundEven({0})",
+    "RSQRT": "inversesqrt({0})",
+    "SIGN": "{0} > 0.0f ? 1.0f : {0} < 0.0f ? -1.0f : 0.0f",
+    "SIN": "sine({0})",
+    "SQRT": "sqrt({0})",
+    "SQUARE": "{0} * {0}",
+    "SQUARED_DIFFERENCE": "({0} - {1}) * ({0} - {1})",
+    "STABLEHLO_CBRT": "cube_root({0})",
+    "STABLEHLO_CLAMP": "min(max({1}, {0}), {2})",
+    "STABLEHLO_REMAINDER": "float_remainder({0}, {1})",
+    "SUB": "{0} - {1}",
+    "TANH": "hyperbolic_tangent({0})",
+}
+
+_CONSTANT_POWERS = {
+    -2.0: "1.0f / ({0} * {0})",
+    -1.0: "1.0f / {0}",
+    -0.5: "inversesqrt({0})",
+    0.5: "sqrt({0})",
+    1.0: "{0}",
+    2.0: "{0} * {0}",
+    3.0: "{0} * {0} * {0}",
+    4.0: "({0} * {0}) * ({0} * {0})",
+}
+
+_COMPARISONS = {
+    "EQUAL": "==",
+    "GREATER": ">",
+    "GREATER_EQUAL": ">=",
+    "LESS": "<",
+    "LESS_EQUAL": "<=",
+    "NOT_EQUAL": "!=",
+}
+
+_LOGICAL = {"LOGICAL_AND": "min({0}, {1})", "LOGICAL_NOT": "1.0f - {0}", "LOGICAL_OR": "max({0}, {1})"}
+
+# With the result, and the flag of an overflow, they fit the fewest bindings that a device may have.
+_MOST_TERMS = 6
+
+
+def as_floats(ctx: Lowering, tensor: Tensor, shape: Shape) -> Viewed:
+    """Bools and small integers as an operand of floats: only kernels of one type fuse."""
+    return Viewed(replace(ctx.read(broadcast(ctx, tensor, shape)), compute_type="float"))
+
+
+def _float_expression(node: Node) -> str:
+    exponent = node.input(1).data if node.op == "POW" else None
+    if exponent is not None and exponent.size == 1:
+        return _CONSTANT_POWERS.get(exponent.item(), _FLOAT["POW"])
+    return _FLOAT[node.op]
+
+
+def arithmetic(ctx: Lowering, node: Node) -> None:
+    if node.output.dtype.kind == "f":
+        emit_expression(ctx, _float_expression(node), node.present_inputs, node.output, name=node.op.lower())
+    else:
+        emit_integer(ctx, node.op, node.present_inputs, node.output)
+
+
+for _op in sorted({*_FLOAT, *INTEGER_OPS}):
+    kernel(_op, types=integer_types(_op) | (FLOAT if _op in _FLOAT else frozenset()))(arithmetic)
+
+
+@kernel("ADD_N", types=FLOAT | integer_types("ADD"))
+def add_n(ctx: Lowering, node: Node) -> None:
+    terms, output = node.present_inputs, node.output
+    while terms:
+        now, terms = terms[:_MOST_TERMS], terms[_MOST_TERMS:]
+        total = ctx.scratch(output.shape, output.dtype) if terms else output
+        if output.dtype.kind == "f":
+            emit_expression(ctx, " + ".join(f"{{{i}}}" for i in range(len(now))), now, total, name="add_n")
+        else:
+            emit_integer(ctx, "ADD_N", now, total)
+        terms = terms and [total, *terms]
+
+
+@kernel("LEAKY_RELU")
+def leaky_relu(ctx: Lowering, node: Node) -> None:
+    text = "{0} > 0.0f ? {0} : {0} * " + literal(float(node.attrs["alpha"]))
+    emit_expression(ctx, text, [node.input(0)], node.output, name="leaky_relu")
+
+
+@kernel("GELU")
+def gelu(ctx: Lowering, node: Node) -> None:
+    text = "gelu_tanh({0})" if node.attrs.get("approximate") else "gelu_exact({0})"
+    emit_expression(ctx, text, [node.input(0)], node.output, name="gelu")
+
+
+@kernel(*_COMPARISONS, types=NUMBERS)
+def compare(ctx: Lowering, node: Node) -> None:
+    floats = node.input(0).dtype.kind == "f"
+    text = f"{{0}} {_COMPARISONS[node.op]} {{1}} ? " + ("1.0f : 0.0f" if floats else "1 : 0")
+    result_type = "float" if floats else "int"
+    emit_expression(ctx, text, node.present_inputs, node.output, result_type=result_type, name=node.op.lower())
+
+
+@kernel(*_LOGICAL, types=frozenset({"bool"}))
+def logical(ctx: Lowering, node: Node) -> None:
+    operands = [as_floats(ctx, tensor, node.output.shape) for tensor in node.present_inputs]
+    emit_expression(ctx, _LOGICAL[node.op], operands, node.output, result_type="float", name=node.op.lower())
+
+
+@kernel("SELECT", "SELECT_V2", types=MOVABLE)
+def select(ctx: Lowering, node: Node) -> None:
+    condition, choices = ctx.alias(node.input(0), condition_shape(node)), node.present_inputs[1:]
+    if node.output.dtype.kind == "f":
+        flags = as_floats(ctx, condition, node.output.shape)
+        emit_expression(ctx, "{0} != 0.0f ? {1} : {2}", [flags, *choices], node.output, name="select")
+    else:
+        emit_expression(ctx, "{0} != 0 ? {1} : {2}", [condition, *choices], node.output, name="select")

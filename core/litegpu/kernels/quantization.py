@@ -1,0 +1,74 @@
+"""Between stored values and real ones. A value halfway between two steps may go to either."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..codegen.selectors import literal
+from ..graph import Node, Quantization, Shape, Tensor, constant
+from ..ops.quantization import fake_quant_steps, spread
+from .elementwise import as_floats
+from .expression import Operand, emit_expression
+from .lowering import Lowering
+from .registry import MOVABLE, kernel
+
+_STORED = MOVABLE - {"bool", "int64", "uint32"}
+_LARGEST_INT32_FLOAT = 2.0**31 - 128
+
+
+def _reciprocal(scale: np.ndarray) -> np.ndarray:
+    """Kept finite, so that zero stays zero."""
+    return (1 / np.maximum(scale.astype(np.float64), 1e-37)).astype(np.float32)
+
+
+def _parameters(quant: Quantization, shape: Shape) -> list[np.ndarray]:
+    """The scales and zero points. One value stands for all that are equal, and needs no buffer."""
+    return [part.reshape(-1)[:1] if part.min() == part.max() else part for part in spread(quant, shape)]
+
+
+@kernel("QUANTIZE", "DEQUANTIZE", types=_STORED)
+def convert(ctx: Lowering, node: Node) -> None:
+    source, output = node.input(0), node.output
+    if source.dtype.kind == "f" and output.dtype == np.float32:
+        ctx.views[output] = ctx.view(source)
+        return
+    operands: list[Tensor | Operand] = [as_floats(ctx, source, source.shape)]
+
+    def operand(values: np.ndarray) -> str:
+        operands.append(constant(values))
+        return f"{{{len(operands) - 1}}}"
+
+    text = "{0}"
+    if source.dtype.kind != "f" and source.quant is not None:
+        scale, zero_point = _parameters(source.quant, source.shape)
+        text = f"({text} - {operand(zero_point)}) * {operand(scale)}"
+    if output.dtype == np.float16:
+        text = f"round_to_float16({text})"
+    elif output.dtype.kind != "f" and output.quant is not None:
+        scale, zero_point = _parameters(output.quant, output.shape)
+        limits = np.iinfo(output.dtype)
+        low, high = literal(float(limits.min)), literal(min(float(limits.max), _LARGEST_INT32_FLOAT))
+        text = f"clamp(roundEven({text} * {operand(_reciprocal(scale))}) + {operand(zero_point)}, {low}, {high})"
+    emit_expression(ctx, text, operands, output, result_type="float", name=node.op.lower())
+
+
+def _clamped(steps: str, attrs: Mapping[str, float]) -> str:
+    low, high = (literal(float(attrs[end] - attrs["zero_point"])) for end in ("low", "high"))
+    return f"clamp({steps}, {low}, {high}) * {literal(float(attrs['scale']))}"
+
+
+@kernel("REQUANTIZE")
+def requantize(ctx: Lowering, node: Node) -> None:
+    factor = literal(float(_reciprocal(np.asarray(node.attrs["scale"], np.float32))))
+    text = _clamped(f"roundEven({{0}} * {factor})", node.attrs)
+    emit_expression(ctx, text, [node.input(0)], node.output, name="requantize")
+
+
+@kernel("FAKE_QUANT")
+def fake_quant(ctx: Lowering, node: Node) -> None:
+    """Its result is a float, in which a step is an error, so ties go as in LiteRT."""
+    attrs = fake_quant_steps(node)
+    text = _clamped(f"round_half_away({{0}} / {literal(float(attrs['scale']))})", attrs)
+    emit_expression(ctx, text, [node.input(0)], node.output, name="fake_quant")
