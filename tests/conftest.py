@@ -42,3 +42,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no shared models beside the checkout")
     return folder
+
+
+@pytest.fixture(params=["vk", "cl"])
+def matrix_device(request):
+    """A device with matrix units. Among software drivers, only a recent lavapipe has them."""
+    import litegpu
+
+    for device in litegpu.devices():
+        if device.backend == request.param and device.info.matrix_shape:
+            return device.id
+    required = request.param == "vk" and os.environ.get("LITEGPU_TEST_MATRIX")
+    (pytest.fail if required else pytest.skip)(f"no {request.param} device has matrix units")

@@ -57,7 +57,7 @@ def emit_product(ctx: Lowering, product: Product) -> None:
         width,
         _suits_matrix_units(ctx, product),
     )
-    key = f"product {tuple(size)}"
+    key = f"product {[int(value) for value in size]}"
     variant = ctx.choose(key, ranked(size, ctx.info))
     for producer in producers:
         producer.choice = key

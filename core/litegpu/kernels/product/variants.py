@@ -7,6 +7,7 @@ The estimate is a weighted sum of the terms below, each in proportion to a cost 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -223,14 +224,10 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     return table[:, fits], {name: values[fits] for name, values in terms.items()}
 
 
-def estimates(size: Size, info: GpuInfo) -> list[tuple[type[Variant], np.ndarray, np.ndarray]]:
-    """For each kind of variant: its class, its table, and the estimated microseconds of each column."""
-    found = [(Blocking, *blocking_terms(size, info))]
-    kinds = [*found, (Fragments, *fragment_terms(size, info))] if size.matrix_units else found
-    return [
-        (kind, table, sum(WEIGHTS[kind.__name__].get(name, 0.0) * values for name, values in terms.items()))
-        for kind, table, terms in kinds
-    ]
+TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] = {
+    Blocking: blocking_terms,
+    Fragments: fragment_terms,
+}
 
 
 @lru_cache(maxsize=4096)
@@ -239,9 +236,13 @@ def ranked(size: Size, info: GpuInfo, count: int = 12) -> list[Variant]:
     if info.kind == "software":
         return _for_processors(size, info)
     best: list[tuple[float, Variant]] = []
-    for kind, table, times in estimates(size, info):
-        best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
-    return [variant for _, variant in sorted(best, key=lambda pair: pair[0])[:count]] or _for_processors(size, info)
+    for kind, terms_of in TERMS.items():
+        if kind is Blocking or size.matrix_units:
+            table, terms = terms_of(size, info)
+            times = np.sum([weight * terms[name] for name, weight in WEIGHTS[kind.__name__].items()], axis=0)
+            best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
+    best.sort(key=lambda pair: pair[0])
+    return [variant for _, variant in best[:count]] or _for_processors(size, info)
 
 
 def _for_processors(size: Size, info: GpuInfo) -> list[Variant]:

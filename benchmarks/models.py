@@ -1,0 +1,50 @@
+"""The models that the benchmarks time, and the accuracy rule that every timed result must meet."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from litegpu.testing import networks
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+from accuracy import check_model, sample_inputs  # noqa: E402
+
+__all__ = ["GENERAL", "SUITE", "check_model", "default_folder", "model_bytes", "sample_inputs"]
+
+SUITE = (
+    "mp_face_detection_short_range",
+    "mp_face_landmark",
+    "mp_iris_landmark",
+    "mp_palm_detection_full",
+    "mp_hand_landmark_full",
+    "mp_pose_landmark_full",
+    "mp_selfie_segmentation",
+    "deeplabv3_257_f32",
+    "mobilenet_v2",
+    "resnet50",
+)
+GENERAL = (
+    "torch_vit",
+    "torch_convnext",
+    "torch_whisper_encoder",
+    "torch_yolov8",
+    "mobilenet_v2_int8",
+    "ssd_mobilenet_v1_uint8",
+)
+
+
+def default_folder() -> Path:
+    return ROOT.parent / "shared"
+
+
+def model_bytes(name: str, folder: Path) -> bytes:
+    """A built network, with its batch after an @ if that is not 1, or a file under `folder`/models."""
+    network, _, batch = name.partition("@")
+    if network in ("mobilenet_v2", "resnet50"):
+        return getattr(networks, network)(int(batch or 1))
+    for path in folder.glob(f"models/*/{name}.tflite"):
+        return path.read_bytes()
+    raise FileNotFoundError(f"no {name}.tflite in a subfolder of {folder / 'models'}; give its folder with --data")

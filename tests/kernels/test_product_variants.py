@@ -1,0 +1,96 @@
+"""Every kind of variant of the product kernels, also those that only a big GPU would choose."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from reference import run_litert
+
+import litegpu
+from litegpu.kernels.product import emit
+from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
+from litegpu.kernels.product.matrix_units import Fragments
+from litegpu.kernels.product.variants import ranked
+from litegpu.testing import GraphBuilder, assert_close, quantization
+
+
+def conv(b):
+    x = b.input(b.random(2, 9, 7, 24))
+    y = b.op("CONV_2D", x, b.random(40, 3, 3, 24), b.random(40), padding="SAME", fused_activation_function="RELU")
+    return b.op("ADD", y, b.input(b.random(2, 9, 7, 40)))
+
+
+def odd_conv(b):
+    x = b.input(b.random(1, 15, 13, 6))
+    return b.op("CONV_2D", x, b.random(34, 5, 5, 3), b.random(34), padding="SAME", stride_h=2, stride_w=2)
+
+
+def separable(b):
+    x = b.input(b.random(1, 7, 9, 136))
+    y = b.op("DEPTHWISE_CONV_2D", x, b.random(1, 3, 3, 136), b.random(136), padding="SAME", depth_multiplier=1)
+    y = b.op("PRELU", y, b.random(1, 1, 136))
+    return b.op("CONV_2D", y, b.random(36, 1, 1, 136), b.random(36), padding="SAME")
+
+
+def transposed(b):
+    x = b.input(b.random(1, 6, 5, 48))
+    return b.op("TRANSPOSE_CONV", [1, 12, 10, 36], b.random(36, 3, 3, 48), x, padding="SAME", stride_h=2, stride_w=2)
+
+
+def scores(b):
+    return b.op("BATCH_MATMUL", b.input(b.random(3, 37, 132)), b.input(b.random(3, 33, 132)), adj_y=True)
+
+
+def odd_matmul(b):
+    return b.op("BATCH_MATMUL", b.input(b.random(2, 131, 35)), b.input(b.random(2, 131, 39)), adj_x=True)
+
+
+KINDS = {
+    "direct": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (DIRECT, 1),
+    "staged": lambda v: isinstance(v, Blocking) and v.mode == STAGED,
+    "tiled": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (TILED, 1),
+    "split": lambda v: isinstance(v, Blocking) and v.split > 1,
+    "matrix": lambda v: isinstance(v, Fragments),
+}
+PROBLEMS = [conv, odd_conv, separable, transposed, scores, odd_matmul]
+PAIRS = [(separable, "staged"), *((problem, kind) for problem in PROBLEMS for kind in ("direct", "tiled", "split"))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))]
+
+
+def run_variant(monkeypatch, problem, kind, seed, **options):
+    def pick(size, info):
+        variants = ranked(size, replace(info, kind="discrete"), 100_000)
+        return [random.Random(seed).choice([variant for variant in variants if KINDS[kind](variant)])]
+
+    monkeypatch.setattr(emit, "ranked", pick)
+    b = GraphBuilder()
+    data = b.build(problem(b))
+    with litegpu.load(data, cpu_fallback=False, **options) as model:
+        return model(*b.samples), run_litert(data, b.samples), model.report
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("problem", "kind"), PAIRS, ids=lambda value: getattr(value, "__name__", value))
+def test_variant_gives_litert_result(monkeypatch, backend, problem, kind, seed):
+    got, want, report = run_variant(monkeypatch, problem, kind, seed, backend=backend)
+    assert_close(got, want)
+    assert report.dispatches == 1 + (kind == "split") + (problem is separable and kind != "staged")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("problem", [conv, odd_conv, separable, transposed])
+def test_matrix_units(monkeypatch, matrix_device, problem, seed):
+    got, want, _ = run_variant(monkeypatch, problem, "matrix", seed, device=matrix_device, precision_loss_allowed=True)
+    assert_close(got, want, 3e-3)
+
+
+def test_large_int8_weights_stay_bytes(backend):
+    b = GraphBuilder()
+    weights = b.rng.integers(-127, 128, (1026, 1028), np.int8)
+    scales = b.rng.uniform(0.01, 0.02, 1026).astype(np.float32)
+    x, bias = b.input(b.random(3, 1028)), b.random(1026)
+    data = b.build(b.op("FULLY_CONNECTED", x, b.constant(weights, quantization(scales)), bias))
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        assert_close(model(*b.samples), [(b.samples[0] @ (weights * scales[:, None]).T + bias).astype(np.float32)])
+        assert model.report.weight_bytes < 1.05 * weights.size
