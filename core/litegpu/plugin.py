@@ -2,6 +2,7 @@
 
 from .backend.copy import copy_bytes
 from .backend.discovery import register_backend, unregister_backend
+from .backend.emitter import Emitter
 from .backend.hookspecs import API_VERSION, hookimpl
 from .backend.info import GpuInfo
 from .backend.interfaces import (
@@ -22,6 +23,8 @@ from .codegen.glsl import GlslDialect
 from .codegen.spirv import compile_glsl
 from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from .errors import DeviceError
+from .graph import Graph, Node, Tensor
+from .kernels.registry import Unsupported
 
 __all__ = [
     "API_VERSION",
@@ -36,18 +39,23 @@ __all__ = [
     "DeviceError",
     "Dialect",
     "Dispatch",
+    "Emitter",
     "GPUBufferDescriptor",
     "GPUImage2DDescriptor",
     "GlslDialect",
     "GpuInfo",
+    "Graph",
     "Job",
     "MemoryType",
+    "Node",
     "Program",
     "ProgramSource",
     "Recording",
     "Shader",
     "SharedArray",
+    "Tensor",
     "Texture",
+    "Unsupported",
     "compile_glsl",
     "copy_bytes",
     "hookimpl",

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..errors import DeviceError
 from ..options import Options
 from .discovery import DeviceEntry, Plugin, devices_of, plugins
 from .info import DEVICE_KINDS
+
+
+class Needs(NamedTuple):
+    """What a model asks of a device, as far as can be told before planning."""
+
+    # At least this much memory.
+    memory_bytes: int = 0
+    # Its largest tensor. An operator whose tensor fits no buffer runs on the CPU.
+    buffer_bytes: int = 0
 
 
 def _merits(entry: DeviceEntry) -> list[tuple[int, str]]:
@@ -63,35 +73,53 @@ def named_choice(options: Options) -> tuple[str | None, str | None]:
     return backend, device
 
 
-def candidates(options: Options, needs_bytes: int) -> tuple[list[DeviceEntry], list[str]]:
-    """The devices worth trying, best first, and why the others are not."""
+def candidates(options: Options, needs: Needs | None = None) -> tuple[list[DeviceEntry], list[str]]:
+    """The devices worth trying, best first, and why the others are not. A named backend or device is all there is."""
+    needs = needs or Needs()
     backend, device = named_choice(options)
     known = plugins()
     if backend is not None:
         if backend not in known:
             raise DeviceError(f"unknown backend {backend!r}; the installed ones are: {', '.join(known) or 'none'}")
         known = {backend: known[backend]}
-    found, reasons = [], []
+    listed: list[DeviceEntry] = []
+    reasons = []
     for plugin in known.values():
         entries = devices_of(plugin, options.gl_context)
+        listed += entries
         if not entries:
             reasons.append(why_missing(plugin))
         elif device is not None and device not in [entry.id for entry in entries]:
             reasons.append(f"there is no device {device!r}, only {', '.join(entry.id for entry in entries)}")
-        for entry in entries:
-            if device not in (None, entry.id):
-                continue
-            if 0 < entry.info.memory_bytes < needs_bytes:
-                have, need = entry.info.memory_bytes >> 20, needs_bytes >> 20
-                reasons.append(f"{entry.id}: it has {have} MiB of memory, and the model needs {need} MiB")
-            else:
-                found.append(entry)
-    return sorted(found, key=rank), reasons
+
+    found = []
+    for entry in sorted((entry for entry in listed if device in (None, entry.id)), key=rank):
+        memory = _memory_of(entry, listed)
+        if 0 < memory < needs.memory_bytes:
+            have, need = memory >> 20, needs.memory_bytes >> 20
+            reasons.append(f"{entry.id}: it has {have} MiB of memory, and the model needs {need} MiB")
+        else:
+            found.append(entry)
+
+    def fitness(entry: DeviceEntry) -> tuple[Any, ...]:
+        # Without cpu_fallback, a device with too small buffers comes last: its refusal names the operator.
+        cramped = entry.info.max_buffer_bytes < needs.buffer_bytes
+        context_and_kind = rank(entry)[:2]
+        return (cramped and not options.cpu_fallback, *context_and_kind, cramped)
+
+    return sorted(found, key=fitness), reasons
+
+
+def _memory_of(entry: DeviceEntry, listed: Sequence[DeviceEntry]) -> int:
+    """An API that does not tell a card's memory gives it no more than the others see."""
+    if entry.info.memory_bytes or not entry.info.uuid:
+        return entry.info.memory_bytes
+    return max(other.info.memory_bytes for other in listed if other.info.uuid == entry.info.uuid)
 
 
 def find_devices(backend: str) -> list[DeviceEntry]:
     """The devices that a backend's name or a device id stands for, best first; at least one."""
-    found, reasons = candidates(Options(device=backend) if ":" in backend else Options(backend=backend), 0)
+    found, reasons = candidates(Options(device=backend) if ":" in backend else Options(backend=backend))
     if not found:
         raise DeviceError(f"{backend} cannot be used: {'; '.join(reasons)}")
     return found

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
-import threading
+import re
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
+from numbers import Integral
 from typing import Any
 
 import pluggy
 
-from ..errors import DeviceError
+from ..errors import DeviceError, Error, InputError
 from . import hookspecs
-from .info import GpuInfo
+from .info import DEVICE_KINDS, GpuInfo
 from .interfaces import Adapter, Backend
+from .process import new_lock, starting_drivers
 
 _BUNDLED = "bundled-"
 
@@ -42,67 +45,88 @@ class DeviceEntry:
     _gl_context: Any = field(default=None, repr=False)
 
 
-_lock = threading.RLock()
-_installed: dict[str, Plugin] | None = None
+_lock = new_lock()
 _registered: dict[str, Plugin] = {}
 
 
 def _describe(error: BaseException) -> str:
-    return str(error) if isinstance(error, DeviceError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def _identify(implementation: object) -> Backend:
+    """Asks a plugin who it is, before holding it to hook signatures that may not be its version's."""
+    manager = pluggy.PluginManager("litegpu")
+    manager.register(implementation)
+    hook = getattr(manager.hook, "litegpu_backend", None)
+    found = [each.function(*[None] * len(each.argnames)) for each in (hook.get_hookimpls() if hook else ())]
+    if not found or not isinstance(found[0], Backend):
+        raise InputError("it has no litegpu_backend hook, marked with @hookimpl, that returns a Backend")
+    if not isinstance(found[0].name, str) or not re.fullmatch(r"[\w.-]+", found[0].name):
+        raise InputError(f"its name, {found[0].name!r}, must be made of letters, digits, '_', '.' and '-'")
+    return found[0]
 
 
 def _adopt(implementation: object) -> Plugin:
-    # A manager each, since a plugin's hooks apply to its own devices only.
-    manager = pluggy.PluginManager("litegpu")
-    manager.add_hookspecs(hookspecs)
-    manager.register(implementation)
-    backend = manager.hook.litegpu_backend()
-    if not isinstance(backend, Backend):
-        raise DeviceError("it has no litegpu_backend hook that returns a Backend")
+    backend = _identify(implementation)
     if backend.api_version != hookspecs.API_VERSION:
         problem = f"it is written for plugin API {backend.api_version}, and this is {hookspecs.API_VERSION}"
         return Plugin(backend.name, None, "install a release of it made for this litegpu", problem)
+    # A manager each, since a plugin's hooks apply to its own devices only.
+    manager = pluggy.PluginManager("litegpu")
+    manager.add_hookspecs(hookspecs)
+    try:
+        manager.register(implementation)
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        raise InputError(f"a hook does not match the plugin API: {' '.join(str(error).split())}") from error
     return Plugin(backend.name, manager.hook, backend.remedy)
 
 
-def _load_installed() -> dict[str, Plugin]:
+@cache
+def _entry_points() -> dict[str, metadata.EntryPoint]:
     points = {point.name: point for point in metadata.entry_points(group="litegpu")}
-    found: dict[str, Plugin] = {}
-    # Bundled plugins come last, so that a separately installed one of the same name replaces them.
-    for key in sorted(points, key=lambda key: (key.startswith(_BUNDLED), key)):
-        name = key.removeprefix(_BUNDLED)
-        if name in found:
-            continue
-        try:
-            plugin = _adopt(points[key].load())
-        except (Exception, SystemExit) as error:
-            plugin = Plugin(name, None, "reinstall or remove it", f"it failed to load ({_describe(error)})")
-        found.setdefault(plugin.name, plugin)
-    return found
+    # A separately installed plugin replaces the bundled one of its name.
+    replaced = {_BUNDLED + key for key in points}
+    keys = sorted(points.keys() - replaced, key=lambda key: (key.startswith(_BUNDLED), key))
+    return {key.removeprefix(_BUNDLED): points[key] for key in keys}
+
+
+@cache
+def _load(name: str) -> Plugin:
+    try:
+        return _adopt(_entry_points()[name].load())
+    except (Exception, SystemExit) as error:
+        return Plugin(name, None, "reinstall or remove it", f"it failed to load ({_describe(error)})")
 
 
 def plugins() -> dict[str, Plugin]:
     """Every known plugin by name, the disabled and the broken too."""
-    global _installed
+    disabled = set(os.environ.get("LITEGPU_DISABLE", "").replace(",", " ").split())
+    found: dict[str, Plugin] = {}
     with _lock:
-        if _installed is None:
-            _installed = _load_installed()
-        found = {**_installed, **_registered}
-    for name in os.environ.get("LITEGPU_DISABLE", "").replace(",", " ").split():
-        if name in found:
-            found[name] = Plugin(name, None, "take it out of LITEGPU_DISABLE", "it is disabled")
+        for name in _entry_points():
+            # A disabled plugin is not even imported, in case that is what goes wrong.
+            plugin = Plugin(name) if name in disabled else _load(name)
+            found.setdefault(plugin.name, plugin)
+        found.update(_registered)
+    for name in disabled & found.keys():
+        found[name] = Plugin(name, None, "take it out of LITEGPU_DISABLE", "it is disabled")
     return dict(sorted(found.items()))
 
 
 def register_backend(implementation: object) -> str:
-    """Adds a plugin in this process, in place of any of its name, and returns that name."""
-    plugin = _adopt(implementation)
+    """Adds a module or object with hooks to this process, in place of any plugin of its name, and returns that name."""
+    try:
+        plugin = _adopt(implementation)
+    except InputError as error:
+        raise InputError(f"{implementation!r} is no litegpu plugin: {error}") from error
     with _lock:
         _registered[plugin.name] = plugin
     return plugin.name
 
 
 def unregister_backend(name: str) -> None:
+    """Undoes `register_backend`. Models that are already loaded keep their device."""
     with _lock:
         _registered.pop(name, None)
 
@@ -121,7 +145,24 @@ def devices_of(plugin: Plugin, gl_context: Any = None) -> list[DeviceEntry]:
         return plugin._devices
 
 
+def _check_info(info: GpuInfo) -> None:
+    """What cannot be ranked would stop every other plugin's devices from being listed."""
+    if info.kind not in DEVICE_KINDS:
+        raise DeviceError(f"it lists a device of kind {info.kind!r}, which is none of {', '.join(DEVICE_KINDS)}")
+    for name, default in vars(GpuInfo(name="", kind="software", driver_version="")).items():
+        wanted = str if isinstance(default, str) else Integral
+        if default is not None and not isinstance(getattr(info, name), wanted):
+            raise DeviceError(f"it lists a device whose GpuInfo.{name} is {getattr(info, name)!r}")
+
+
 def _list(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
+    found: list[DeviceEntry] = []
+    with starting_drivers(found):
+        found += _ask(plugin, gl_context)
+    return found
+
+
+def _ask(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
     try:
         adapters = plugin.hooks.litegpu_adapters(gl_context=gl_context) or []
         found = [

@@ -14,7 +14,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from ..graph import Graph, Node
-    from ..kernels.lowering import Lowering
+    from .emitter import Emitter
     from .info import GpuInfo
     from .interfaces import Adapter, Backend
 
@@ -26,7 +26,7 @@ hookimpl = pluggy.HookimplMarker("litegpu")
 
 @hookspec(firstresult=True)
 def litegpu_backend() -> Backend:
-    """Required. Names the backend. A plugin with another API version is skipped."""
+    """Required. Names the backend. A plugin with another API version is skipped, whatever its other hooks."""
     raise NotImplementedError
 
 
@@ -43,12 +43,15 @@ def litegpu_adapters(gl_context: Any) -> Sequence[Adapter]:
 
 @hookspec(firstresult=True)
 def litegpu_passes(info: GpuInfo) -> Sequence[Callable[[Graph], Graph]]:
-    """Optional. Graph passes to run, on graphs with known shapes, before the core's optimisations."""
+    """Optional. Graph passes to run, on graphs with known shapes, before the core's optimisations.
+
+    A pass returns a new graph with the same inputs, and outputs of the same number, shapes and types.
+    """
     raise NotImplementedError
 
 
 @hookspec(firstresult=True)
-def litegpu_kernels(info: GpuInfo) -> Mapping[str, Callable[[Lowering, Node], None]]:
+def litegpu_kernels(info: GpuInfo) -> Mapping[str, Callable[[Emitter, Node], None]]:
     """Optional. The plugin's own kernels, by operator name.
 
     Each is tried before the core's, and declines a node by raising `Unsupported`.

@@ -15,6 +15,7 @@ import numpy as np
 
 from ..codegen.dialect import Dialect, Shader
 from ..errors import UnsupportedError
+from .hookspecs import API_VERSION
 from .info import GpuInfo
 
 
@@ -157,7 +158,7 @@ class Adapter:
     open: Callable[[], Device]
 
 
-@dataclass(frozen=True)
+@dataclass(init=False)
 class Backend:
     """A plugin's description of itself."""
 
@@ -166,4 +167,10 @@ class Backend:
     # The `API_VERSION` that the plugin was written for, as a literal.
     api_version: int
     # What to install when the plugin finds no device.
-    remedy: str = ""
+    remedy: str
+
+    def __init__(self, name: str, api_version: int, remedy: str = "", **other_fields: object) -> None:
+        # A plugin for another version may give that version's fields, and must still get to say which it is.
+        if other_fields and api_version == API_VERSION:
+            raise TypeError(f"Backend has no field {min(other_fields)!r}")
+        self.name, self.api_version, self.remedy = name, api_version, remedy

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..backend.choice import Needs, candidates, named_choice
 from ..backend.interfaces import BufferView
+from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
 from ..descriptors import Storage
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
-from ..graph import Graph, Origin
+from ..graph import Graph, Node, Origin
 from ..kernels.external import Port, without_results
 from ..kernels.lowering import Chooser, Lowering
 from ..options import Options
 from ..passes.optimization import optimize
 from .cache import BinaryCache
-from .context import Context, open_context
+from .context import Context, open_context, out_of_memory
 from .executable import Executable
 from .loader import Holdings, Loader
-from .partition import HostStep
+from .partition import HostStep, Replan
 from .plan import Plan, make_plan
 from .report import Report, op_reports
 from .shared_buffer import SharedBufferData
@@ -49,6 +49,7 @@ def memory_needed(graphs: Iterable[Graph]) -> Needs:
 
 def start_device(options: Options, needs: Needs | None = None) -> Context | None:
     """The best device that starts; None if the CPU must do."""
+    check_not_forked()
     named = named_choice(options) != (None, None)
     entries, reasons = candidates(options, needs)
     for entry in entries:
@@ -84,7 +85,7 @@ class Engine:
         self.device = self.context.entry if self.context else None
         self.variables = Variables(self.context)
         # Held for the whole of a call, since calls share the arena and the state.
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.closed = False
         self._executables: set[Executable] = set()
         if self.context is not None:
@@ -100,14 +101,18 @@ class Engine:
         if self.closed:
             raise Error("this model has been closed; load it again")
         if self.context is not None and self.context.pid != os.getpid():
-            raise DeviceError(
-                "GPU drivers do not survive fork(); start processes with multiprocessing's 'spawn' method, "
-                "or use litegpu only after the fork"
-            )
+            raise fork_error()
 
     def compile(self, graph: Graph, external: Mapping[Port, BufferView] | None = None) -> Executable:
         """`graph` must be specialised. `external` places some inputs and outputs in the caller's device memory."""
-        self.check_usable()
+        with self.lock:
+            self.check_usable()
+            try:
+                return self._compile(graph, external)
+            except MemoryError as error:
+                raise out_of_memory(error) from error
+
+    def _compile(self, graph: Graph, external: Mapping[Port, BufferView] | None) -> Executable:
         if self.context is None:
             reasons = {origin: "there is no usable GPU" for node in graph.walk() for origin in node.origins}
             steps = [HostStep(node) for node in graph.nodes]
@@ -132,9 +137,14 @@ class Engine:
         assert self.context is not None
         info = self.context.info
         own_kernels = self.context.entry._plugin.hooks.litegpu_kernels(info=info)
-        ctx = Lowering(info, self.half, chooser, own_kernels)
         side_by_side = self.options.inference_priority != "min_memory_usage"
-        return make_plan(graph, ctx, self.variables, external, self.optimized, side_by_side)
+        refused: dict[Node, str] = {}
+        while True:
+            ctx = Lowering(info, self.half, chooser, own_kernels)
+            try:
+                return make_plan(graph, ctx, self.variables, external, self.optimized, side_by_side, refused)
+            except Replan as late:
+                refused[late.node] = str(late)
 
     def refuse_fallback(self, reasons: Mapping[Origin, str]) -> None:
         if reasons and not self.options.cpu_fallback:
@@ -169,12 +179,24 @@ class Engine:
             if self.context is None:
                 return b""
             programs = {t: p for each in self._executables if each.holdings for t, p in each.holdings.programs.items()}
-            binaries = [(text, program.binary()) for text, program in sorted(programs.items())]
+            with self.context.guard():
+                binaries = [(text, program.binary()) for text, program in sorted(programs.items())]
             return self.cache.serialize([*((t, b) for t, b in binaries if b), *self.tuner.entries()])
+
+    def close_when_safe(self) -> None:
+        """For finalizers. Never waits for the lock, and frees everything at once if litegpu is idle."""
+        self.closed = True
+        run_when_safe(self.close)
+
+    def interrupted(self) -> bool:
+        """Whether this thread is in the middle of a call, as a signal handler or a custom operator is."""
+        return held_here(self.lock)
 
     def close(self) -> None:
         with self.lock:
             self.closed = True
+            if self.context is not None and self.context.pid != os.getpid():
+                return
             while self._executables:
                 self._executables.pop().close()
             self.variables.close()
