@@ -18,7 +18,7 @@ from ..kernels.registry import Unsupported
 from ..kernels.template import ceil_div
 from ..options import Options
 from ..passes import DynamicShape, specialize
-from .context import open_context
+from .context import Context, open_context
 from .engine import Engine
 from .executable import Arrays, Executable
 from .report import Report
@@ -93,7 +93,7 @@ def _float_type(dtype: Any) -> np.dtype:
     raise InputError(f"a GL buffer's dtype must be 'float16' or 'float32', not {dtype!r}")
 
 
-def _device_inside(gl_context: Any) -> Device:
+def _context_inside(gl_context: Any) -> Context:
     """A device that can reach the caller's buffers, whichever one runs the model."""
     problems = []
     for plugin in plugins().values():
@@ -101,7 +101,7 @@ def _device_inside(gl_context: Any) -> Device:
         if any("gl_context" in lister.argnames for lister in listers):
             for entry in devices_of(plugin, gl_context):
                 if entry.info.shares_gl_buffers:
-                    return open_context(entry).device
+                    return open_context(entry)
             problems.append(f"{plugin.name}: {plugin.problem}")
     why = "; ".join(problems) or "the gl plugin is missing or disabled, as `litegpu devices` shows"
     raise DeviceError(f"GL buffers in gl_context cannot be reached: {why}")
@@ -113,7 +113,7 @@ class GlBindings:
     def __init__(self, options: Options) -> None:
         self._gl_context = options.gl_context
         self._bindings: dict[int, _Binding] = {}
-        self._device: Device | None = None
+        self._context: Context | None = None
         self._frozen = False
 
     def __bool__(self) -> bool:
@@ -134,9 +134,9 @@ class GlBindings:
         if not isinstance(layout, str) or layout not in _LAYOUTS:
             raise InputError(f"a GL buffer's layout must be 'BHWC' or 'DHWC4', not {layout!r}")
         binding = _Binding(index, self._name_of(buffer), _float_type(dtype), layout, buffer)
-        self._device = self._device or _device_inside(self._gl_context)
+        self._context = self._context or _context_inside(self._gl_context)
         try:
-            self._device.import_gl_buffer(binding.name)
+            self._context.device.import_gl_buffer(binding.name)
         except DeviceError as error:
             raise InputError(f"cannot bind tensor {index}: {error}") from error
         self._bindings[index] = binding
@@ -170,8 +170,8 @@ class GlBindings:
         for binding in outputs.values():
             if (other := writers.setdefault(binding.name, binding.index)) != binding.index:
                 raise InputError(f"outputs {other} and {binding.index} share GL buffer {binding.name}; give each one")
-        assert self._device is not None
-        return _BoundRunner(engine, lowered, self._device, inputs, outputs)
+        assert self._context is not None
+        return _BoundRunner(engine, lowered, self._context.device, inputs, outputs)
 
     def _among(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> dict[int, _Binding]:
         found = {position: self._bindings[index] for position, index in enumerate(indices) if index in self._bindings}

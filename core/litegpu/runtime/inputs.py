@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph import Shape, Tensor
+from .context import out_of_memory
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def arrange(
     specs: Sequence[TensorSpec], aliases: Mapping[str, int], args: Sequence[Any], named: Mapping[str, Any]
 ) -> list[np.ndarray]:
     """The checked inputs in the graph's order. A single mapping stands for keywords."""
-    if len(args) == 1 and isinstance(args[0], Mapping):
+    if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
         args, named = (), {**args[0], **named}
     if named or len(args) != len(specs):
         given = dict(enumerate(args))
@@ -57,7 +58,7 @@ def arrange(
 
 
 def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
-    array = as_type(spec, value)
+    array = value if type(value) is np.ndarray and value.dtype == spec.dtype else as_type(spec, value)
     want, have = spec.shape, array.shape
 
     def fits(shape: Shape) -> bool:
@@ -76,12 +77,24 @@ def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
     raise InputError(f"input {spec.name!r} must have shape {list(want)}, not {list(have)}; {mend}")
 
 
+def _as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach()
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
 def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     """Converts only where the meaning is plain."""
     try:
-        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = _as_array(value)
+    except MemoryError as error:
+        raise out_of_memory(error) from error
+    except Exception as error:
         raise InputError(f"input {spec.name!r} is no array in host memory: {error}") from error
+    if array.dtype.kind == "O" and spec.dtype.kind != "O":
+        raise InputError(f"input {spec.name!r} must be an array of {spec.dtype}, not {type(value).__name__}")
     want, kind = spec.dtype, array.dtype.kind
     untyped = isinstance(value, list | tuple | int | float)
     if want.kind == "O" and kind in "OSU":
@@ -97,8 +110,10 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
             raise InputError(f"input {spec.name!r} has values outside the range of {want}")
         return array.astype(want, copy=False)
 
-    if want.kind == "f" and kind in "iu":
+    if want.kind == "f" and array.dtype == np.uint8:
         mend = "scale pixels as the model expects, for example x.astype('float32') / 255"
+    elif spec.scale is not None and kind in "iu":
+        mend = f"shift stored values with (x.astype('int16') {'-' if want.kind == 'i' else '+'} 128).astype('{want}')"
     elif spec.scale is not None:
         mend = f"quantise real values with np.round(x / {spec.scale:.9g} + {spec.zero_point}).astype('{want}')"
     else:
@@ -106,9 +121,9 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     raise InputError(f"input {spec.name!r} must be {want}, not {array.dtype}; {mend}")
 
 
-def check_targets(tensors: Sequence[Tensor], out: Any) -> list[np.ndarray]:
+def check_targets(tensors: Sequence[Tensor] | Sequence[np.ndarray], out: Any) -> list[np.ndarray]:
     """The arrays given as `out=`."""
-    targets = [out] if isinstance(out, np.ndarray) else list(out)
+    targets = list(out) if isinstance(out, list | tuple) else [out]
     if len(targets) != len(tensors):
         raise InputError(f"out= needs {len(tensors)} array(s), one for each output, not {len(targets)}")
     for position, (tensor, array) in enumerate(zip(tensors, targets, strict=True)):

@@ -12,7 +12,6 @@ from ..codegen.dialect import Shader
 from ..codegen.kernel import Kernel
 from ..codegen.selectors import grid, resolve
 from ..descriptors import GPUImage2DDescriptor, GPUObjectDescriptor, Storage, TensorDescriptor
-from ..errors import DeviceError
 from ..kernels.lowering import Batch
 from .cache import BinaryCache
 from .context import Context, ResourceT
@@ -42,11 +41,15 @@ class Holdings:
         self._resources.append(self.context.track(resource))
         return resource
 
+    def record(self, job: Job) -> Recording:
+        with self.context.guard():
+            return self.own(self.context.device.record(job))
+
     def disown(self, resource: Resource) -> None:
         if resource in self._resources:
             self._resources.remove(resource)
             if isinstance(resource, Recording) and resource in self.unfinished:
-                with contextlib.suppress(DeviceError):
+                with contextlib.suppress(Exception), self.context.guard():
                     resource.collect([np.empty(0, np.uint8)] * self.unfinished.pop(resource))
             self.context.release(resource)
 
@@ -72,7 +75,8 @@ class Loader:
         holdings, info = self._holdings, self._holdings.context.info
         batches = list(batches_in(plan.steps))
         resolved = {k: resolve(k, info.max_work_groups) for batch in batches for k in batch.kernels}
-        texts = {shader: self._device.dialect.program(shader) for shader in {s: None for s, _ in resolved.values()}}
+        with holdings.context.guard():
+            texts = {shader: self._device.dialect.program(shader) for shader in {s: 0 for s, _ in resolved.values()}}
 
         self._place_arena(plan)
         for batch in batches:
@@ -89,13 +93,15 @@ class Loader:
             replays[batch] = self._record(batch, resolved, texts)
             batch.kernels = []
         if cache.persists:
-            binaries = {text: p.binary() for text, p in holdings.programs.items() if not cache.on_disk(text)}
+            with holdings.context.guard():
+                binaries = {text: p.binary() for text, p in holdings.programs.items() if not cache.on_disk(text)}
             cache.put({text: binary for text, binary in binaries.items() if binary})
         return replays
 
     def _place_arena(self, plan: Plan) -> None:
         holdings = self._holdings
-        holdings.arena = [holdings.own(self._device.allocate(size)) for size in plan.memory.buffer_sizes]
+        with holdings.context.guard():
+            holdings.arena = [holdings.own(self._device.allocate(size)) for size in plan.memory.buffer_sizes]
         for (storage, usage), (buffer, offset) in zip(plan.usages.items(), plan.memory.places, strict=True):
             self._places[storage] = holdings.arena[buffer].view(offset, usage.size)
             holdings.memory_map.append((storage.name, buffer, offset, *usage))
@@ -113,7 +119,8 @@ class Loader:
             if descriptor.data is None:
                 continue
             if isinstance(binding.resource, GPUImage2DDescriptor):
-                texture = self._device.create_texture(descriptor.data.reshape(1, -1, 4))
+                with self._holdings.context.guard():
+                    texture = self._device.create_texture(descriptor.data.reshape(1, -1, 4))
                 self._textures[descriptor] = self._holdings.own(texture)
             else:
                 self._constants[descriptor] = self._holdings.constants.add(descriptor.data, self._holdings)
@@ -149,4 +156,4 @@ class Loader:
         uploads = tuple(self._transfer(storage) for storage in [*batch.uploads.values(), *flag] if storage.size)
         downloads = tuple(self._transfer(storage) for storage in [*batch.downloads.values(), *flag])
         job = Job(uploads, tuple(dispatches), downloads)
-        return Replay(batch, job, self._holdings.own(self._device.record(job)), infos)
+        return Replay(self._holdings.context, batch, job, self._holdings.record(job), infos)

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError, ModelError
+from ..backend.process import run_when_safe
+from ..errors import Error, InputError, ModelError
 from ..graph import Graph, ModelDef, Signature
 from ..options import Options
 from ..passes import lower
+from .context import out_of_memory
 from .engine import Engine, memory_needed, resolve_options
 from .executable import Executable
 from .inputs import arrange, check_targets, spec_of
@@ -20,13 +22,14 @@ from .pipeline import pipelined
 from .report import Report
 from .runner import Runner
 from .source import ModelSource, Source
+from .stages import Staged
 
 
 class _Lifetime:
     """Closes the engine once neither the model nor any of its signatures is left."""
 
     def __init__(self, engine: Engine) -> None:
-        weakref.finalize(self, engine.close).atexit = False
+        weakref.finalize(self, engine.close_when_safe).atexit = False
 
 
 class Function:
@@ -48,6 +51,7 @@ class Function:
         """Compiles for the file's own shapes, so that the report is there and problems show early."""
         dynamic = any(-1 in spec.shape for spec in self.inputs)
         with self._engine.lock:
+            self._engine.check_usable()
             if self._runner.latest is None:
                 try:
                     self._runner.prepare(self._shapes)
@@ -63,17 +67,21 @@ class Function:
         if out is not None and "out" in self._aliases:
             named, out = {**named, "out": out}, None
         arrays = arrange(self.inputs, self._aliases, inputs, named)
-        self._engine.check_usable()
         with self._engine.lock:
             self._engine.check_usable()
             compiled = self._prepared(arrays)
             if out is None:
-                return self._runner.run(arrays)
-            if not isinstance(compiled, Executable):
-                raise InputError("out= cannot be used with a model whose output shapes depend on its data")
-            return self._runner.run(arrays, check_targets(compiled.graph.outputs, out))
+                return self._runner.execute(compiled, arrays)
+            if isinstance(compiled, Executable):
+                return self._runner.execute(compiled, arrays, check_targets(compiled.graph.outputs, out))
+            results = self._runner.execute(compiled, arrays)
+        # These shapes depend on the data, so they are known only now.
+        targets = check_targets(results, out)
+        for target, result in zip(targets, results, strict=True):
+            target[...] = result
+        return targets
 
-    def _prepared(self, arrays: list[np.ndarray]) -> object:
+    def _prepared(self, arrays: list[np.ndarray]) -> Executable | Staged:
         shapes = [array.shape for array in arrays]
         try:
             return self._runner.prepare(shapes)
@@ -88,7 +96,8 @@ class Function:
         An item is an array, a tuple of arrays, or a mapping by name. Items are read one ahead.
         """
         for_call = (item if isinstance(item, tuple) else (item,) for item in inputs)
-        yield from pipelined(self._runner, (arrange(self.inputs, self._aliases, args, {}) for args in for_call))
+        calls = (arrange(self.inputs, self._aliases, args, {}) for args in for_call)
+        return pipelined(self._runner, self._prepared, calls)
 
     @property
     def report(self) -> Report:
@@ -102,10 +111,13 @@ class Model(Function):
     def __init__(self, source: ModelSource, options: Options, optimized: bool = True) -> None:
         self.options = options
         self._source = Source(source)
-        definition = self._source.parse()
-        main = definition.subgraphs[0]
-        graphs = dict.fromkeys([main, *(signature.graph for signature in definition.signatures.values())])
-        lowered = {graph: lower(graph) for graph in graphs}
+        try:
+            definition = self._source.parse()
+            main = definition.subgraphs[0]
+            graphs = dict.fromkeys([main, *(signature.graph for signature in definition.signatures.values())])
+            lowered = {graph: lower(graph) for graph in graphs}
+        except MemoryError as error:
+            raise out_of_memory(error) from error
         engine = Engine(options, memory_needed(definition.subgraphs), optimized)
         lifetime = _Lifetime(engine)
         runners = {graph: Runner(engine, lowered[graph]) for graph in graphs}
@@ -141,7 +153,15 @@ class Model(Function):
         return self._engine.serialized_binary_cache()
 
     def close(self) -> None:
-        self._engine.close()
+        """Frees the model and its signatures, once a call that is under way has ended."""
+        if self._engine.interrupted():
+            run_when_safe(self.close)
+            return
+        with self._engine.lock:
+            for function in (self, *self._functions.values()):
+                function._runner.forget()
+            self._source.forget()
+            self._engine.close()
 
     def __enter__(self) -> Model:
         return self
@@ -151,7 +171,31 @@ class Model(Function):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The file's bytes travel, since its path may mean nothing where the model lands.
-        return Model, (self._source.read(), replace(self.options, gl_context=None))
+        with self._engine.lock:
+            if self._engine.closed:
+                raise Error("a closed model cannot be pickled; load it again")
+            return _reopen, (self._source.read(), replace(self.options, gl_context=None))
+
+
+class _Unopened(Model):
+    """Raises, at any use, what kept a pickled model from opening. An error in unpickling would hang a Pool."""
+
+    def __init__(self, options: Options, error: Error) -> None:
+        self.options = options
+        self._kind, self._message = type(error), f"the pickled model could not be opened in this process: {error}"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("__") else self._kind(self._message)
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def _reopen(data: bytes, options: Options) -> Model:
+    try:
+        return Model(data, options)
+    except Error as error:
+        return _Unopened(options, error)
 
 
 def _signature_of(graph: Graph, definition: ModelDef) -> Signature | None:

@@ -37,6 +37,14 @@ class Branch:
 Step = Batch | HostStep | Loop | Branch
 
 
+class Replan(Exception):
+    """`node` must run on the host after all, which showed only when part of its work had been planned."""
+
+    def __init__(self, node: Node, reason: str) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
 def batches_in(steps: Sequence[Step]) -> Iterator[Batch]:
     for step in steps:
         if isinstance(step, Batch):
@@ -50,13 +58,15 @@ def batches_in(steps: Sequence[Step]) -> Iterator[Batch]:
 class Partitioner:
     """Values stay on the device from batch to batch; the host gets only those that it needs itself."""
 
-    def __init__(self, ctx: Lowering, variables: Variables) -> None:
+    def __init__(self, ctx: Lowering, variables: Variables, refused: Mapping[Node, str] | None = None) -> None:
         self.on_gpu: set[Origin] = set()
         self.on_cpu: dict[Origin, str] = {}
         self._ctx = ctx
         self._variables = variables
         self._steps: list[Step] = []
         self._on_host: set[Tensor] = set()
+        self._refused = refused or {}
+        self._producers: dict[Tensor, Node] = {}
 
     def run(self, graph: Graph, external: Mapping[Port, Storage]) -> list[Step]:
         """`external` holds the inputs and outputs that lie in the caller's device memory."""
@@ -76,6 +86,7 @@ class Partitioner:
 
     def _add_nodes(self, graph: Graph) -> None:
         self._ctx.uses.update([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self._producers.update(graph.producers())
         for node in graph.nodes:
             try:
                 self._add(node)
@@ -84,11 +95,19 @@ class Partitioner:
                 self._add_host(node, str(refusal))
 
     def _add(self, node: Node) -> None:
+        if node in self._refused:
+            raise Unsupported(self._refused[node])
         if node.op not in ("CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF"):
             return self._ctx.lower(node)
         for tensor in node.present_inputs + node.outputs:
             if tensor.dtype.name not in MOVABLE or tensor.size * 4 > self._ctx.info.max_buffer_bytes:
                 raise Unsupported(f"the device cannot hold {tensor.dtype.name}{list(tensor.shape)}")
+        try:
+            self._add_control(node)
+        except Unsupported as refusal:
+            raise Replan(node, str(refusal)) from None
+
+    def _add_control(self, node: Node) -> None:
         if node.op == "CALL_ONCE":
             self._variables.call_once(node)
         elif node.op == "READ_VARIABLE":
@@ -106,6 +125,8 @@ class Partitioner:
         inner = [each for graph in node.subgraphs for each in graph.walk()]
         if any(each.op in ("READ_VARIABLE", "ASSIGN_VARIABLE") for each in inner):
             raise UnsupportedError(f"{node.op} uses variables, but cannot run on the GPU with them: {reason}")
+        if self._variables.on_device(node.attrs.get("variable")):
+            raise UnsupportedError(f"{node.op} cannot run on the GPU, where its variable is: {reason}")
         for tensor in node.present_inputs:
             self._fetch(tensor)
         self._close_batch()
@@ -167,7 +188,13 @@ class Partitioner:
 
     def _fetch(self, tensor: Tensor) -> None:
         if tensor.size and not tensor.is_constant and tensor not in self._on_host:
-            self._ctx.batch.downloads[tensor] = materialise(self._ctx, tensor).storage
+            try:
+                self._ctx.batch.downloads[tensor] = materialise(self._ctx, tensor).storage
+            except Unsupported as refusal:
+                # A view, such as a broadcast, may stand for more than the device can hold.
+                if tensor not in self._producers:
+                    raise
+                raise Replan(self._producers[tensor], str(refusal)) from None
             self._on_host.add(tensor)
 
     def _close_batch(self) -> None:

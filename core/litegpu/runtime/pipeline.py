@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from ..backend.interfaces import Recording
+from ..backend.process import run_when_safe
 from .executable import Arrays, Executable
 from .replay import Values
 from .runner import Runner
+from .stages import Staged
 
 _DEPTH = 2
 
@@ -28,7 +31,7 @@ class _Lane:
 
     def submit(self, inputs: Arrays) -> None:
         if not self._idle:
-            self._idle.append(self._holdings.own(self._holdings.context.device.record(self._replay.job)))
+            self._idle.append(self._holdings.record(self._replay.job))
         graph = self.executable.graph
         # The caller may reuse an input's memory before an output that is that very input is handed back.
         values = {t: a.copy() if t in graph.outputs else a for t, a in zip(graph.inputs, inputs, strict=True)}
@@ -45,47 +48,58 @@ class _Lane:
             self._replay.collect(recording, values)
             return self.executable.results(values)
 
+    def drain(self) -> Iterator[Arrays]:
+        while self.pending:
+            yield self.collect()
+
     def close(self) -> None:
         with self._runner.engine.lock:
             self._runner.pinned.remove(self.executable)
+            # A closed engine frees them itself, and a forked child must not wait for its parent's work.
+            if self._runner.engine.closed or self._holdings.context.pid != os.getpid():
+                return
             for recording in self._idle + [recording for recording, _ in self.pending]:
                 self._holdings.disown(recording)
 
 
-def pipelined(runner: Runner, calls: Iterable[Arrays]) -> Iterator[Arrays]:
-    """The results of `calls`, in order. If getting a call fails, those before it are still delivered."""
+def pipelined(
+    runner: Runner, prepare: Callable[[Arrays], Executable | Staged], calls: Iterable[Arrays]
+) -> Iterator[Arrays]:
+    """The results of `calls`, in order. If a call fails, those before it are still delivered."""
+    engine, source = runner.engine, iter(calls)
     lane: _Lane | None = None
-    source = iter(calls)
+    inputs: Arrays | None = None
     try:
         while True:
+            results = None
             try:
-                inputs = next(source, None)
-                with runner.engine.lock:
-                    runner.engine.check_usable()
-                    compiled = None if inputs is None else runner.prepare([array.shape for array in inputs])
+                inputs = next(source, None) if inputs is None else inputs
+                if inputs is None:
+                    break
+                with engine.lock:
+                    engine.check_usable()
+                    compiled = prepare(inputs)
+                    if lane is None and isinstance(compiled, Executable) and compiled.is_one_batch:
+                        lane = _Lane(runner, compiled)
+                    if lane is None:
+                        results, inputs = runner.execute(compiled, inputs), None
+                    elif compiled is lane.executable:
+                        lane.submit(inputs)
+                        inputs = None
             except Exception:
-                while lane and lane.pending:
-                    yield lane.collect()
+                yield from lane.drain() if lane else ()
                 raise
-            if lane and compiled is not lane.executable:
-                while lane.pending:
-                    yield lane.collect()
+            if results is not None:
+                yield results
+            elif lane and inputs is not None:
+                # The shapes have changed, so this item waits for the lane to empty.
+                yield from lane.drain()
                 lane, finished = None, lane
                 finished.close()
-            if inputs is None:
-                return
-            with runner.engine.lock:
-                runner.engine.check_usable()
-                compiled = runner.prepare([array.shape for array in inputs])
-                if isinstance(compiled, Executable) and compiled.is_one_batch:
-                    lane = lane or _Lane(runner, compiled)
-                    lane.submit(inputs)
-                else:
-                    results = runner.run(inputs)
-            if lane is None:
-                yield results
-            elif len(lane.pending) == _DEPTH:
+            elif lane and len(lane.pending) == _DEPTH:
                 yield lane.collect()
+        yield from lane.drain() if lane else ()
     finally:
+        # The garbage collector may be what ends this generator.
         if lane:
-            lane.close()
+            run_when_safe(lane.close)

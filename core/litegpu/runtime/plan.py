@@ -11,7 +11,7 @@ from ..codegen.fuse_staged import FuseStagedInput
 from ..codegen.selectors import selectors_used
 from ..codegen.transformer import KernelGraph
 from ..descriptors import Access, DataType, Storage, TensorDescriptor
-from ..graph import Graph, Origin
+from ..graph import Graph, Node, Origin
 from ..kernels.external import Port
 from ..kernels.lowering import Batch, Lowering
 from .memory_plan import MemoryPlan, Usage, plan_memory
@@ -37,9 +37,10 @@ def make_plan(
     external: Mapping[Port, Storage],
     fuse: bool = True,
     side_by_side: bool = True,
+    refused: Mapping[Node, str] | None = None,
 ) -> Plan:
     """Without `side_by_side`, kernels keep the file's order, which needs less memory and more barriers."""
-    partitioner = Partitioner(ctx, variables)
+    partitioner = Partitioner(ctx, variables, refused)
     steps = partitioner.run(graph, external)
     batches = list(batches_in(steps))
     outside = set(external.values())

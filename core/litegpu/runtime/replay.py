@@ -11,6 +11,7 @@ from ..backend.interfaces import Job, Recording
 from ..errors import InputError
 from ..graph import Origin, Tensor
 from ..kernels.lowering import Batch, fits_int32
+from .context import Context
 
 Values = MutableMapping[Tensor, np.ndarray]
 
@@ -39,24 +40,40 @@ def _wire_type(tensor: Tensor, stored: np.dtype) -> np.dtype:
 
 
 class Replay:
-    def __init__(self, batch: Batch, job: Job, recording: Recording, dispatches: list[DispatchInfo]) -> None:
+    def __init__(
+        self, context: Context, batch: Batch, job: Job, recording: Recording, dispatches: list[DispatchInfo]
+    ) -> None:
+        self._context = context
         self.job, self.recording, self.dispatches = job, recording, dispatches
         self._uploads = [(t, _wire_type(t, s.data_type.dtype)) for t, s in batch.uploads.items() if t.size]
         self._downloads = [(t, _wire_type(t, s.data_type.dtype)) for t, s in batch.downloads.items()]
+        self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
 
     def run(self, values: Values, targets: Mapping[Tensor, np.ndarray]) -> None:
+        payload = self._payload(values)
         raw = self._landing(values, targets)
-        self.recording.run(self._payload(values), raw)
+        # Not `guard`, which costs two microseconds.
+        try:
+            self.recording.run(payload, raw)
+        except Exception as error:
+            raise self._context.failure(error)  # noqa: B904
         self._settle(values, raw)
 
     def submit(self, recording: Recording, values: Values) -> None:
-        recording.submit(self._payload(values))
+        payload = self._payload(values)
+        with self._context.guard():
+            recording.submit(payload)
 
     def collect(self, recording: Recording, values: Values) -> None:
         raw = self._landing(values, {})
-        recording.collect(raw)
+        with self._context.guard():
+            recording.collect(raw)
         self._settle(values, raw)
+
+    def profile(self) -> list[float]:
+        with self._context.guard():
+            return self.recording.profile()
 
     def _payload(self, values: Values) -> list[np.ndarray]:
         raw = []
@@ -86,7 +103,6 @@ class Replay:
     def _settle(self, values: Values, raw: list[np.ndarray]) -> None:
         if self._errors and (code := int(raw[-1].view(np.int32)[0])):
             raise InputError(self._errors[code - 1])
-        for tensor, wire in self._downloads:
-            if wire is not tensor.dtype:
-                with np.errstate(over="ignore"):
-                    values[tensor] = values[tensor].astype(tensor.dtype, copy=False)
+        for tensor in self._converted:
+            with np.errstate(over="ignore"):
+                values[tensor] = values[tensor].astype(tensor.dtype)

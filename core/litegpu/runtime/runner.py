@@ -9,6 +9,7 @@ import numpy as np
 
 from ..graph import Graph, Origin, Shape
 from ..passes import DynamicShape, specialize
+from .context import out_of_memory
 from .engine import Engine
 from .executable import Arrays, Executable
 from .report import Report, combine, op_reports
@@ -26,19 +27,26 @@ class Runner:
         self.latest: Executable | Staged | None = None
         # In use by a pipeline, and so not to be evicted.
         self.pinned: list[Executable] = []
+        self._last_report = Report(engine.device)
+        self._latest_shapes: tuple[Shape, ...] = ()
         self._graph: Graph | None = lowered
         self._compiled: OrderedDict[tuple[Shape, ...], Executable | Staged] = OrderedDict()
 
     def prepare(self, shapes: Sequence[Shape]) -> Executable | Staged:
         key = tuple(shapes)
+        if self.latest is not None and key == self._latest_shapes:
+            return self.latest
         if key in self._compiled:
             self._compiled.move_to_end(key)
         else:
-            self._compiled[key] = self._compile(key)
+            try:
+                self._compiled[key] = self._compile(key)
+            except MemoryError as error:
+                raise out_of_memory(error) from error
             idle = [old for old, compiled in self._compiled.items() if compiled not in self.pinned]
             for old in idle[:-SHAPES_KEPT]:
                 self._compiled.pop(old).close()
-        self.latest = self._compiled[key]
+        self.latest, self._latest_shapes = self._compiled[key], key
         return self.latest
 
     def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
@@ -53,12 +61,23 @@ class Runner:
         """Frees the host's copy of the weights, when no other shapes will come."""
         self._graph = None
 
+    def forget(self) -> None:
+        """Lets go of all but the report, once the engine is closed."""
+        self._last_report, self.latest, self._graph = self.report, None, None
+        self._compiled.clear()
+
     def run(self, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
         self.engine.check_usable()
-        compiled = self.prepare([array.shape for array in inputs])
-        if isinstance(compiled, Executable):
-            return compiled.run(inputs, out)
-        results = compiled.run(inputs)
+        return self.execute(self.prepare([array.shape for array in inputs]), inputs, out)
+
+    def execute(self, compiled: Executable | Staged, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
+        """Runs what `prepare` gave. `out` is not used if the outputs' shapes depend on the data."""
+        try:
+            if isinstance(compiled, Executable):
+                return compiled.run(inputs, out)
+            results = compiled.run(inputs)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
         self.engine.refuse_fallback(self._staged_reasons(compiled))
         return results
 
@@ -72,6 +91,6 @@ class Runner:
         """For the shapes that were used last."""
         compiled, device = self.latest, self.engine.device
         if not isinstance(compiled, Staged):
-            return Report(device) if compiled is None else compiled.report
+            return self._last_report if compiled is None else compiled.report
         host = Report(device, cpu_ops=op_reports(self._staged_reasons(compiled)))
         return combine(device, [host, *(part.report for part in compiled.parts)])

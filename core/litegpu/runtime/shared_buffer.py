@@ -75,8 +75,9 @@ class SharedBufferData:
         """Uploads what has been added since the last call, and lets go of the host copies."""
         for chunk in self._chunks:
             if chunk.buffer is None:
-                chunk.buffer = self._context.track(self._context.device.allocate(chunk.size))
-                _upload(chunk.buffer, chunk.pending)
+                with self._context.guard():
+                    chunk.buffer = self._context.track(self._context.device.allocate(chunk.size))
+                    _upload(chunk.buffer, chunk.pending)
                 chunk.pending = []
 
     def leave(self, user: object = None) -> None:

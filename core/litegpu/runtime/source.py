@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import zlib
+import stat
 from pathlib import Path
 
 from ..errors import InputError, ModelError
@@ -19,7 +19,7 @@ class Source:
     def __init__(self, source: ModelSource) -> None:
         self._data: bytes | None = None
         self._path: Path | None = None
-        self._checksum: int | None = None
+        self._version: tuple[int, int] | None = None
         if isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
         elif isinstance(source, str | os.PathLike):
@@ -28,18 +28,28 @@ class Source:
             raise InputError(f"a model is a path or the bytes of a .tflite file, not {type(source).__name__}")
 
     def read(self) -> bytes:
-        if self._path is None:
-            assert self._data is not None
+        if self._data is not None:
             return self._data
+        assert self._path is not None
         try:
-            data = self._path.read_bytes()
+            with self._path.open("rb") as file:
+                status = os.fstat(file.fileno())
+                if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+                    raise ModelError(f"cannot read {self._path}: it is a device, not a file")
+                data = file.read()
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}") from error
-        checksum = zlib.crc32(data)
-        if self._checksum not in (None, checksum):
+        version = status.st_size, status.st_mtime_ns
+        if self._version not in (None, version):
             raise ModelError(f"{self._path} has changed since it was loaded; load it again")
-        self._checksum = checksum
+        self._version = version
+        # A pipe cannot be read twice.
+        if not stat.S_ISREG(status.st_mode):
+            self._data = data
         return data
+
+    def forget(self) -> None:
+        self._data = None
 
     def parse(self) -> ModelDef:
         data = self.read()

@@ -23,7 +23,7 @@ def time_choices(executable: Executable, repeats: int = _REPEATS) -> dict[str, f
     """Seconds of device time for each tuning key."""
     totals: dict[str, float] = defaultdict(float)
     for replay in executable.replays:
-        runs = [replay.recording.profile() for _ in range(repeats)]
+        runs = [replay.profile() for _ in range(repeats)]
         for dispatch, times in zip(replay.dispatches, zip(*runs, strict=True), strict=True):
             if dispatch.choice is not None:
                 totals[dispatch.choice] += median(times)

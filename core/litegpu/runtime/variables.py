@@ -30,7 +30,7 @@ class Variables:
     def view(self, node: Node, value: Tensor) -> View:
         key = node.attrs["variable"]
         if node.attrs.get("initial") is not None:
-            self._initial.setdefault(key, node.attrs["initial"])
+            self._initial.setdefault(key, np.array(node.attrs["initial"]))
         stored = DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
         storage = self._storages.setdefault(key, Storage(key, value.size, stored, mutable=True))
         initial_size = self._initial[key].size if key in self._initial else value.size
@@ -38,20 +38,31 @@ class Variables:
             raise UnsupportedError(f"the variable {key!r} changes its size or type, which a device's cannot")
         return View.whole(storage)
 
+    def on_device(self, key: object) -> bool:
+        return key in self._storages
+
     def holds(self, storage: Storage) -> bool:
         return self._storages.get(storage.name) is storage
 
     def place(self, storage: Storage) -> BufferView:
         if storage not in self._buffers:
             assert self._context is not None
-            self._buffers[storage] = self._context.track(self._context.device.allocate(storage.nbytes))
-            self._initialise(storage)
+            with self._context.guard():
+                buffer = self._context.track(self._context.device.allocate(storage.nbytes))
+            try:
+                self._initialise(storage, buffer)
+            except BaseException:
+                self._context.release(buffer)
+                raise
+            self._buffers[storage] = buffer
         return self._buffers[storage].view(0, storage.nbytes)
 
-    def _initialise(self, storage: Storage) -> None:
+    def _initialise(self, storage: Storage, buffer: Buffer) -> None:
+        assert self._context is not None
         values = np.zeros(storage.nbytes // 4, storage.data_type.dtype)
         values[: storage.size] = np.reshape(self._initial.get(storage.name, 0), -1)
-        self._buffers[storage].write(0, values)
+        with self._context.guard():
+            buffer.write(0, values)
 
     def read(self, key: str) -> np.ndarray:
         """The current value, as float32 or int32."""
@@ -59,14 +70,17 @@ class Variables:
         if storage is None or storage not in self._buffers:
             return self.host[key].copy()
         values = np.empty(storage.size, storage.data_type.dtype)
-        self._buffers[storage].read(0, values)
+        assert self._context is not None
+        with self._context.guard():
+            self._buffers[storage].read(0, values)
         return values.reshape(self.shapes[key])
 
     def reset(self) -> None:
         self.host = dict(self._initial)
-        for storage in self._buffers:
-            self._initialise(storage)
+        for storage, buffer in self._buffers.items():
+            self._initialise(storage, buffer)
 
     def close(self) -> None:
+        self.host, self._initial = {}, {}
         while self._buffers and self._context is not None:
             self._context.release(self._buffers.popitem()[1])

@@ -37,7 +37,7 @@ _CAUSES: dict[int, str] = {
     cl.status_code.INVALID_BUFFER_SIZE: _OUT_OF_MEMORY,
     cl.status_code.OUT_OF_RESOURCES: "the device is out of memory or was lost",
     cl.status_code.DEVICE_NOT_AVAILABLE: "the device is busy or was lost",
-    cl.status_code.INVALID_COMMAND_QUEUE: "the device was lost; restart the process",
+    cl.status_code.INVALID_COMMAND_QUEUE: "the device was lost; close its models and load them again",
 }
 
 

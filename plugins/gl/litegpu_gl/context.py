@@ -96,6 +96,9 @@ class OwnContext(Context):
     def call(self, function: Callable[..., T], *args: Any) -> T:
         if self._closed:
             raise DeviceError("the OpenGL device has been closed")
+        # The garbage collector may run a finalizer on the context's own thread.
+        if threading.get_ident() == self._thread.ident:
+            return function(*args)
         task = _Task(function, args)
         self._tasks.put(task)
         if not task.done.acquire(timeout=self.patience):

@@ -45,7 +45,8 @@ class GuestContext(Context):
             raise DeviceError(f"gl_context must be a moderngl.Context, not {type(wrapper).__name__}")
         self._wrapper = wrapper
         self._lock = threading.Lock()
-        self._disposals: deque[Callable[[], None]] = deque()
+        # They belong to the caller's context, so that what another thread leaves is freed by any later model.
+        self._disposals: deque[Callable[[], None]] = vars(wrapper).setdefault("_litegpu_disposals", deque())
         self._require_alive()
         self._native = self._identify()
         self._in_context(lambda: self._attach(Api(self._native.system.load)))

@@ -23,7 +23,7 @@ _LOADERS = {
 _CAUSES = {
     "VK_ERROR_OUT_OF_HOST_MEMORY": "out of host memory",
     "VK_ERROR_OUT_OF_DEVICE_MEMORY": "out of device memory; close other models or use a smaller batch",
-    "VK_ERROR_DEVICE_LOST": "the device was lost; restart the process to use it again",
+    "VK_ERROR_DEVICE_LOST": "the device was lost; close its models and load them again",
     "VK_ERROR_INCOMPATIBLE_DRIVER": "no Vulkan driver is installed",
 }
 

@@ -42,6 +42,9 @@ class Handles:
         return handle
 
     def release(self) -> None:
+        # Work that has outlasted its wait may still use these. They stay until the device is closed.
+        if self.context.stuck:
+            return
         # No lock: the garbage collector may call this anywhere, and `pop` hands each object to one caller.
         with suppress(IndexError):
             while True:
@@ -102,6 +105,8 @@ class Context:
         self.physical = physical
         # Every `Handles` that holds something, oldest first.
         self.owners: dict[Handles, None] = {}
+        # The last wait ran out of time.
+        self.stuck = False
         software = physical.info.kind == "software"
         self.wait_seconds = _SOFTWARE_WAIT_SECONDS if software else _GPU_WAIT_SECONDS
         self._spin_seconds = 0.0 if software else _SPIN_SECONDS
@@ -132,8 +137,10 @@ class Context:
             result = status(device, fence)
         while result > 0:
             if now() - start > self.wait_seconds:
+                self.stuck = True
                 raise DeviceError(f"{self.physical.info.name} did not finish its work within {self.wait_seconds:g} s")
             result = vk.vkWaitForFences(device, 1, [fence], 1, _SLEEP_NANOSECONDS)
+        self.stuck = False
         if result:
             check(result, "finish its work")
 
@@ -161,7 +168,9 @@ class Context:
         try:
             self.drain()
         except DeviceError as error:
-            return isinstance(error, DeviceLost)
+            lost = isinstance(error, DeviceLost)
+            self.stuck = self.stuck and not lost
+            return lost
         return True
 
     def close(self) -> None:
