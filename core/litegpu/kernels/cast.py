@@ -6,8 +6,8 @@ import numpy as np
 
 from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
-from ..descriptors import View
 from ..graph import Node, Tensor, constant
+from .complex_numbers import float_pairs
 from .elementwise import as_floats
 from .expression import Failure, emit_expression
 from .integers import CHECK_INPUTS, TOO_WIDE, wrapped
@@ -22,13 +22,6 @@ _TO_INT32 = "{0} < 2147483648.0f ? int(max({0}, -2147483648.0f)) : 2147483647"
 _TO_UINT32 = "{0} < 4294967296.0f ? int(uint(max({0}, 0.0f))) : -1"
 _BEYOND_INT32 = "isnan({0}) || {0} >= 2147483648.0f || {0} < -2147483648.0f"
 _OVERFLOW = f"CAST: {TOO_WIDE}; {CHECK_INPUTS}"
-
-
-def float_pairs(ctx: Lowering, tensor: Tensor, view: View | None = None) -> Tensor:
-    """A complex tensor as the floats that it is stored as."""
-    pairs = ctx.scratch((*tensor.shape, 2))
-    ctx.views[pairs] = view or ctx.view(tensor)
-    return pairs
 
 
 def _from_float(ctx: Lowering, source: Tensor, output: Tensor) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..codegen.selectors import literal
 from ..graph import Node, Shape, Tensor
 from ..ops.elementwise import condition_shape
+from .complex_numbers import emit_complex_product
 from .expression import Viewed, broadcast, emit_expression
 from .integers import INTEGER_OPS, emit_integer, integer_types
 from .lowering import Lowering
@@ -93,12 +94,15 @@ def _float_expression(node: Node) -> str:
 def arithmetic(ctx: Lowering, node: Node) -> None:
     if node.output.dtype.kind == "f":
         emit_expression(ctx, _float_expression(node), node.present_inputs, node.output, name=node.op.lower())
+    elif node.output.dtype.kind == "c":
+        emit_complex_product(ctx, node.input(0), node.input(1), node.output)
     else:
         emit_integer(ctx, node.op, node.present_inputs, node.output)
 
 
 for _op in sorted({*_FLOAT, *INTEGER_OPS}):
-    kernel(_op, types=integer_types(_op) | (FLOAT if _op in _FLOAT else frozenset()))(arithmetic)
+    _types = integer_types(_op).union(FLOAT if _op in _FLOAT else (), ["complex64"] if _op == "MUL" else ())
+    kernel(_op, types=_types)(arithmetic)
 
 
 @kernel("ADD_N", types=FLOAT | integer_types("ADD"))

@@ -8,20 +8,27 @@ from ..codegen.tokens import replace_words
 from ..descriptors import TensorDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Tensor
+from .integers import CHECK_INPUTS
 from .lowering import Lowering, compute_type, fits_int32
 
 
-def scalar(ctx: Lowering, args: Arguments, name: str, tensor: Tensor) -> str:
-    """An expression for the only element of `tensor`, which joins `args` unless it is a literal."""
+def scalar(ctx: Lowering, args: Arguments, name: str, tensor: Tensor, position: int = 0) -> str:
+    """An expression for one element of `tensor`, which joins `args` unless that is a literal."""
     data = tensor.data
     if data is not None and (data.dtype.kind == "f" or fits_int32(data)):
-        return literal(data.astype("float32" if data.dtype.kind == "f" else "int32").reshape(-1)[0])
+        return literal(data.astype("float32" if data.dtype.kind == "f" else "int32").reshape(-1)[position])
     args[name] = ctx.read(tensor)
-    return f"args.{name}.Read(0)"
+    return f"args.{name}.Read({position})"
 
 
 def zero(tensor: Tensor) -> str:
     return "0.0f" if compute_type(tensor.dtype) == "float" else "0"
+
+
+def complain(ctx: Lowering, args: Arguments, message: str) -> str:
+    """A statement that makes the call raise InputError. The kernel goes on, so it must still stay in bounds."""
+    args["flag"], code = ctx.error_flag(f"{message}; {CHECK_INPUTS}")
+    return f"args.flag.Write({code}, 0);"
 
 
 def emit_picked(ctx: Lowering, name: str, body: str, args: Arguments, in_fours: bool, reads: int = 1) -> None:

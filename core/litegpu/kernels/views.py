@@ -14,6 +14,7 @@ from ..ops import OPS
 from .expression import broadcast, emit_copy, materialise
 from .lowering import Lowering
 from .registry import MOVABLE, Unsupported, kernel
+from .slicing import emit_moving_slice
 
 
 def derive(ctx: Lowering, source: Tensor, shape: Shape, change: Callable[[Layout], Layout | None]) -> Tensor:
@@ -77,7 +78,9 @@ def strided(ctx: Lowering, node: Node) -> None:
     """The NumPy implementation is run on a stand-in with the input's strides, and tells the outputs'."""
     source = node.input(1 if node.op == "SPLIT" else 0)
     if any(tensor is not source and not tensor.is_constant for tensor in node.present_inputs):
-        raise Unsupported("its bounds are not constant")
+        if node.op in ("SLICE", "STRIDED_SLICE"):
+            return emit_moving_slice(ctx, node)
+        raise Unsupported("its axes are not constant")
     axes = ctx.view(source).layout.by_axis(source.shape)
     if axes is None or any(len(runs) > 1 for runs in axes):
         axes = materialise(ctx, source).layout.by_axis(source.shape)

@@ -185,16 +185,16 @@ def _slice(node: Node, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> np
     return x[(*index, ...)]
 
 
-def _masked(node: Node, mask: str, entry: int) -> bool:
+def masked(node: Node, mask: str, entry: int) -> bool:
     return bool(node.attrs.get(f"{mask}_mask", 0) >> entry & 1)
 
 
 def _axis_selection(node: Node, entry: int, n: int, begin: int, end: int, stride: int) -> range | int:
     require(stride != 0, "a stride cannot be 0")
-    start, stop, _ = slice(None if _masked(node, "begin", entry) else begin, None, stride).indices(n)
-    if _masked(node, "shrink_axis", entry):
+    start, stop, _ = slice(None if masked(node, "begin", entry) else begin, None, stride).indices(n)
+    if masked(node, "shrink_axis", entry):
         return start
-    if not _masked(node, "end", entry):
+    if not masked(node, "end", entry):
         end += start if node.attrs.get("offset") else 0
         stop = slice(None, end, stride).indices(n)[1]
     return range(start, stop, stride)
@@ -205,16 +205,16 @@ def strided_selection(
 ) -> list[range | int | None]:
     """What a STRIDED_SLICE takes of each axis: a range, or an index (the axis goes). None is a new axis."""
     entries = range(len(begin))
-    ellipses = [e for e in entries if _masked(node, "ellipsis", e)]
+    ellipses = [e for e in entries if masked(node, "ellipsis", e)]
     require(len(ellipses) <= 1, "only one ellipsis is allowed")
-    named = sum(e not in ellipses and not _masked(node, "new_axis", e) for e in entries)
+    named = sum(e not in ellipses and not masked(node, "new_axis", e) for e in entries)
     require(named <= len(shape), f"it slices {named} axes of a tensor of rank {len(shape)}")
     sizes = iter(shape)
     selection: list[range | int | None] = []
     for e in entries:
         if e in ellipses:
             selection += [range(n) for n in itertools.islice(sizes, len(shape) - named)]
-        elif _masked(node, "new_axis", e):
+        elif masked(node, "new_axis", e):
             selection.append(None)
         else:
             n = next(sizes)
@@ -225,9 +225,9 @@ def strided_selection(
 
 
 def _bounds_decide_shape(node: Node, entry: int) -> bool:
-    if any(_masked(node, mask, entry) for mask in ("shrink_axis", "new_axis", "ellipsis")):
+    if any(masked(node, mask, entry) for mask in ("shrink_axis", "new_axis", "ellipsis")):
         return False
-    return not (_masked(node, "begin", entry) and _masked(node, "end", entry))
+    return not (masked(node, "begin", entry) and masked(node, "end", entry))
 
 
 def _infer_strided_slice(node: Node) -> list[Shape]:

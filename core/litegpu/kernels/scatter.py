@@ -1,0 +1,148 @@
+"""Writing at positions held in a tensor. Each output element collects its own updates, in order, so none race."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..codegen.kernel import Arguments
+from ..codegen.selectors import literal
+from ..graph import Node, Shape, Tensor, constant
+from .expression import Failure, broadcast, emit_expression
+from .gather import find_row, known_inside
+from .integers import CHECK_INPUTS, TOO_WIDE, wrapped
+from .lowering import Lowering
+from .picking import complain, emit_picked, scalar, zero
+from .registry import MOVABLE, NUMBERS, Unsupported, kernel
+from .template import digits, fill
+
+# With constant targets, `order` lists the updates by row, and `starts` says where each row's begin.
+_SORTED = """
+    picked = {initial};
+    int stop = args.starts.Read({row} + 1);
+    for (int place = args.starts.Read({row}); place < stop; place++) {
+      VALUE update = args.updates.ReadValue(args.order.Read(place), {column});
+      {combine}
+    }
+"""
+
+_SEARCHED = """
+    picked = {initial};
+    for (int place = {start}; place < {stop}; place++) {
+      if (args.targets.Read(place) == {row}) {
+        VALUE update = args.updates.ReadValue(place, {column});
+        {combine}
+      }
+    }
+"""
+
+_FLOAT_COMBINE = {"SUM": "picked + update", "PROD": "picked * update"}
+_INT_COMBINE = {"SUM": "int(uint(picked) + uint(update))", "PROD": "int(uint(picked) * uint(update))"}
+_ANY_COMBINE = {"MAX": "max(picked, update)", "MIN": "min(picked, update)", "LAST": "update"}
+
+# More comparisons than this would take seconds, where the CPU takes milliseconds.
+_MOST_SEARCHED = 2**32
+_LIMITS = "with run-time indices, updates times output size is at most 2^32"
+
+
+def _combine(ctx: Lowering, node: Node, args: Arguments, how: str) -> str:
+    dtype = node.output.dtype
+    if how in _ANY_COMBINE or dtype.kind == "b":
+        return f"picked = {_ANY_COMBINE.get(how, _ANY_COMBINE['MAX'])};"
+    if dtype.kind == "f":
+        return f"picked = {_FLOAT_COMBINE[how]};"
+    statement = f"picked = {wrapped(_INT_COMBINE[how], dtype)};"
+    if dtype != np.int64:
+        return statement
+    estimate = f"float(picked) {'+' if how == 'SUM' else '*'} float(update)"
+    overflow = complain(ctx, args, f"{node.op}: {TOO_WIDE}")
+    return f"if (abs({estimate} - float({_INT_COMBINE[how]})) > 1e9f) {overflow}\n{statement}"
+
+
+def _emit_scatter(
+    ctx: Lowering, node: Node, targets: Tensor, rows: int, updates: Tensor, how: str, initial: str | Tensor
+) -> None:
+    """`targets` holds the output row of each row of `updates`, or a negative number for none."""
+    output, count = node.output, targets.size
+    inner = output.size // rows
+    in_fours = inner % 4 == 0 and output.dtype.kind == "f"
+    row, column = digits("at", (rows, inner))
+
+    def emit(template: str, args: Arguments, result: Tensor, before: Tensor | None = None, **parts: int) -> None:
+        if before is not None:
+            args["before"], first = ctx.read(before), "args.before.ReadValue(at)"
+        else:
+            first = f"VALUE({initial if isinstance(initial, str) else scalar(ctx, args, 'initial', initial)})"
+        args.update(updates=ctx.read(updates, (count, inner)), dst=ctx.write(result))
+        body = fill(template, initial=first, row=row, column=column, combine=_combine(ctx, node, args, how), **parts)
+        emit_picked(ctx, node.op.lower(), body, args, in_fours, reads=0)
+
+    if targets.data is not None:
+        order = np.argsort(targets.data.reshape(-1), kind="stable").astype(np.int32)
+        starts = np.searchsorted(targets.data.reshape(-1)[order], np.arange(rows + 1)).astype(np.int32)
+        ctx.check_trips(4 * int(np.diff(starts).max()) + 4)
+        return emit(_SORTED, {"order": ctx.read(constant(order)), "starts": ctx.read(constant(starts))}, output)
+    if count * output.size > _MOST_SEARCHED:
+        raise Unsupported("it has too many run-time indices for the size of its output")
+    # A thread may run the loop once for each of four elements.
+    step, previous = ctx.info.max_loop_trips // 5 or count, None
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        result = output if stop == count else ctx.scratch(output.shape, output.dtype)
+        emit(_SEARCHED, {"targets": ctx.read(targets)}, result, previous, start=start, stop=stop)
+        previous = result
+
+
+def _target_rows(ctx: Lowering, node: Node, indices: Tensor, limits: Shape, count: int) -> Tensor:
+    """The row-major index in `limits` of each of the `count` sets of coordinates in `indices`."""
+    if not count:
+        raise Unsupported("an input is empty")
+    if indices.data is not None and known_inside(indices, limits):
+        strides = [math.prod(limits[axis + 1 :]) for axis in range(len(limits))]
+        return constant(indices.data.reshape(count, len(limits)).astype(np.int64) @ np.array(strides, np.int64))
+    targets = ctx.scratch((count,), np.int32)
+    args: Arguments = {"dst": ctx.write(targets)}
+    body = find_row(ctx, node, args, indices, limits, "at") + "\npicked = row;"
+    emit_picked(ctx, "scatter_rows", body, args, in_fours=False, reads=len(limits))
+    return targets
+
+
+@kernel("SCATTER_ND", types=NUMBERS, limits=_LIMITS)
+def scatter_nd(ctx: Lowering, node: Node) -> None:
+    indices, updates = node.input(0), node.input(1)
+    limits = node.output.shape[: indices.shape[-1]]
+    targets = _target_rows(ctx, node, indices, limits, math.prod(indices.shape[:-1]))
+    _emit_scatter(ctx, node, targets, math.prod(limits), updates, "SUM", zero(updates))
+
+
+@kernel("SPARSE_TO_DENSE", types=MOVABLE, limits=_LIMITS)
+def sparse_to_dense(ctx: Lowering, node: Node) -> None:
+    indices, output = node.input(0), node.output
+    targets = _target_rows(ctx, node, indices, output.shape, indices.size // output.rank)
+    _emit_scatter(ctx, node, targets, output.size, broadcast(ctx, node.input(2), targets.shape), "LAST", node.input(3))
+
+
+def _neutral(how: str, dtype: np.dtype) -> str:
+    if how in ("SUM", "PROD"):
+        return literal(dtype.type(how == "PROD"))
+    if dtype == np.int64:
+        raise Unsupported("the result for an empty segment does not fit 32 bits")
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return literal(limits.min if how == "MAX" else limits.max)
+
+
+def segments(ctx: Lowering, node: Node) -> None:
+    ids, output, how = node.input(1), node.output, node.op.rpartition("_")[2]
+    rows, initial = output.shape[0], _neutral(how, output.dtype)
+    if ids.data is None or ids.data.max() >= rows:
+        outside = Failure(f"{{0}} >= {rows}", f"{node.op}: an index is outside 0 to {rows - 1}; {CHECK_INPUTS}")
+        checked = ctx.scratch(ids.shape, np.int32)
+        emit_expression(ctx, "{0}", [ids], checked, failure=outside, name="segment_ids")
+        ids = checked
+    _emit_scatter(ctx, node, ids, rows, node.input(0), how, initial)
+
+
+kernel("SEGMENT_SUM", types=NUMBERS)(segments)
+kernel("UNSORTED_SEGMENT_SUM", "UNSORTED_SEGMENT_PROD", types=NUMBERS, limits=_LIMITS)(segments)
+kernel("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN", types=NUMBERS, limits=f"int64 as ids only; {_LIMITS}")(segments)

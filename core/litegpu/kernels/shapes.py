@@ -1,0 +1,42 @@
+"""Operators that read shapes, or make a tensor from a few numbers. Most are folded before they get here."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..graph import Node, constant
+from ..ops import evaluate
+from .expression import Failure, emit_expression
+from .integers import CHECK_INPUTS
+from .layout import stretch
+from .lowering import Lowering
+from .pad import emit_pad
+from .registry import MOVABLE, kernel
+
+
+@kernel("SHAPE", "RANK", "ZEROS_LIKE", "RANGE", types=MOVABLE, limits="becomes a constant", takes_empty=True)
+def known_beforehand(ctx: Lowering, node: Node) -> None:
+    """A RANGE's inputs are constants by now, since they decide its shape. The others read no value."""
+    arrays = [
+        np.broadcast_to(np.zeros((), t.dtype), t.shape) if t.data is None else t.data for t in node.present_inputs
+    ]
+    ctx.views[node.output] = ctx.view(constant(evaluate(node, arrays)[0]))
+
+
+@kernel("FILL", types=MOVABLE)
+def fill_with(ctx: Lowering, node: Node) -> None:
+    stretch(ctx, node.input(1), (), node.output.shape, node.output)
+
+
+@kernel("BROADCAST_ARGS", types=frozenset({"int32", "int64"}))
+def broadcast_args(ctx: Lowering, node: Node) -> None:
+    output, shapes = node.output, []
+    for shape in node.present_inputs:
+        margins = ((output.size - shape.size, 0),)
+        if shape.data is None:
+            shapes.append(ctx.scratch(output.shape, output.dtype))
+            emit_pad(ctx, shape, margins, shapes[-1], constant(np.ones((), np.int32)))
+        else:
+            shapes.append(constant(np.pad(shape.data, margins, constant_values=1)))
+    clash = Failure("{0} != {1} && {0} != 1 && {1} != 1", f"BROADCAST_ARGS: the shapes do not fit; {CHECK_INPUTS}")
+    emit_expression(ctx, "{0} == 1 ? {1} : {0}", shapes, output, failure=clash, name="broadcast_args")

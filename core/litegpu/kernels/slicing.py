@@ -1,0 +1,127 @@
+"""Reading and replacing parts of a tensor whose place is known only at run time, and diagonals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..codegen.kernel import Arguments
+from ..graph import Node, Shape
+from ..ops.operands import static_ints
+from ..ops.views import masked, strided_selection
+from .lowering import Lowering
+from .picking import complain, emit_picked, scalar, zero
+from .registry import MOVABLE, kernel
+from .template import digits, fill
+
+_UPDATE = """
+    {places}
+    VALUE kept = args.src.ReadValue(at);
+    VALUE fresh = args.update.ReadValue({coordinates});
+    picked = {inside} ? fresh : kept;
+"""
+
+
+@dataclass
+class _Axis:
+    """What a slice takes of one axis."""
+
+    size: int
+    count: int
+    # An expression, if it is known only at run time.
+    start: int | str = 0
+    step: int = 1
+
+
+def _slice_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
+    sizes = enumerate(zip(node.input(0).shape, node.output.shape, strict=True))
+    return [_Axis(size, count, scalar(ctx, args, "begin", node.input(1), axis)) for axis, (size, count) in sizes]
+
+
+def _strided_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
+    """Only axes that are indexed can move: any other run-time bound would have decided the shape."""
+    shape, strides = node.input(0).shape, static_ints(node, 3)
+    zeros = (0,) * len(strides)
+    selection = [taken for taken in strided_selection(node, shape, zeros, zeros, strides) if taken is not None]
+    slicing = [e for e in range(len(strides)) if not masked(node, "new_axis", e) and not masked(node, "ellipsis", e)]
+    indexing = (entry for entry in slicing if masked(node, "shrink_axis", entry))
+    axes = []
+    for size, taken in zip(shape, selection, strict=True):
+        if isinstance(taken, range):
+            axes.append(_Axis(size, len(taken), taken.start, taken.step))
+        elif masked(node, "begin", entry := next(indexing)):
+            axes.append(_Axis(size, 1, taken))
+        else:
+            begin = scalar(ctx, args, "begin", node.input(1), entry)
+            index = f"({begin} < 0 ? {begin} + {size} : {begin})"
+            axes.append(_Axis(size, 1, f"max({index}, 0)" if strides[entry] > 0 else f"min({index}, {size - 1})"))
+    return axes
+
+
+def _whole_tail(sizes: Shape, whole: Sequence[bool]) -> tuple[int, int]:
+    """The number of axes before those that are whole to the end, and the elements in the latter."""
+    rank = max((axis + 1 for axis, is_whole in enumerate(whole) if not is_whole), default=0)
+    return rank, math.prod(sizes[rank:])
+
+
+def emit_moving_slice(ctx: Lowering, node: Node) -> None:
+    """A SLICE or STRIDED_SLICE whose start is a tensor."""
+    source = node.input(0)
+    args: Arguments = {"dst": ctx.write(node.output)}
+    axes = (_slice_axes if node.op == "SLICE" else _strided_axes)(ctx, node, args)
+    rank, inner = _whole_tail(source.shape, [axis.count == axis.size and axis.step == 1 for axis in axes])
+    lines, outside, starts = [], [], []
+    for i, axis in enumerate(axes):
+        if isinstance(axis.start, str):
+            lines.append(f"int start{i} = {axis.start};")
+            outside.append(f"uint(start{i}) > {axis.size - axis.count}u")
+        starts.append(f"clamp(start{i}, 0, {axis.size - axis.count})" if isinstance(axis.start, str) else axis.start)
+    if outside:
+        problem = f"{node.op}: the slice reaches outside {source.shape}"
+        lines.append(f"if ({' || '.join(outside)}) {complain(ctx, args, problem)}")
+    *places, within = digits("at", (*(axis.count for axis in axes[:rank]), inner))
+    coordinates = [f"{starts[i]} + {place} * ({axes[i].step})" for i, place in enumerate(places)]
+    args["src"] = ctx.read(source, (*source.shape[:rank], inner))
+    lines.append(f"picked = args.src.ReadValue({', '.join([*coordinates, within])});")
+    emit_picked(ctx, "slice", "\n".join(lines), args, in_fours=inner % 4 == 0, reads=2)
+
+
+@kernel("DYNAMIC_UPDATE_SLICE", types=MOVABLE, takes_empty=True)
+def update_slice(ctx: Lowering, node: Node) -> None:
+    source, update = node.input(0), node.input(1)
+    if update.size in (0, source.size):
+        ctx.views[node.output] = ctx.view(update if update.size else source)
+        return
+    rank, inner = _whole_tail(source.shape, [u == n for u, n in zip(update.shape, source.shape, strict=True)])
+    args: Arguments = {
+        "src": ctx.read(source),
+        "update": ctx.read(update, (*update.shape[:rank], inner)),
+        "dst": ctx.write(node.output),
+    }
+    *outer, within = digits("at", (*source.shape[:rank], inner))
+    places, coordinates, inside = [], [], []
+    for i, count in enumerate(update.shape[:rank]):
+        # An update that would stick out is moved inside.
+        start = f"clamp({scalar(ctx, args, 'start', node.input(2), i)}, 0, {source.shape[i] - count})"
+        places.append(f"int place{i} = {outer[i]} - {start};")
+        coordinates.append(f"clamp(place{i}, 0, {count - 1})")
+        inside.append(f"uint(place{i}) < {count}u")
+    body = fill(
+        _UPDATE, places="\n".join(places), coordinates=", ".join([*coordinates, within]), inside=" && ".join(inside)
+    )
+    emit_picked(ctx, "update_slice", body, args, in_fours=inner % 4 == 0, reads=3)
+
+
+@kernel("MATRIX_DIAG", "MATRIX_SET_DIAG", types=MOVABLE)
+def set_diagonal(ctx: Lowering, node: Node) -> None:
+    output, diagonal = node.output, node.present_inputs[-1]
+    length = diagonal.shape[-1]
+    count = diagonal.size // length
+    matrix, row, column = digits("at", (count, *output.shape[-2:]))
+    args: Arguments = {"diagonal": ctx.read(diagonal, (count, length)), "dst": ctx.write(output)}
+    other = zero(output)
+    if node.op == "MATRIX_SET_DIAG":
+        args["src"], other = ctx.read(node.input(0)), "args.src.Read(at)"
+    body = f"picked = {row} == {column} ? args.diagonal.Read({matrix}, min({row}, {length - 1})) : {other};"
+    emit_picked(ctx, "diagonal", body, args, in_fours=False, reads=2)
