@@ -12,6 +12,7 @@ from .fold_padding import fold_padding
 from .fuse_shortcuts import fuse_shortcuts
 from .keep_precision import keep_precision
 from .merge_slices import merge_slices
+from .open_concatenations import open_concatenations
 from .remove_dead_nodes import remove_dead_nodes
 from .remove_no_ops import remove_no_ops
 from .remove_roundings import remove_roundings
@@ -30,6 +31,7 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
         # Folded padding leaves transpositions and reshapes next to each other.
         sink_transposes,
         remove_no_ops,
+        open_concatenations,
         partial(fold_affine, half=half),
         fuse_shortcuts,
     ]
