@@ -10,7 +10,7 @@ from ..ops.window import Window, window_2d
 from .lowering import Lowering, compute_type
 from .reduction import LARGEST, LARGEST_INT, SUM, Reduction, emit_reduction
 from .registry import NUMBERS, kernel
-from .template import digits, fill, suffix
+from .template import digits, each_lane, fill, suffix
 
 _BOUNDS = """
     int top = max({y} * {stride_y} - {before_y}, 0);
@@ -57,10 +57,6 @@ def _lanes(image: Tensor) -> int:
     return 4 if image.shape[3] % 4 == 0 else 1
 
 
-def _each_lane(lanes: int) -> list[str]:
-    return [".x", ".y", ".z", ".w"] if lanes == 4 else [""]
-
-
 def _geometry(node: Node, window: Window) -> dict[str, str | int]:
     image = node.input(0)
     return {
@@ -103,7 +99,7 @@ def argmax_pool(ctx: Lowering, node: Node) -> None:
     ctx.allocate(positions).storage.may_narrow &= taps <= 2048
     compare = [
         f"if (seen{lane} > value_0{lane}) {{ value_0{lane} = seen{lane}; position{lane} = {scalar}(tap); }}"
-        for lane in _each_lane(lanes)
+        for lane in each_lane(lanes)
     ]
     parts = _geometry(node, window)
     body = fill(_ARGMAX, position_type=vector_of(scalar, lanes), scalar=scalar, compare="\n".join(compare), **parts)
@@ -115,7 +111,7 @@ def argmax_pool(ctx: Lowering, node: Node) -> None:
 def unpool(ctx: Lowering, node: Node) -> None:
     image, positions = node.input(0), node.input(1)
     lanes, scalar = _lanes(image), compute_type(positions.dtype)
-    picked = ", ".join(f"position{lane} == here ? seen{lane} : 0.0f" for lane in _each_lane(lanes))
+    picked = ", ".join(f"position{lane} == here ? seen{lane} : 0.0f" for lane in each_lane(lanes))
     parts = _geometry(node, mediapipe_window(node))
     body = fill(_UNPOOL, position_type=vector_of(scalar, lanes), scalar=scalar, picked=picked, **parts)
     args: Arguments = {"src": ctx.read(image), "positions": ctx.read(positions), "dst": ctx.write(node.output)}

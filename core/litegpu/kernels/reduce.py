@@ -91,14 +91,14 @@ def rank_of(tensor: Tensor, value: str) -> str:
     return f"float_rank({value})" if tensor.dtype.kind == "f" else value
 
 
-def _require_constant_axes(node: Node) -> None:
+def require_constant_axes(node: Node) -> None:
     if not node.input(1).is_constant:
         raise Unsupported("its axes are not constant")
 
 
 @kernel(*{**_FLOAT_FOLDS, **_INT_EXTREMES}, types=NUMBERS, limits=_LIMITS)
 def reduce(ctx: Lowering, node: Node) -> None:
-    _require_constant_axes(node)
+    require_constant_axes(node)
     source, axes, name = node.input(0), reduced_axes(node), node.op.lower()
     count = source.size // node.output.size
     job: Reduction
@@ -123,7 +123,7 @@ def reduce(ctx: Lowering, node: Node) -> None:
 
 @kernel("ARG_MAX", "ARG_MIN", types=NUMBERS, limits="constant axis")
 def arg_extreme(ctx: Lowering, node: Node) -> None:
-    _require_constant_axes(node)
+    require_constant_axes(node)
     source = node.input(0)
     rank = ("~" if node.op == "ARG_MIN" else "") + rank_of(source, "{0}")
     fold = Fold("better_candidate({0}, {1})", OVERFLOWED)

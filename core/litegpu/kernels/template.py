@@ -38,6 +38,11 @@ def suffix(lanes: int) -> str:
     return "4" if lanes == 4 else ""
 
 
+def each_lane(lanes: int) -> list[str]:
+    """What follows the name of a variable of `lanes` values to pick each."""
+    return [".x", ".y", ".z", ".w"] if lanes == 4 else [""]
+
+
 def digits(index: str, sizes: Sequence[int]) -> list[str]:
     """Expressions for the coordinates of a row-major `index` in a shape."""
     found = []

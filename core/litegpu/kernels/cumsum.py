@@ -1,0 +1,123 @@
+"""Running sums. Each thread walks a stretch, starting from the sum of the stretches before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from ..codegen.dialect import SharedArray
+from ..codegen.kernel import Arguments
+from ..descriptors import Layout
+from ..graph import Node, Tensor
+from ..ops.reduce import single_axis
+from .lowering import Lowering, compute_type
+from .reduce import integer_fold, integer_result, require_constant_axes
+from .reduction import SUM, Fold, Reduction, emit_reduction
+from .registry import NUMBERS, kernel
+from .teams import Teams
+from .template import ceil_div, fill, power_of_two_above
+
+_SCAN = """
+    {place}
+    int row = team / {parts};
+    int start = team % {parts} * {span} + member * {stretch};
+    int end = min(start + {stretch}, {length});
+    {type} total = {zero};
+    for (int k = start; k < end; k++) {
+      {type} seen = args.src.Read({index});
+      total = {added};
+    }
+    stretches[LOCAL_ID] = total;
+    BARRIER;
+    total = {carry};
+    for (int peer = LOCAL_ID - member; peer < LOCAL_ID; peer++) {
+      {type} seen = stretches[peer];
+      total = {added};
+    }
+    for (int k = start; k < end && team_exists; k++) {
+      int out_index = {index};
+      {type} seen = args.src.Read(out_index);
+      {type} value_0;
+      {step}
+      $inplace_update:value_0$
+      args.dst.Write(value_0, out_index);
+    }
+"""
+
+_THREADS = 64
+# What one team covers; longer rows are cut in parts, whose totals are scanned first.
+_SPAN = 32 * _THREADS
+
+
+@dataclass(frozen=True)
+class _Scan:
+    # Where element `k` of each row lies, in the input and the output alike.
+    places: Layout
+    rows: int
+    length: int
+    exclusive: bool
+    fold: Fold
+    # Sets `value_0` from `total`, using `args`.
+    finish: str
+    args: Arguments
+
+    def index(self, row: str, k: str) -> str:
+        return self.places.address((self.rows, self.length), [row, k])
+
+
+def _emit_carries(ctx: Lowering, scan: _Scan, source: Tensor, parts: int) -> Tensor:
+    """For each part of each row, the sum of all before it."""
+    totals, carries = (ctx.scratch((scan.rows, parts), source.dtype) for _ in range(2))
+    load = f"""
+        k += out_index % {parts} * {_SPAN};
+        k_exists = k_exists && k < {scan.length};
+        seen = args.src.Read({scan.index(f"out_index / {parts}", f"min(k, {scan.length - 1})")});
+    """
+    scalar = compute_type(source.dtype)
+    emit_reduction(
+        ctx, Reduction("cumsum_parts", scan.fold, scalar, 1, _SPAN, load, {"src": ctx.read(source)}, False), totals
+    )
+    upper = _Scan(Layout.dense(totals.size), scan.rows, parts, True, scan.fold, "value_0 = total;", {})
+    _emit_scan(ctx, upper, totals, carries)
+    return carries
+
+
+def _emit_scan(ctx: Lowering, scan: _Scan, source: Tensor, output: Tensor) -> None:
+    parts, span, scalar = ceil_div(scan.length, _SPAN), min(scan.length, _SPAN), compute_type(source.dtype)
+    size = min(power_of_two_above(ceil_div(span, 8)), _THREADS)
+    teams = Teams(scan.rows * parts, size, _THREADS // size)
+    args = {**scan.args, "src": ctx.read(source), "dst": ctx.write(output)}
+    if parts > 1:
+        args["carries"] = ctx.read(_emit_carries(ctx, scan, source, parts))
+    added = fill(scan.fold.combine, "total", "seen")
+    step = [f"total = {added};", scan.finish]
+    code = fill(
+        _SCAN,
+        place=teams.place(),
+        parts=parts,
+        span=span,
+        stretch=teams.turns(span),
+        length=scan.length,
+        type=scalar,
+        zero=scan.fold.identity,
+        index=scan.index("row", "k"),
+        added=added,
+        carry="args.carries.Read(team)" if parts > 1 else scan.fold.identity,
+        step="\n".join(reversed(step) if scan.exclusive else step),
+    )
+    ctx.emit("cumsum", code, args, teams.groups, _THREADS, [SharedArray(scalar, "stretches", _THREADS)])
+
+
+@kernel("CUMSUM", types=NUMBERS, limits="constant axis; int64 sums must fit 32 bits")
+def cumsum(ctx: Lowering, node: Node) -> None:
+    require_constant_axes(node)
+    source, axis = node.input(0), single_axis(node)
+    length = source.shape[axis]
+    rows = source.size // length
+    places = Layout.dense(source.size).transposed(source.shape, [*range(axis), *range(axis + 1, source.rank), axis])
+    if places and node.attrs.get("reverse"):
+        places = places.sliced((rows, length), (0, length - 1), (rows, length), (1, -1))
+    assert places is not None
+    scan = _Scan(places, rows, length, bool(node.attrs.get("exclusive")), SUM, "value_0 = total;", {})
+    if source.dtype.kind != "f":
+        scan = replace(scan, fold=integer_fold(source.dtype), finish=integer_result(ctx, node, scan.args))
+    _emit_scan(ctx, scan, source, node.output)

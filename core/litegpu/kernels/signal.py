@@ -1,0 +1,70 @@
+"""The Fourier transform, as products with constant matrices, and the parts of complex numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..codegen.functions import define_function
+from ..graph import Node, Tensor, constant
+from ..ops.signal import fft_lengths
+from .expression import emit_expression
+from .lowering import Lowering
+from .matmul import emit_matmul
+from .registry import FLOAT, Unsupported, kernel
+from .views import part, transpose
+
+_TYPES = FLOAT | {"complex64"}
+_LONGEST = 4096
+
+# The squares alone could overflow.
+define_function("""
+    float magnitude(float a, float b) {
+      float large = max(abs(a), abs(b));
+      float ratio = min(abs(a), abs(b)) / large;
+      return large > 0.0f ? large * sqrt(1.0f + ratio * ratio) : large;
+    }""")
+
+
+def _waves(samples: int, frequencies: int, length: int) -> np.ndarray:
+    turns = np.exp(-2j * np.pi * np.arange(length) / length).astype(np.complex64)
+    return turns[np.outer(np.arange(samples), np.arange(frequencies)) % length]
+
+
+def _transform(ctx: Lowering, source: Tensor, waves: np.ndarray) -> Tensor:
+    """The product with `waves`, which become pairs of floats. Half precision would drown quiet frequencies."""
+    matrix = constant(waves.view(np.float32)[None])
+    result = ctx.scratch((source.size // len(waves), matrix.shape[2]))
+    half, ctx.half = ctx.half, False
+    try:
+        emit_matmul(ctx, "fourier", source, matrix, None, result)
+    finally:
+        ctx.half = half
+    return result
+
+
+@kernel("RFFT2D", types=_TYPES, limits=f"lengths up to {_LONGEST}")
+def rfft2d(ctx: Lowering, node: Node) -> None:
+    source, (height, width) = node.input(0), fft_lengths(node)
+    if max(height, width) > _LONGEST:
+        raise Unsupported(f"it is longer than {_LONGEST}")
+    rows, columns, bins = min(source.shape[-2], height), min(source.shape[-1], width), width // 2 + 1
+    source = part(ctx, source, source.shape, source.rank - 2, 0, rows)
+    source = part(ctx, source, source.shape, source.rank - 1, 0, columns)
+    result = _transform(ctx, source, _waves(columns, bins, width))
+    if height > 1:
+        batches, waves = source.size // (rows * columns), _waves(rows, height, height)
+        # What a real part and an imaginary part each add to the result.
+        waves = np.stack([waves, waves * np.complex64(1j)], axis=1).reshape(2 * rows, height)
+        result = _transform(ctx, transpose(ctx, result, (0, 2, 1, 3), (batches, rows, bins, 2)), waves)
+        result = transpose(ctx, result, (0, 2, 1, 3), (batches, bins, height, 2))
+    ctx.views[node.output] = ctx.view(result)
+
+
+@kernel("REAL", "IMAG", "COMPLEX_ABS", types=_TYPES)
+def complex_part(ctx: Lowering, node: Node) -> None:
+    pairs = ctx.alias(node.output, (node.output.size, 2), ctx.view(node.input(0)))
+    real, imaginary = (ctx.alias(part(ctx, pairs, pairs.shape, 1, i, 1), node.output.shape) for i in range(2))
+    if node.op == "COMPLEX_ABS":
+        emit_expression(ctx, "magnitude({0}, {1})", [real, imaginary], node.output, name="complex_abs")
+    else:
+        ctx.views[node.output] = ctx.view(real if node.op == "REAL" else imaginary)

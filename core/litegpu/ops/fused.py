@@ -1,0 +1,58 @@
+"""Operators that no file holds: each stands for a pattern that an optional pass has recognised."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..graph import Node, Shape
+from .registry import OPS, op, same_shape
+
+
+@op("NORMALIZE", infer=same_shape, inputs=1)
+def _normalize(node: Node, x: np.ndarray) -> np.ndarray:
+    """x / sqrt(gain * mean(x^2) + epsilon) over `axes`; if `centred`, x first loses its mean."""
+    attrs, wide = node.attrs, x.astype(np.float64)
+    if attrs["centred"]:
+        wide -= wide.mean(attrs["axes"], keepdims=True)
+    return wide / np.sqrt(attrs["gain"] * np.square(wide).mean(attrs["axes"], keepdims=True) + attrs["epsilon"])
+
+
+def _infer_attention(node: Node) -> list[Shape]:
+    (batches, queries, _), heads = node.input(0).shape, node.attrs["heads"]
+    return [(batches // heads, queries, heads, node.input(2).shape[2])]
+
+
+@op("ATTENTION", infer=_infer_attention, inputs=(3, 4))
+def _attention(node: Node, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
+    """softmax(scale * q k' + mask) v, for operands of shape (batches, rows, depth).
+
+    The mask has as many elements as the scores. The result has `heads` neighbouring batches in each row.
+    """
+    scores = q @ k.swapaxes(1, 2) * np.float32(node.attrs["scale"])
+    if mask is not None:
+        scores += mask.reshape(scores.shape)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    result = weights @ v / weights.sum(-1, keepdims=True)
+    return result.reshape(-1, node.attrs["heads"], *result.shape[1:]).swapaxes(1, 2)
+
+
+def _infer_squeeze_excite(node: Node) -> list[Shape]:
+    x, first, second = node.input(0), node.input(1), node.input(3)
+    pooled = x.size // math.prod(x.shape[axis] for axis in node.attrs["axes"])
+    return [(pooled // first.shape[0], second.shape[1])]
+
+
+@op("SQUEEZE_EXCITE", infer=_infer_squeeze_excite, inputs=5)
+def _squeeze_excite(node: Node, x: np.ndarray, *layers: np.ndarray) -> np.ndarray:
+    """The mean over `axes`, through two dense layers, each a (depth, units) matrix and a bias.
+
+    Between them is the operator `activation`, if any; if `gated`, its result multiplies its input.
+    """
+    first, first_bias, second, second_bias = layers
+    hidden = x.mean(node.attrs["axes"], np.float64).reshape(-1, len(first)) @ first + first_bias
+    if name := node.attrs["activation"]:
+        activated = OPS[name].run(Node(name, [node.output], [node.output]), hidden)
+        hidden = hidden * activated if node.attrs["gated"] else activated
+    return hidden @ second + second_bias
