@@ -1,23 +1,13 @@
 """Every operator case, through the CPU path, against LiteRT."""
 
 import pytest
-from reference import LiteRT
+from reference import judge
 
 from litegpu.passes import DynamicShape, lower, specialize
 from litegpu.runtime.host import run_graph
 from litegpu.testing import assert_close
 from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model
-
-
-def judge(data, inputs, calls):
-    """LiteRT's results for each call, by its own kernels unless only XNNPACK has the operator."""
-    try:
-        model = LiteRT(data)
-        return [model(inputs) for _ in range(calls)]
-    except RuntimeError:
-        model = LiteRT(data, xnnpack=True)
-        return [model(inputs) for _ in range(calls)]
 
 
 @pytest.mark.parametrize("name", CASES)

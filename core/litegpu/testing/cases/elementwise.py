@@ -244,3 +244,10 @@ def _(b: GraphBuilder) -> list[Tensor]:
     n, pixels = integers(b, 11, low=-70000, high=70000), integers(b, 11, low=0, high=256, dtype=np.uint8)
     wrapped = [b.op("CAST", n, dtype=target) for target in (np.uint8, np.int8, np.int16)]
     return [*wrapped, b.op("CAST", pixels, dtype=np.float32)]
+
+
+@case("complex_product_and_casts")
+def _(b: GraphBuilder) -> list[Tensor]:
+    z = b.input((b.random(3, 1) + 1j * b.random(3, 1)).astype(np.complex64))
+    product = b.op("MUL", b.op("MUL", z, b.op("CAST", floats(b, 5), dtype=np.complex64)), z)
+    return [product, b.op("CAST", product, dtype=np.float32)]

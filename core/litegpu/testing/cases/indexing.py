@@ -122,3 +122,23 @@ def _(b: GraphBuilder) -> Tensor:
 @case("unique")
 def _(b: GraphBuilder) -> list[Tensor]:
     return b.op("UNIQUE", b.input([5, 2, 5, 9, -1, 2, 2]), shape=[(4,), (7,)])
+
+
+@case("gather_evenly_spaced")
+def _(b: GraphBuilder) -> Tensor:
+    x = b.op("TRANSPOSE", floats(b, 9, 2, 3), [1, 0, 2])
+    frames = 2 * np.arange(3, dtype=np.int32)[:, None] + np.arange(4, dtype=np.int32)
+    picks = [b.op("GATHER", x, indices, axis=1) for indices in (frames, [[8, 5, 2, 2]], [[7, 5, 3, 1]], [[4] * 4])]
+    return b.op("CONCATENATION", *picks, axis=1)
+
+
+@case("rows_of_whole_vectors")
+def _(b: GraphBuilder) -> list[Tensor]:
+    x = floats(b, 3, 5, 8)
+    return [
+        b.op("DYNAMIC_UPDATE_SLICE", x, floats(b, 2, 1, 8), b.input([1, 3, 2])),
+        b.op("SLICE", x, b.input([1, 2, 0]), [2, 2, 8]),
+        b.op("REVERSE_SEQUENCE", x, b.input([5, 2, 3]), batch_dim=0, seq_dim=1),
+        b.op("SCATTER_ND", b.input([[3], [0], [3]]), x, [4, 5, 8]),
+        b.op("MIRROR_PAD", x, [[1, 2], [0, 0], [0, 0]], mode="REFLECT"),
+    ]

@@ -112,3 +112,12 @@ def _(b: GraphBuilder) -> list[Tensor]:
         b.op("BITCAST", integers(b, 3, low=-(2**31), high=2**31), dtype=np.uint8),
         b.op("BITCAST", integers(b, 3, 2, dtype=np.int16), dtype=np.int32),
     ]
+
+
+@case("chains_of_layout_changes")
+def _(b: GraphBuilder) -> list[Tensor]:
+    x = b.op("NEG", floats(b, 1, 2, 3, 16))
+    wide = b.op("DEPTH_TO_SPACE", b.op("TILE", x, [1, 1, 2, 1]), block_size=2)
+    padded = b.op("PAD", wide, [[0, 0], [1, 0], [0, 0], [4, 0]])
+    batched = b.op("SPACE_TO_BATCH_ND", padded, [1, 3], [[0, 0], [0, 0]])
+    return [b.op("BATCH_TO_SPACE_ND", batched, [3, 1], [[0, 0], [0, 0]]), b.op("SPACE_TO_DEPTH", wide, block_size=4)]

@@ -38,3 +38,8 @@ def _(b: GraphBuilder) -> list[Tensor]:
 def _(b: GraphBuilder) -> list[Tensor]:
     rising, falling = b.op("RANGE", 0.1, 1.0, 0.1), b.op("RANGE", 7, -4, -3)
     return [b.op("ADD", x, y) for x, y in ((rising, floats(b)), (falling, integers(b)))]
+
+
+@case("broadcast_args_at_run_time")
+def _(b: GraphBuilder) -> Tensor:
+    return b.op("BROADCAST_ARGS", b.input([2, 1, 5, 1]), b.input([3, 1, 1]))
