@@ -1,0 +1,72 @@
+"""Joins the commands, and turns each failure into one message and an exit code."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import Error, FallbackWarning
+from ..version import __version__
+from . import terminal
+from .commands.devices import devices
+from .commands.run import run
+from .quiet import silence_native_output
+
+_COULD_NOT_RUN = 2
+_INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+for _command in (devices, run):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        terminal.say(f"litegpu {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    context: typer.Context,
+    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show what drivers and LiteRT print.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run .tflite models on any GPU, and find out whether that is right and faster.
+
+    Exit codes: 0 done, 1 the answer is no, 2 the command could not run, 130 interrupted.
+    """
+    owns_process = context.obj
+    if owns_process and not verbose:
+        silence_native_output()
+    seen = set()
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if (verbose or issubclass(category, FallbackWarning)) and str(message) not in seen:
+            seen.add(str(message))
+            terminal.warn(str(message))
+
+    warnings.simplefilter("always", FallbackWarning)
+    warnings.showwarning = show
+
+
+def execute(argv: Sequence[str] | None) -> int:
+    try:
+        with warnings.catch_warnings():
+            typer.main.get_command(app).main(argv, prog_name="litegpu", obj=argv is None)
+    except SystemExit as end:
+        if end.code == _INTERRUPTED:
+            raise KeyboardInterrupt from None
+        return int(end.code or 0)
+    except (Error, OSError) as error:
+        terminal.complain(str(error))
+        return _COULD_NOT_RUN
+    except MemoryError:
+        terminal.complain("out of memory; try smaller inputs")
+        return _COULD_NOT_RUN
+    return 0

@@ -1,0 +1,70 @@
+"""The model that a command is about."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ..backend.discovery import DeviceEntry
+from ..errors import InputError
+from ..graph import CUSTOM, Graph, ModelDef
+from ..runtime.inputs import spec_of
+from ..runtime.source import Source
+from ..tflite import write_model
+
+_DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
+
+
+class Subject:
+    """In `data`, the graph that was asked for is the main one."""
+
+    def __init__(self, path: Path, signature: str | None = None) -> None:
+        source = Source(path)
+        self.path = path
+        self.definition = source.parse()
+        self.data = source.read()
+        self.graph = self.definition.subgraphs[0]
+        signatures = self.definition.signatures
+        if signature is not None and signature not in signatures:
+            raise InputError(f"the model has no signature {signature!r}; it has: {', '.join(signatures) or 'none'}")
+        if signature is not None and signatures[signature].graph is not self.graph:
+            self.graph = signatures[signature].graph
+            self.data = as_model(self.graph)
+        self.inputs = [spec_of(tensor) for tensor in self.graph.inputs]
+        self.outputs = [spec_of(tensor) for tensor in self.graph.outputs]
+
+    def names_of_input(self, position: int) -> list[str]:
+        tensor = self.graph.inputs[position]
+        signatures = self.definition.signatures.values()
+        return [tensor.name, *(name for each in signatures for name, t in each.inputs.items() if t is tensor)]
+
+    @property
+    def has_state(self) -> bool:
+        return any(
+            node.op == "ASSIGN_VARIABLE" or any(tensor.is_variable for tensor in node.present_inputs)
+            for node in self.graph.walk()
+        )
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(tensor.quant for node in self.graph.walk() for tensor in node.present_inputs + node.outputs)
+
+    @property
+    def detection_outputs(self) -> list[int]:
+        """Where boxes, classes, scores and their count are among the outputs, if the model is such a detector."""
+        for node in self.graph.nodes:
+            if node.op == _DETECTION and all(tensor in self.graph.outputs for tensor in node.outputs):
+                return [self.graph.outputs.index(tensor) for tensor in node.outputs]
+        return []
+
+
+def as_model(graph: Graph) -> bytes:
+    return write_model(ModelDef([graph]))
+
+
+def device_text(device: DeviceEntry | None) -> str:
+    return "the CPU, through NumPy" if device is None else f"{device.id} ({device.name}, {device.kind})"
+
+
+def device_json(device: DeviceEntry | None) -> dict[str, Any] | None:
+    return device and {"id": device.id, "backend": device.backend, "name": device.name, "kind": device.kind}
