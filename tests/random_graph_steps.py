@@ -1,0 +1,422 @@
+"""Builds a random graph from a seed, a few operators at a step.
+
+Each step draws its operands from the tensors so far, and returns its result, or None if none fits.
+"""
+
+import contextlib
+import math
+
+import numpy as np
+
+from litegpu.ops import InvalidNode
+from litegpu.testing import GraphBuilder, quantization
+
+MOST_ELEMENTS = 6000
+SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 9, 12)
+CHANNELS = (1, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 20, 32)
+ACTIVATIONS = ("NONE", "NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
+SMOOTH = ("ABS", "NEG", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH", "HARD_SWISH", "ELU", "GELU")
+STEPS = []
+
+
+class Misfit(Exception):
+    """The step does not suit the tensors that it drew."""
+
+
+def step(weight):
+    def register(function):
+        STEPS.extend([function] * weight)
+        return function
+
+    return register
+
+
+class Draft(GraphBuilder):
+    """A builder that draws its own choices, and keeps the float tensors that later steps may read."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.pool = []
+
+    def pick(self, options):
+        return options[self.rng.integers(len(options))]
+
+    def between(self, low, high):
+        return int(self.rng.integers(low, high + 1))
+
+    def chance(self, probability=0.5):
+        return bool(self.rng.random() < probability)
+
+    def shape(self, rank):
+        shape = [self.pick(SIZES if rank < 5 else SIZES[:6]) for _ in range(rank)]
+        if rank == 4:
+            shape[0], shape[3] = self.pick((1, 1, 2, 3)), self.pick(CHANNELS)
+        return tuple(shape)
+
+    def new_input(self, shape):
+        self.pool.append(self.input(self.random(*shape)))
+        return self.pool[-1]
+
+    def tensor(self, fits=lambda tensor: True):
+        """Mostly the newest one that fits, so that chains are long and branches are common."""
+        options = [tensor for tensor in self.pool if fits(tensor)]
+        if not options:
+            raise Misfit
+        return options[-1] if self.chance(0.7) else self.pick(options)
+
+    def ranked(self, least=1, most=6):
+        return self.tensor(lambda tensor: least <= tensor.rank <= most)
+
+    def reshaped(self, x, rank):
+        """`x` with its prime factors dealt to `rank` axes."""
+        shape, rest, factor = [1] * rank, x.size, 2
+        if not rank and rest > 1:
+            raise Misfit
+        while rest > 1:
+            while rest % factor:
+                factor += 1
+            shape[self.between(0, rank - 1)] *= factor
+            rest //= factor
+        return self.op("RESHAPE", x, np.array(shape, np.int32))
+
+    def image(self):
+        x = self.ranked(0)
+        return x if x.rank == 4 else self.reshaped(x, 4)
+
+    def partner(self, shape):
+        """A tensor of exactly this shape: an earlier one, a constant or a new input."""
+        options = [tensor for tensor in self.pool if tensor.shape == tuple(shape)]
+        if options and self.chance(0.7):
+            return self.pick(options)
+        return self.constant(self.random(*shape)) if self.chance(0.6) else self.input(self.random(*shape))
+
+    def broadcast_partner(self, x):
+        shape = x.shape
+        if self.chance(0.6):
+            shape = shape[self.between(0, x.rank) :]
+            shape = [1 if self.chance(0.3) else self.between(1, 3) if size == 1 else size for size in shape]
+        return self.partner(shape)
+
+    def axis(self, rank):
+        return self.between(-rank, rank - 1)
+
+    def weights(self, *shape, depth):
+        values = self.random(*shape) / np.float32(math.sqrt(depth))
+        return self.input(values) if self.chance(0.05) else values
+
+    def exposed(self, x):
+        """Sometimes lets later steps read an intermediate of this one."""
+        if self.chance(0.25):
+            self.pool.append(x)
+        return x
+
+
+def draft_graph(seed):
+    """The builder and its outputs."""
+    b = Draft(seed)
+    b.new_input(b.shape(b.pick((0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 4, 5, 6))))
+    steps, extra = b.between(3, 8), []
+    while steps:
+        before = len(b._nodes), len(b._inputs), len(b.pool)
+        result = None
+        with contextlib.suppress(Misfit, InvalidNode):
+            result = b.pick(STEPS)(b)
+        made = [tensor for node in b._nodes[before[0] :] for tensor in node.outputs]
+        if result is not None and all(0 < t.size <= MOST_ELEMENTS and t.rank <= 6 for t in made):
+            (b.pool if result.dtype == np.float32 else extra).append(result)
+            steps -= 1
+        else:
+            del b._nodes[before[0] :], b._inputs[before[1] :], b.samples[before[1] :], b.pool[before[2] :]
+    read = {tensor for node in b._nodes for tensor in node.present_inputs}
+    outputs = [t for t in b.pool[1:] if b.chance(0.15 if t in read else 0.9)] + extra
+    outputs = list(dict.fromkeys([*outputs, b.pool[-1]]))
+    return b, [outputs[i] for i in b.rng.permutation(len(outputs))]
+
+
+@step(4)
+def unary(b):
+    x, kind = b.ranked(0), b.between(0, 5)
+    if kind == 0:
+        return b.op(b.pick(("SQRT", "RSQRT", "LOG")), b.op("ADD", b.op("ABS", x), 0.5))
+    if kind == 1:
+        return b.op(b.pick(("EXP", "SIN", "COS", "SQUARE")), b.exposed(b.op("TANH", x)))
+    if kind == 2:
+        return b.op("LEAKY_RELU", x, alpha=0.2) if b.chance() else b.op("MUL", x, b.op("LOGISTIC", x))
+    return b.op(b.pick(SMOOTH), x)
+
+
+@step(6)
+def binary(b):
+    x = b.ranked(0)
+    operands = [x, x if b.chance(0.1) else b.broadcast_partner(x)][:: b.pick((1, -1))]
+    name = b.pick(("ADD", "ADD", "SUB", "MUL", "MUL", "DIV", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"))
+    if name == "DIV":
+        operands[1] = b.op("ADD", b.op("ABS", operands[1]), 0.5)
+    fused = {"fused_activation_function": b.pick(ACTIVATIONS)} if name in ("ADD", "SUB", "MUL", "DIV") else {}
+    return b.op(name, *operands, **fused)
+
+
+@step(3)
+def per_channel(b, x=None):
+    x = x or b.ranked()
+    name = b.pick(("ADD", "SUB", "MUL", "DIV", "PRELU"))
+    shape = b.pick(((), x.shape[-1:], x.shape[-1:], (1,) * (x.rank - 1) + x.shape[-1:]))
+    values = b.rng.uniform(0.5, 2, shape) * b.rng.choice([-1, 1], shape)
+    if b.chance(0.15):
+        values = np.full(shape, float(name in ("MUL", "DIV")))
+    return b.op(name, *[x, np.asarray(values, np.float32)][:: 1 if name in ("DIV", "PRELU") else b.pick((1, -1))])
+
+
+def _window(b):
+    return {"padding": b.pick(("SAME", "VALID")), "stride_h": b.pick((1, 1, 2, 3)), "stride_w": b.pick((1, 1, 2))}
+
+
+def _padded(b, x, axes):
+    margins = np.array([[b.between(0, 2) * (axis in axes) for _ in "ab"] for axis in range(x.rank)], np.int32)
+    if b.chance(0.25):
+        return b.op("PADV2", x, margins, np.array([b.pick((0, 0.5, -1))], np.float32))
+    return b.op("PAD", x, margins)
+
+
+def _before_layer(b):
+    x = b.image()
+    if b.chance(0.15):
+        x = b.exposed(per_channel(b, x))
+    return b.exposed(_padded(b, x, (1, 2))) if b.chance(0.3) else x
+
+
+def _convolution(b, x, units, size, groups=1, **attrs):
+    depth = x.shape[3] // groups
+    weights = b.weights(units, *size, depth, depth=depth * math.prod(size))
+    return b.op("CONV_2D", x, weights, b.random(units), **attrs)
+
+
+def _depthwise(b, x, size, multiplier=1, **attrs):
+    units = x.shape[3] * multiplier
+    weights = b.weights(1, *size, units, depth=math.prod(size))
+    return b.op("DEPTHWISE_CONV_2D", x, weights, b.random(units), depth_multiplier=multiplier, **attrs)
+
+
+@step(6)
+def convolution(b):
+    x, size = _before_layer(b), b.pick(((1, 1), (1, 1), (3, 3), (3, 3), (2, 2), (1, 3), (5, 2)))
+    attrs = {**_window(b), "fused_activation_function": b.pick(ACTIVATIONS)}
+    attrs |= {f"dilation_{axis}_factor": b.pick((1, 1, 1, 2)) for axis in "hw"}
+    if b.chance(0.35):
+        y = _depthwise(b, x, size, b.pick((1, 1, 1, 2, 3)), **attrs)
+    else:
+        groups = 2 if x.shape[3] % 2 == 0 and b.chance(0.15) else 1
+        y = _convolution(b, x, groups * b.pick(CHANNELS), size, groups, **attrs)
+    return per_channel(b, b.exposed(y)) if b.chance(0.3) else y
+
+
+@step(4)
+def residual_block(b):
+    x, stride = b.image(), b.pick((1, 1, 2))
+    window = {"padding": "SAME", "stride_h": stride, "stride_w": stride}
+    y = b.exposed(_depthwise(b, x, (3, 3), fused_activation_function=b.pick(ACTIVATIONS), **window))
+    before, after = b.pick((0, 0, 0, 1, 4)), b.pick((0, 0, 2, 4, 8))
+    y = b.exposed(_convolution(b, y, x.shape[3] + before + after, (1, 1)))
+    if stride > 1:
+        x = b.exposed(b.op("MAX_POOL_2D", x, filter_height=b.between(2, 3), filter_width=b.between(1, 3), **window))
+    if before + after:
+        x = b.exposed(b.op("PAD", x, [[0, 0], [0, 0], [0, 0], [before, after]]))
+    return b.op("ADD", *[x, y][:: b.pick((1, -1))], fused_activation_function=b.pick(ACTIVATIONS))
+
+
+@step(1)
+def transposed_convolution(b):
+    x, units, window = _before_layer(b), b.pick(CHANNELS), _window(b)
+    size = b.between(1, 4), b.between(1, 3)
+    axes = zip(x.shape[1:3], size, (window["stride_h"], window["stride_w"]), strict=True)
+    extent = [n * s if window["padding"] == "SAME" else (n - 1) * s + k for n, k, s in axes]
+    weights = b.weights(units, *size, x.shape[3], depth=x.shape[3])
+    y = b.op("TRANSPOSE_CONV", [x.shape[0], *extent, units], weights, x, b.random(units), **window)
+    return per_channel(b, y) if b.chance(0.3) else y
+
+
+@step(2)
+def pool(b):
+    size = {"filter_height": b.between(1, 4), "filter_width": b.between(1, 3)}
+    return b.op(b.pick(("MAX_POOL_2D", "AVERAGE_POOL_2D")), _before_layer(b), **size, **_window(b))
+
+
+@step(1)
+def resize(b):
+    x, mode = b.image(), b.pick(({}, {"align_corners": True}, {"half_pixel_centers": True}))
+    if b.chance(0.3):
+        return b.op(b.pick(("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")), x, block_size=2)
+    size = [b.pick((n, 2 * n, b.between(1, 9))) for n in x.shape[1:3]]
+    return b.op(b.pick(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")), x, size, **mode)
+
+
+@step(2)
+def dense(b):
+    x, units = b.ranked(), b.pick(CHANNELS)
+    weights, bias = b.weights(units, x.shape[-1], depth=x.shape[-1]), b.random(units) if b.chance(0.7) else None
+    attrs = {"keep_num_dims": b.chance(), "fused_activation_function": b.pick(ACTIVATIONS)}
+    return b.op("FULLY_CONNECTED", x, weights, bias, **attrs)
+
+
+@step(2)
+def product(b):
+    x, adjoint = b.ranked(2, 5), b.chance()
+    if b.chance(0.3):
+        return b.op("MUL", b.op("BATCH_MATMUL", x, x, adj_x=adjoint, adj_y=not adjoint), 0.25)
+    matrix, other = [x.shape[-1 - adjoint], b.pick(SIZES)], b.chance()
+    batch = [b.pick((1, size, size)) for size in x.shape[b.between(0, x.rank - 2) : -2]]
+    y = b.partner(batch + matrix[:: -1 if other else 1])
+    return b.op("MUL", b.op("BATCH_MATMUL", x, y, adj_x=adjoint, adj_y=other), 0.25)
+
+
+@step(3)
+def reduction(b):
+    x = b.ranked()
+    axes = [b.axis(x.rank) for _ in range(b.between(1, 3))]
+    y = b.op(b.pick(("MEAN", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")), x, axes, keep_dims=b.chance())
+    return b.op(b.pick(("SUB", "MUL")), x, b.exposed(y)) if y.rank == x.rank and b.chance() else y
+
+
+@step(2)
+def normalisation(b):
+    x, kind = b.ranked(), b.between(0, 3)
+    if kind == 0:
+        return b.op("SOFTMAX", x, beta=b.pick((1.0, 0.5)))
+    if kind == 1:
+        return b.op("LOG_SOFTMAX", x) if b.chance() else b.op("CUMSUM", x, b.axis(x.rank), reverse=b.chance())
+    axes = [b.pick((-1, -1, b.axis(x.rank)))]
+    mean = b.exposed(b.op("MEAN", x, axes, keep_dims=True))
+    centred = b.exposed(b.op("SUB", x, mean))
+    squares = b.op("SQUARED_DIFFERENCE", x, mean) if b.chance() else b.op("MUL", centred, centred)
+    return b.op("MUL", centred, b.op("RSQRT", b.op("ADD", b.op("MEAN", squares, axes, keep_dims=True), 0.1)))
+
+
+@step(1)
+def squeeze_excite(b):
+    x = b.image()
+    y = _convolution(b, b.op("MEAN", x, [1, 2], keep_dims=True), b.pick(CHANNELS), (1, 1))
+    y = _convolution(b, b.exposed(b.op("RELU", y)), x.shape[3], (1, 1))
+    return b.op("MUL", x, b.exposed(b.op("LOGISTIC", y)))
+
+
+@step(5)
+def transpose(b):
+    x = b.ranked(2)
+    order = b.rng.permutation(x.rank).astype(np.int32)
+    y = b.op("TRANSPOSE", x, order)
+    if b.chance(0.3):
+        y = b.op(b.pick(("ADD", "MUL")), b.exposed(y), b.broadcast_partner(y))
+        return b.op("TRANSPOSE", b.exposed(y), np.argsort(order).astype(np.int32))
+    return y
+
+
+@step(3)
+def reshape(b):
+    x, kind = b.ranked(0), b.between(0, 3)
+    if kind == 0:
+        return b.op("EXPAND_DIMS", x, b.axis(x.rank + 1))
+    return b.op("SQUEEZE", x) if kind == 1 else b.reshaped(x, b.between(0, 6))
+
+
+@step(4)
+def part(b):
+    x, kind = b.ranked(1, 5), b.between(0, 4)
+    starts = [b.between(0, size - 1) if b.chance(0.4) else 0 for size in x.shape]
+    ends = [b.between(start + 1, size) if b.chance(0.3) else size for start, size in zip(starts, x.shape, strict=True)]
+    if kind == 0:
+        return b.op("SLICE", x, starts, np.subtract(ends, starts).astype(np.int32))
+    if kind == 1:
+        return b.op("REVERSE_V2", x, [b.axis(x.rank)])
+    if kind == 2:
+        axis = b.axis(x.rank)
+        if not 1 < x.shape[axis] <= 4:
+            raise Misfit
+        b.pool += b.op("UNPACK", x, axis=axis, num=x.shape[axis])
+        return b.pool.pop()
+    strides = [b.pick((1, 1, 1, 2, -1, -2)) for _ in x.shape]
+    backwards = sum(1 << axis for axis, stride in enumerate(strides) if stride < 0)
+    shrunk = (1 << b.between(0, x.rank - 1)) & ~backwards if b.chance(0.2) else 0
+    return b.op(
+        "STRIDED_SLICE", x, starts, ends, strides, begin_mask=backwards, end_mask=backwards, shrink_axis_mask=shrunk
+    )
+
+
+@step(5)
+def join(b):
+    x = b.ranked()
+    axis = b.axis(x.rank)
+    if b.chance(0.2):
+        parts = [x, *(b.partner(x.shape) for _ in range(b.between(0, 2)))]
+        return b.op("PACK", *parts, axis=b.axis(x.rank + 1), values_count=len(parts))
+    parts = [x]
+    if x.shape[axis] > 2 and b.chance(0.4):
+        cut = b.between(1, x.shape[axis] - 2)
+        parts = b.op("SPLIT_V", x, [cut, 1, -1], axis, num_splits=3)[b.between(0, 1) :][:: b.pick((1, 1, -1))]
+        parts.append(b.op(b.pick(SMOOTH), b.exposed(parts[-1])))
+    for _ in range(b.between(0, 2)):
+        shape = list(x.shape)
+        shape[axis] = b.pick((shape[axis], shape[axis], b.pick(SIZES)))
+        parts.insert(b.pick((0, len(parts))), b.partner(shape))
+    return b.op("CONCATENATION", *parts, axis=axis)
+
+
+@step(2)
+def widen(b):
+    x, kind = b.ranked(1, 5), b.between(0, 4)
+    if kind == 0:
+        margins = [[b.between(0, min(size - 1, 2)) for _ in "ab"] for size in x.shape]
+        return b.op("MIRROR_PAD", x, margins, mode=b.pick(("REFLECT", "SYMMETRIC")))
+    if kind == 1:
+        return b.op("TILE", x, [b.pick((1, 1, 2)) for _ in x.shape])
+    if kind == 2:
+        return b.op("BROADCAST_TO", x, [2] * b.between(0, 1) + [b.between(1, 4) if n == 1 else n for n in x.shape])
+    return _padded(b, x, [b.axis(x.rank) % x.rank for _ in "ab"])
+
+
+@step(1)
+def gather(b):
+    x = b.ranked()
+    axis = b.axis(x.rank)
+    indices = b.rng.integers(0, x.shape[axis], b.shape(b.between(0, 2)), np.int32)
+    return b.op("GATHER", x, b.input(indices) if b.chance() else indices, axis=axis)
+
+
+@step(2)
+def integers(b):
+    """Decisions are made on integers, which every implementation computes exactly."""
+    x = b.ranked(0, 4)
+    i, j = (b.input(b.rng.integers(-9, 10, x.shape[b.between(0, x.rank) :], np.int32)) for _ in "ij")
+    k = b.op(b.pick(("ADD", "SUB", "MUL", "MAXIMUM")), i, j)
+    if b.chance():
+        k = b.op(b.pick(("FLOOR_DIV", "FLOOR_MOD")), k, b.pick((3, -4)))
+    if b.chance(0.3):
+        return b.op("SUM", k, [b.axis(k.rank)]) if k.rank and b.chance() else k
+    if b.chance(0.3):
+        return b.op("ADD", x, b.op("MUL", b.op("CAST", k, dtype=np.float32), 0.1))
+    flag = b.op(b.pick(("LESS", "EQUAL", "GREATER_EQUAL")), k, i, dtype=bool)
+    if b.chance():
+        flag = b.op(b.pick(("LOGICAL_AND", "LOGICAL_OR")), flag, b.input(np.asarray(b.rng.random(x.shape) < 0.5)))
+    return flag if b.chance(0.3) else b.op("SELECT_V2", flag, x, b.broadcast_partner(x))
+
+
+@step(2)
+def quantised(b):
+    """Scales are powers of two and factors are whole, so that no value comes near a tie."""
+    x, dtype = b.ranked(1, 4), b.pick((np.int8, np.uint8))
+    limits = np.iinfo(dtype)
+
+    def grid(scale):
+        return quantization(scale, limits.min + b.between(100, 150))
+
+    def stored(quant):
+        return b.input(b.rng.integers(limits.min, limits.max, x.shape, dtype, endpoint=True), quant)
+
+    q = stored(grid(2.0**-6))
+    if b.chance(0.6):
+        fused = b.pick(ACTIVATIONS)
+        q = b.op(b.pick(("ADD", "SUB")), q, stored(grid(2.0**-5)), quant=grid(2.0**-6), fused_activation_function=fused)
+    if q.rank == 4 and b.chance():
+        q = b.op("MAX_POOL_2D", q, filter_height=2, filter_width=2, padding="SAME")
+    if b.chance(0.3):
+        return b.op("CONCATENATION", q, b.op("REVERSE_V2", q, [0]), axis=b.axis(q.rank))
+    return b.op("ADD", x, b.op("DEQUANTIZE", q, dtype=np.float32))

@@ -1,0 +1,153 @@
+"""Compares a backend with LiteRT on random graphs, with the optional passes and fusion on and off.
+
+python tests/random_graphs.py --backend vk --seeds 0:2000 --jobs 16
+python tests/random_graphs.py --backend vk --seeds 17:18 --show
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from random_graph_steps import draft_graph
+from reference import LiteRT
+
+import litegpu
+from litegpu.errors import FallbackWarning
+from litegpu.ops import evaluate
+from litegpu.passes import lower
+from litegpu.testing import assert_close
+from litegpu.tflite import read_model
+
+TOLERANCE = 1e-4
+HALF_TOLERANCE = 2e-2
+# A graph is kept only if an error of this size in every tensor stays within the tolerance: some 30 roundings.
+NOISE = 2e-6
+HALF_NOISE = 1e-3
+
+
+@dataclass
+class Example:
+    data: bytes
+    # Of each of two calls; the second finds what the first left in the arena.
+    inputs: list
+    want: list
+
+
+def make_example(seed, half=False):
+    """The first graph from `seed` that LiteRT runs and that does not amplify rounding."""
+    for attempt in itertools.count():
+        b, outputs = draft_graph([seed, attempt])
+        data = b.build(*outputs)
+        inputs = [
+            b.samples,
+            [np.array(np.flip(x)) * (-1 if x.dtype.kind == "f" else x.dtype.type(1)) for x in b.samples],
+        ]
+        try:
+            judge = LiteRT(data)
+            example = Example(data, inputs, [judge(arrays) for arrays in inputs])
+        except RuntimeError:
+            # LiteRT's kernels have limits of their own, mostly on rank.
+            continue
+        if all(_is_well_conditioned(b.graph(*outputs), arrays, half) for arrays in inputs):
+            return example
+
+
+def _is_well_conditioned(graph, inputs, half):
+    """Only the graph decides: both sides of this comparison are computed alike."""
+    plain = _run_with_noise(lower(graph), inputs, 0)
+    try:
+        for trial in range(3):
+            noisy = _run_with_noise(lower(graph), inputs, HALF_NOISE if half else NOISE, trial)
+            assert_close(noisy, plain, (HALF_TOLERANCE if half else TOLERANCE) / 2)
+    except AssertionError:
+        return False
+    return all(np.isfinite(array).all() and np.abs(array.astype(float)).max() < 1e4 for array in plain)
+
+
+def _run_with_noise(graph, inputs, noise, seed=0):
+    """Errors scale with a tensor's typical value and its operands', as those of sums do."""
+    rng, values = np.random.default_rng(seed), dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        arrays = [tensor and values.get(tensor, tensor.data) for tensor in node.inputs]
+        for tensor, result in zip(node.outputs, evaluate(node, arrays), strict=True):
+            if result.dtype == np.float32 and node.op not in ("DEQUANTIZE", "REQUANTIZE"):
+                size = max(np.abs(a).mean() for a in [result, *arrays] if a is not None and a.dtype == np.float32)
+                result = (result + noise * size * rng.uniform(-1, 1, result.shape)).astype(np.float32)
+            values[tensor] = result
+    return [values.get(tensor, tensor.data) for tensor in graph.outputs]
+
+
+def check_seed(seed, backend, half=False):
+    """Returns the number of dispatches with the passes on."""
+    example = make_example(seed, half)
+    options = litegpu.Options(backend=backend, cpu_fallback=False, precision_loss_allowed=half)
+    for optimized in (False, True):
+        with litegpu.Model(example.data, options, optimized=optimized) as model:
+            for call, (inputs, want) in enumerate(zip(example.inputs, example.want, strict=True)):
+                name = f"passes {'on' if optimized else 'off'}, call {call}: output"
+                assert_close(model(*inputs), want, HALF_TOLERANCE if half else TOLERANCE, name=name)
+            dispatches = model.report.dispatches
+    return dispatches
+
+
+def describe(data):
+    graph, names = read_model(data).subgraphs[0], {}
+
+    def name(tensor):
+        if tensor is None:
+            return "-"
+        if tensor.is_constant:
+            return str(tensor.data.tolist()) if tensor.size <= 12 else f"constant{list(tensor.shape)}"
+        return f"t{names.setdefault(tensor, len(names))}{list(tensor.shape)}"
+
+    lines = [f"inputs {' '.join(map(name, graph.inputs))}"]
+    for node in graph.nodes:
+        attrs = {key: value for key, value in node.attrs.items() if value not in (0, "NONE", None, ())}
+        lines.append(f"{' '.join(map(name, node.outputs))} = {node.op} {' '.join(map(name, node.inputs))} {attrs}")
+    return "\n".join([*lines, f"outputs {' '.join(map(name, graph.outputs))}"])
+
+
+def _attempt(seed, backend, half):
+    """(dispatches, problem)"""
+    warnings.simplefilter("ignore", FallbackWarning)
+    try:
+        return check_seed(seed, backend, half), None
+    except Exception as error:
+        return 0, f"{type(error).__name__}: {error}"[:400]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--backend", required=True)
+    parser.add_argument("--seeds", default="0:100", help="first:end")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--half", action="store_true", help="allow fp16")
+    parser.add_argument("--show", action="store_true", help="print each failing graph")
+    args = parser.parse_args()
+    seeds = range(*map(int, args.seeds.split(":")))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+    failed, dispatches = [], 0
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(_attempt, backend=args.backend, half=args.half), seeds)
+        for seed, (count, problem) in zip(seeds, results, strict=True):
+            dispatches += count
+            if problem:
+                failed.append(seed)
+                print(f"seed {seed}: {problem}", flush=True)
+                if args.show:
+                    print(describe(make_example(seed, args.half).data), flush=True)
+    passed = len(seeds) - len(failed)
+    print(f"{args.backend}: {passed} of {len(seeds)} graphs pass, in {dispatches} dispatches; failing seeds: {failed}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
