@@ -11,15 +11,20 @@ import typer
 from ..errors import Error, FallbackWarning
 from ..version import __version__
 from . import terminal
+from .commands.bench import bench
+from .commands.check import check
+from .commands.conformance import conformance
 from .commands.devices import devices
+from .commands.profile import profile
 from .commands.run import run
+from .commands.verify import verify
 from .quiet import silence_native_output
 
 _COULD_NOT_RUN = 2
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for _command in (devices, run):
+for _command in (devices, run, check, verify, bench, profile, conformance):
     app.command()(_command)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,8 +100,7 @@ class Reader:
         subject = self._subject
         if subject.inputs[position].dtype.kind != "f":
             return None
-        is_main = subject.graph is subject.definition.subgraphs[0]
-        found = normalization(subject.definition, position) if is_main else None
+        found = normalization(subject.definition, position)
         return Scaling(*found) if found else Scaling()
 
     @property
@@ -188,3 +188,14 @@ def _load(path: Path) -> Mapping[str, np.ndarray]:
 def samples(subject: Subject, reader: Reader, paths: Sequence[Path] | None, count: int) -> list[Arrays]:
     """The inputs of every call that `paths` hold, or else `count` made-up ones."""
     return [reader.read(call) for call in find_calls(subject, paths)] if paths else reader.made_up(count)
+
+
+@contextmanager
+def blaming_noise(made_up: bool) -> Iterator[None]:
+    """Tells the user when the inputs that a model refuses are not theirs."""
+    try:
+        yield
+    except InputError as error:
+        if not made_up:
+            raise
+        raise InputError(f"{error}; the inputs were made up, so pass real ones after the model") from error

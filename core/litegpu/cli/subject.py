@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..errors import InputError
 from ..graph import CUSTOM, Graph, ModelDef
 from ..runtime.inputs import spec_of
 from ..runtime.source import Source
-from ..tflite import write_model
+from ..tflite import read_model, write_model
 
 _DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
 
@@ -28,8 +29,10 @@ class Subject:
         if signature is not None and signature not in signatures:
             raise InputError(f"the model has no signature {signature!r}; it has: {', '.join(signatures) or 'none'}")
         if signature is not None and signatures[signature].graph is not self.graph:
-            self.graph = signatures[signature].graph
-            self.data = as_model(self.graph)
+            # Written with that graph first and read again, so that all commands number operators alike.
+            self.data = write_model(ModelDef([signatures[signature].graph], signatures))
+            self.definition = read_model(self.data)
+            self.graph = self.definition.subgraphs[0]
         self.inputs = [spec_of(tensor) for tensor in self.graph.inputs]
         self.outputs = [spec_of(tensor) for tensor in self.graph.outputs]
 
@@ -38,18 +41,18 @@ class Subject:
         signatures = self.definition.signatures.values()
         return [tensor.name, *(name for each in signatures for name, t in each.inputs.items() if t is tensor)]
 
-    @property
+    @cached_property
     def has_state(self) -> bool:
         return any(
             node.op == "ASSIGN_VARIABLE" or any(tensor.is_variable for tensor in node.present_inputs)
             for node in self.graph.walk()
         )
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return any(tensor.quant for node in self.graph.walk() for tensor in node.present_inputs + node.outputs)
 
-    @property
+    @cached_property
     def detection_outputs(self) -> list[int]:
         """Where boxes, classes, scores and their count are among the outputs, if the model is such a detector."""
         for node in self.graph.nodes:

@@ -1,0 +1,210 @@
+"""`litegpu bench`"""
+
+import contextlib
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+from ...backend import choice
+from ...backend.discovery import DeviceEntry
+from ...errors import DeviceError, FallbackWarning, UnsupportedError
+from ...options import Options
+from ...runtime.model import load
+from .. import arguments, terminal
+from ..inputs import Arrays, Reader, blaming_noise, samples
+from ..judge import OutputJudge, usual_limit
+from ..reference import LITERT_REFUSALS, LiteRT, NumPy, cpu_results
+from ..subject import Subject
+
+# A smaller gain is within the noise, and not worth a GPU's start-up or fp16's rounding.
+WORTHWHILE = 1.1
+_FEWEST_RUNS = 5
+_MOST_RUNS = 2000
+_MOST_THREADS = 8
+
+Run = Callable[[Arrays], Arrays]
+
+
+@dataclass
+class Row:
+    # A device id, or "cpu".
+    device: str
+    name: str
+    # The device's kind, or "cpu".
+    kind: str
+    precision: str
+    median_ms: float | None = None
+    p99_ms: float | None = None
+    # From the file's bytes to the first result.
+    load_ms: float | None = None
+    runs: int = 0
+    cpu_ops: int = 0
+    # Whether its results are close to the CPU's.
+    agrees: bool = False
+    error: str | None = None
+
+
+def bench(
+    model: arguments.ModelPath,
+    inputs: arguments.SampleInputs = None,
+    seconds: Annotated[float, Option(min=0, metavar="S", help="How long to time each row.")] = 2.0,
+    runs: Annotated[int | None, Option(min=1, metavar="N", help="Time this many calls instead.")] = None,
+    backend: arguments.Backend = None,
+    device: arguments.Device = None,
+    signature: arguments.Signature = None,
+    as_json: arguments.Json = False,
+) -> None:
+    """Is it faster? Times every device and precision beside the CPU, and recommends one."""
+    subject = Subject(model, signature)
+    calls = samples(subject, Reader(subject), inputs, 8 if subject.is_quantized else 2)
+    entries = _entries(Options(backend=backend, device=device))
+    with terminal.progress() as steps, blaming_noise(not inputs):
+        steps.begin("running on the CPU")
+        cpu = cpu_results(subject.data, calls)
+    timer = _Timer(calls, OutputJudge(subject, cpu), usual_limit(subject, fp16=True), seconds, runs)
+
+    plan = _cpu_rows(subject, next(iter(cpu)))
+    for entry in entries:
+        for precision in ("fp32", "fp16") if entry.info.fp16_storage else ("fp32",):
+            row = Row(entry.id, entry.name, entry.kind, precision)
+            plan.append((row, partial(_on_device, subject, row)))
+    with terminal.progress(len(plan)) as steps, warnings.catch_warnings():
+        # The table and the recommendation say which drivers are software.
+        warnings.simplefilter("ignore", FallbackWarning)
+        for row, start in plan:
+            steps.begin(f"timing {row.device} ({row.name}) in {row.precision}")
+            timer.fill(row, start)
+
+    rows = [row for row, _ in plan]
+    best, advice = recommend(rows)
+    if as_json:
+        chosen = {"device": best.device, "precision": best.precision, "text": advice}
+        terminal.print_json({"model": str(model), "results": [asdict(row) for row in rows], "recommendation": chosen})
+    else:
+        _show(rows)
+        terminal.say(advice, "bold")
+
+
+def _entries(options: Options) -> list[DeviceEntry]:
+    entries, reasons = choice.candidates(options, 0)
+    if not entries and choice.named_choice(options) != (None, None):
+        raise DeviceError(f"the chosen device cannot be used: {'; '.join(reasons)}")
+    return entries
+
+
+def _cpu_rows(subject: Subject, judge: str) -> list[tuple[Row, Callable[[], AbstractContextManager[Run]]]]:
+    precision = "quantised" if subject.is_quantized else "fp32"
+    if judge == "NumPy":
+        return [(Row("cpu", "NumPy", "cpu", precision), lambda: contextlib.nullcontext(NumPy(subject.data)))]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def start(threads: int) -> AbstractContextManager[Run]:
+        return contextlib.nullcontext(LiteRT(subject.data, judge == "LiteRT", threads))
+
+    return [
+        (Row("cpu", f"{judge}, {terminal.counted(threads, 'thread')}", "cpu", precision), partial(start, threads))
+        for threads in sorted({1, min(cores, _MOST_THREADS // 2), min(cores, _MOST_THREADS)})
+    ]
+
+
+@contextlib.contextmanager
+def _on_device(subject: Subject, row: Row) -> Iterator[Run]:
+    with load(subject.data, device=row.device, precision_loss_allowed=row.precision == "fp16") as model:
+        yield lambda arrays: model(*arrays)
+        row.cpu_ops = len(model.report.cpu_ops)
+
+
+@dataclass
+class _Timer:
+    calls: list[Arrays]
+    judge: OutputJudge
+    limit: float
+    seconds: float
+    runs: int | None
+
+    def fill(self, row: Row, start: Callable[[], AbstractContextManager[Run]]) -> None:
+        """A row that fails says why, and does not stop the others."""
+        try:
+            begun = time.perf_counter()
+            with start() as run:
+                got = [run(self.calls[0])]
+                row.load_ms = (time.perf_counter() - begun) * 1e3
+                got += [run(arrays) for arrays in self.calls[1:]]
+                times = self._times(run)
+        except (DeviceError, UnsupportedError, *LITERT_REFUSALS) as error:
+            row.error = str(error)
+            return
+        row.agrees = row.kind == "cpu" or all(each.ok for each in self.judge.distances(got, self.limit))
+        row.median_ms, row.p99_ms, row.runs = float(np.median(times)), float(np.percentile(times, 99)), len(times)
+
+    def _times(self, run: Run) -> list[float]:
+        arrays = self.calls[0]
+        # A GPU raises its clock only under load.
+        warm_at = time.perf_counter() + (0 if self.runs else self.seconds / 10)
+        while time.perf_counter() < warm_at:
+            run(arrays)
+        times: list[float] = []
+        end = time.perf_counter() + self.seconds
+        while len(times) < (self.runs or _MOST_RUNS):
+            begun = time.perf_counter()
+            if self.runs is None and begun > end and len(times) >= _FEWEST_RUNS:
+                break
+            run(arrays)
+            times.append((time.perf_counter() - begun) * 1e3)
+        return times
+
+
+def _ms(row: Row) -> float:
+    return np.inf if row.median_ms is None else row.median_ms
+
+
+def _fastest_cpu(rows: list[Row]) -> Row:
+    return min((row for row in rows if row.kind == "cpu"), key=_ms)
+
+
+def recommend(rows: list[Row]) -> tuple[Row, str]:
+    cpu = _fastest_cpu(rows)
+    tried = [row for row in rows if row.kind != "cpu"]
+    usable = [row for row in tried if row.agrees]
+    hint = (
+        " This CPU time is NumPy's; install ai-edge-litert to compare with a fast one." if cpu.name == "NumPy" else ""
+    )
+    stay = f"Stay on the CPU ({cpu.name}, {_ms(cpu):.3g} ms)"
+    if not usable:
+        why = "no device gave its results; `litegpu verify` says why" if tried else "there is no device to compare with"
+        return cpu, f"{stay}: {why}.{hint}"
+    best = min(usable, key=lambda row: _ms(row) * (WORTHWHILE if row.precision == "fp16" else 1))
+    if best.kind == "software":
+        hint = f" {best.device} is a software driver; `litegpu devices` shows what a GPU needs.{hint}"
+    if _ms(best) * WORTHWHILE > _ms(cpu):
+        return cpu, f"{stay}: the best device, {best.device} in {best.precision}, takes {_ms(best):.3g} ms.{hint}"
+    how = f'device="{best.device}"' + (", precision_loss_allowed=True" if best.precision == "fp16" else "")
+    gain = f"{_ms(best):.3g} ms, {_ms(cpu) / _ms(best):.1f} times as fast as the CPU"
+    if best.precision == "fp16":
+        hint = f" Check it first with `litegpu verify --fp16` on real inputs.{hint}"
+    return best, f"Use {best.device} in {best.precision} ({how}): {gain}.{hint}"
+
+
+def _show(rows: list[Row]) -> None:
+    cpu, cells = _fastest_cpu(rows), []
+    for row in rows:
+        if row.error is not None:
+            cells.append([row.device, row.name, row.precision, "", "", "", "", "", f"failed: {row.error}"])
+            continue
+        notes = [
+            "" if row.agrees else "results DIFFER from the CPU's",
+            f"{terminal.counted(row.cpu_ops, 'operator')} on the CPU" if row.cpu_ops else "",
+            "software" if row.kind == "software" else "",
+        ]
+        times = [f"{row.median_ms:.3f}", f"{row.p99_ms:.3f}", f"{row.load_ms:.0f}", f"{_ms(cpu) / _ms(row):.2f}x"]
+        cells.append([row.device, row.name, row.precision, *times, row.runs, "; ".join(filter(None, notes))])
+    figures = ["median ms", "p99 ms", "load ms", "speed", "runs"]
+    terminal.table(["device", "name", "precision", *figures, "notes"], cells, right=figures)

@@ -1,0 +1,167 @@
+"""Judges each operator by itself, so that an error is charged to where it arises and not to all that follows.
+
+    on the device:   x -> A -> a -> B -> b          with a and b made outputs
+    on the CPU:      x -> A -> a',   a -> B -> b'   where B reads the device's a
+
+Showing only the last result of each fused kernel keeps the fusion, and judges such kernels as wholes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..graph import Graph, Node, Origin, Tensor
+from ..options import Options
+from ..runtime.inputs import spec_of
+from ..runtime.model import Model
+from ..runtime.replay import DispatchInfo
+from .judge import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative, widened, wrong_share
+from .reference import Arrays, cpu_results
+from .results import real_values
+from .subject import Subject, as_model
+
+_READS_ONLY_SHAPES = {"SHAPE", "RANK"}
+# A result that cancels to below this share of its operands is rounding noise, and is not held to its own size.
+_CANCELLATION = 1e-2
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How right the operators are that lead from values on show to `tensor`."""
+
+    operators: tuple[Origin, ...]
+    tensor: Tensor
+    distance: Distance
+    # The largest finite magnitude in the CPU's result; 0 unless it is a float.
+    peak: float
+
+
+@dataclass(frozen=True)
+class Probe:
+    # In the order in which the operators run.
+    findings: list[Finding]
+    # The model's own outputs in this run, for each call.
+    outputs: list[Arrays]
+
+    @property
+    def first_wrong(self) -> Finding | None:
+        return next((finding for finding in self.findings if not finding.distance.ok), None)
+
+
+def probe(
+    subject: Subject,
+    calls: Sequence[Arrays],
+    options: Options,
+    use_litert: bool,
+    fused: Sequence[DispatchInfo] | None = None,
+) -> Probe:
+    """With `fused`, the dispatches of the model as it normally runs, it judges those. Else each operator, unfused."""
+    graph = subject.graph
+    varying = _varying(graph)
+    shown = [t for node in graph.nodes for t in node.outputs if t in varying and t.dtype.kind != "O"]
+    if fused is not None:
+        hidden = _inside_kernels(graph, fused)
+        shown = [tensor for tensor in shown if tensor not in hidden]
+    everything = list(dict.fromkeys(shown + graph.outputs))
+    with Model(as_model(Graph(graph.nodes, graph.inputs, everything)), options, fused is not None) as model:
+        values = [dict(zip(graph.inputs + everything, [*inputs, *model(*inputs)], strict=True)) for inputs in calls]
+    outputs = [[each[tensor] for tensor in graph.outputs] for each in values]
+    if not shown:
+        return Probe([], outputs)
+
+    read = {tensor for node in graph.nodes for tensor in node.present_inputs}
+    stand_ins = {t: t.like(shape=values[0][t].shape, shape_signature=None) for t in shown if t in read}
+    nodes = [node.like(inputs=[t and stand_ins.get(t, t) for t in node.inputs]) for node in graph.nodes]
+    cut = as_model(Graph(nodes, [*graph.inputs, *stand_ins.values()], shown))
+    fed = [[each[tensor] for tensor in [*graph.inputs, *stand_ins]] for each in values]
+    paths = list(cpu_results(cut, fed, use_litert).values())
+
+    findings, producers, on_show = [], graph.producers(), set(shown)
+    for position, tensor in enumerate(shown):
+        span = _span(producers[tensor], producers, varying - on_show)
+        distances, peak = [], 0.0
+        for call, known in enumerate(values):
+            wanted = [path[call][position] for path in paths]
+            operands = [known[t] for node in span for t in node.present_inputs if t in known]
+            distances.append(_distance(span, tensor, known[tensor], wanted, operands, options.precision_loss_allowed))
+            peak = max(peak, peak_of(wanted[0]))
+        worst = max(distances, key=lambda each: (not each.ok, each.error))
+        findings.append(Finding(tuple(sorted(o for node in span for o in node.origins)), tensor, worst, peak))
+    return Probe(findings, outputs)
+
+
+def peak_of(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0.0
+
+
+def _varying(graph: Graph) -> set[Tensor]:
+    """What depends on the inputs' values or on state. The rest is folded before anything runs."""
+    found = set(graph.inputs)
+    for node in graph.nodes:
+        fed = any(tensor in found or tensor.is_variable for tensor in node.present_inputs)
+        if (fed and node.op not in _READS_ONLY_SHAPES) or node.op == "READ_VARIABLE" or node.subgraphs:
+            found.update(node.outputs)
+    return found
+
+
+def _inside_kernels(graph: Graph, dispatches: Sequence[DispatchInfo]) -> set[Tensor]:
+    """The results that only their own kernel reads, or that are views for which none runs."""
+    kernels: dict[Origin, set[int]] = {}
+    for number, dispatch in enumerate(dispatches):
+        for origin in dispatch.origins:
+            kernels.setdefault(origin, set()).add(number)
+
+    def of(node: Node) -> set[int]:
+        return {number for origin in node.origins for number in kernels.get(origin, ())}
+
+    readers = graph.readers()
+    return {
+        tensor
+        for node in graph.nodes
+        for tensor in node.outputs
+        if tensor not in graph.outputs and all(of(node) & of(reader) for reader in readers[tensor])
+    }
+
+
+def _span(last: Node, producers: dict[Tensor, Node], hidden: Collection[Tensor]) -> list[Node]:
+    span = [last]
+    for node in span:
+        made = (producers[t] for t in node.present_inputs if t in hidden and t in producers)
+        span += [each for each in dict.fromkeys(made) if each not in span]
+    return span
+
+
+def _distance(
+    span: list[Node], tensor: Tensor, got: np.ndarray, wanted: Arrays, operands: Arrays, fp16: bool
+) -> Distance:
+    """The device may side with any of the CPU paths in `wanted`."""
+    spec, inner = spec_of(tensor), [each for node in span for each in Graph([node], [], []).walk()]
+    if spec.scale is None and got.dtype.kind not in "fc":
+        exact = len(inner) == 1
+        return Distance(min(wrong_share(got, w) for w in wanted), 0.0 if exact else 1e-3, "share of wrong elements")
+    has_state = any(t.is_variable for node in inner for t in node.present_inputs)
+    if spec.scale is not None and len(inner) == 1 and not has_state:
+        if any(want.shape != got.shape for want in wanted):
+            return Distance(np.nan, 1, "steps")
+        steps = [want.astype(np.int64) - got for want in wanted]
+        spread = np.abs(steps[0] - steps[-1]).max(initial=0)
+        # LiteRT's 16-bit kernels use tables that are coarser than their steps.
+        usual = 1 if got.itemsize == 1 else 128
+        return Distance(float(np.abs(steps).min(axis=0).max(initial=0)), float(usual + spread), "steps")
+
+    # Beside quantised weights LiteRT rounds float operands to 8 bits, which litegpu does not.
+    rounds = any(_rounds(node) for node in inner)
+    limit = QUANTIZED_LIMIT if rounds else FP16_LIMIT if fp16 else FP32_LIMIT
+    if tensor.dtype == np.float16:
+        limit = max(limit, 10 * FP32_LIMIT)
+    got, *wanted = (real_values(array, spec) for array in (got, *wanted))
+    least = spec.scale / QUANTIZED_LIMIT if spec.scale else _CANCELLATION * min([1.0, *map(peak_of, operands)])
+    errors = [relative(got, want, least) for want in wanted]
+    return Distance(float(np.fmin.reduce(errors)), widened(limit, relative(wanted[-1], wanted[0], least)))
+
+
+def _rounds(node: Node) -> bool:
+    return node.op != "DEQUANTIZE" and any(tensor.quant for tensor in node.present_inputs + node.outputs)

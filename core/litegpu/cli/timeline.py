@@ -1,0 +1,88 @@
+"""A profile's measurements, and their forms as JSON and as a Perfetto trace."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..runtime.replay import DispatchInfo
+from ..runtime.report import Report
+from .compiled import Block, operator_json, operator_text
+from .subject import device_json, device_text
+
+
+@dataclass(frozen=True)
+class TimedKernel:
+    number: int
+    dispatch: DispatchInfo
+    # The name of the tensor that its last operator makes.
+    tensor: str
+    # As if each kernel began when the one before it ended.
+    start_us: float
+    us: float
+
+    @property
+    def operators(self) -> str:
+        return ", ".join(map(operator_text, self.dispatch.origins))
+
+
+@dataclass(frozen=True)
+class Timeline:
+    model: str
+    precision: str
+    report: Report
+    kernels: list[TimedKernel]
+    memory: list[Block]
+    # A whole call, from arrays to arrays.
+    call_us: float
+
+    @property
+    def device_us(self) -> float:
+        return sum(kernel.us for kernel in self.kernels)
+
+    def share(self, us: float) -> float:
+        return us / self.device_us if self.device_us else 0.0
+
+    def as_json(self) -> dict[str, Any]:
+        kernels = [
+            {
+                "index": kernel.number,
+                "name": kernel.dispatch.name,
+                "us": kernel.us,
+                "operators": [operator_json(origin) for origin in kernel.dispatch.origins],
+                "tensor": kernel.tensor,
+                "groups": kernel.dispatch.groups,
+                "threads": kernel.dispatch.threads,
+                "bound_bytes": kernel.dispatch.nbytes,
+            }
+            for kernel in self.kernels
+        ]
+        return {
+            "model": self.model,
+            "device": device_json(self.report.device),
+            "precision": self.precision,
+            "call_us": self.call_us,
+            "device_us": self.device_us,
+            "kernels": kernels,
+            "cpu_ops": [asdict(op) for op in self.report.cpu_ops],
+            "arena_bytes": self.report.arena_bytes,
+            "memory": [asdict(block) for block in self.memory],
+        }
+
+    def as_trace(self) -> dict[str, Any]:
+        """The Trace Event Format, which Perfetto and chrome://tracing open."""
+        track = {"pid": 1, "tid": 1}
+        events: list[dict[str, Any]] = [
+            {"ph": "M", "name": "process_name", **track, "args": {"name": self.model}},
+            {"ph": "M", "name": "thread_name", **track, "args": {"name": device_text(self.report.device)}},
+        ]
+        for kernel in self.kernels:
+            dispatch = kernel.dispatch
+            details = {"operators": kernel.operators, "tensor": kernel.tensor}
+            sizes = {"groups": dispatch.groups, "threads": dispatch.threads, "bound_bytes": dispatch.nbytes}
+            # Perfetto drops a slice that overlaps its neighbour, even by a rounded nanosecond.
+            times = {"ts": round(kernel.start_us, 3), "dur": round(max(kernel.us - 0.003, 0), 3)}
+            events.append(
+                {"ph": "X", "name": dispatch.name, "cat": "kernel", **track, **times, "args": details | sizes}
+            )
+        return {"traceEvents": events, "displayTimeUnit": "ns"}
