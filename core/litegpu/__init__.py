@@ -2,16 +2,20 @@
 
 from .backend.choice import devices
 from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError
+from .litert.delegate import Delegate
+from .litert.interpreter import Interpreter
 from .ops.custom import register_op
 from .options import Options
 from .runtime.model import Model, load
 from .version import __version__
 
 __all__ = [
+    "Delegate",
     "DeviceError",
     "Error",
     "FallbackWarning",
     "InputError",
+    "Interpreter",
     "Model",
     "ModelError",
     "Options",

@@ -66,6 +66,13 @@ class Runner:
         self._last_report, self.latest, self._graph = self.report, None, None
         self._compiled.clear()
 
+    def close(self) -> None:
+        """Frees what was compiled, while the engine goes on."""
+        compiled = list(self._compiled.values())
+        self.forget()
+        for each in compiled:
+            each.close()
+
     def run(self, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
         self.engine.check_usable()
         return self.execute(self.prepare([array.shape for array in inputs]), inputs, out)

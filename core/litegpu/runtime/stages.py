@@ -144,7 +144,7 @@ class Staged:
 
         node = graph.nodes[position]
         sizes = [results[t].size if t in results else np.prod(shapes[t]) for t in needed]
-        if not needed or node.op in _SHAPED_BY_DATA or max(sizes) > _MOST_PINNED_VALUES:
+        if runs_on_host(node, sizes):
             needed = ()
             self._host_nodes[node.op, node.origins] = node
         rest = _part(after, graph.outputs, folded)
@@ -184,6 +184,11 @@ class Staged:
         self._stages.move_to_end(key)
         stage = self._stages[key]
         return _execute(stage, dict(zip(stage.inputs, inputs, strict=True)))
+
+
+def runs_on_host(node: Node, sizes: Sequence[int]) -> bool:
+    """`sizes` are those of the inputs whose values decide the shapes of `node`'s outputs."""
+    return not sizes or node.op in _SHAPED_BY_DATA or max(sizes) > _MOST_PINNED_VALUES
 
 
 def _execute(stage: _Stage, values: Values) -> list[np.ndarray]:

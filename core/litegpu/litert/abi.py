@@ -1,0 +1,179 @@
+"""LiteRT's C delegate ABI (tflite/core/c/common.h) as ctypes. Its functions are all pointers in the context."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
+
+OK, FAILED = 0, 1
+ALLOW_DYNAMIC_TENSORS = 1
+
+# TfLiteAllocationType
+READ_ONLY, DYNAMIC, PERSISTENT_READ_ONLY = 1, 4, 5
+# TfLiteQuantizationType
+UNQUANTIZED, AFFINE, BLOCKWISE = 0, 1, 2
+# TfLiteType, by the schema's names.
+TYPES = (
+    *("NONE", "FLOAT32", "INT32", "UINT8", "INT64", "STRING", "BOOL", "INT16", "COMPLEX64", "INT8", "FLOAT16"),
+    *("FLOAT64", "COMPLEX128", "UINT64", "RESOURCE", "VARIANT", "UINT32", "UINT16", "INT4", "BFLOAT16", "INT2"),
+    *("UINT4", "FLOAT8_E4M3FN", "FLOAT8_E5M2"),
+)
+
+# Ends each struct that we give to LiteRT, so that fields which a later release appends read as zero.
+_SPARE = ("spare", c_uint8 * 64)
+
+
+class Quantization(ctypes.Structure):
+    _fields_ = (("type", c_int), ("params", c_void_p))
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("data", c_void_p),
+        ("dims", c_void_p),
+        ("scale", c_float),
+        ("zero_point", c_int),
+        ("allocation_type", c_int),
+        ("bytes", c_size_t),
+        ("allocation", c_void_p),
+        ("name", c_char_p),
+        ("delegate", c_void_p),
+        ("buffer_handle", c_int),
+        ("data_is_stale", c_uint8),
+        ("is_variable", c_uint8),
+        ("quantization", Quantization),
+        ("sparsity", c_void_p),
+        ("dims_signature", c_void_p),
+    )
+
+
+class AffineQuantization(ctypes.Structure):
+    _fields_ = (("scale", c_void_p), ("zero_point", c_void_p), ("quantized_dimension", c_int))
+
+
+class BlockwiseQuantization(ctypes.Structure):
+    """`scales` and `zero_points` are tensor indices."""
+
+    _fields_ = (("scales", c_int), ("zero_points", c_int), ("block_size", c_int))
+
+
+class DimensionMetadata(ctypes.Structure):
+    _fields_ = (("format", c_int), ("dense_size", c_int), ("array_segments", c_void_p), ("array_indices", c_void_p))
+
+
+class Sparsity(ctypes.Structure):
+    _fields_ = (
+        ("traversal_order", c_void_p),
+        ("block_map", c_void_p),
+        ("dim_metadata", POINTER(DimensionMetadata)),
+        ("dim_metadata_size", c_int),
+    )
+
+
+class Node(ctypes.Structure):
+    _fields_ = (
+        ("inputs", c_void_p),
+        ("outputs", c_void_p),
+        ("intermediates", c_void_p),
+        ("temporaries", c_void_p),
+        ("user_data", c_void_p),
+        ("builtin_data", c_void_p),
+        ("custom_initial_data", c_void_p),
+        ("custom_initial_data_size", c_int),
+    )
+
+
+Init = CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_size_t)
+Free = CFUNCTYPE(None, c_void_p, c_void_p)
+# Takes the context, and a node or the delegate.
+Step = CFUNCTYPE(c_int, c_void_p, c_void_p)
+
+
+class Registration(ctypes.Structure):
+    _fields_ = (
+        ("init", Init),
+        ("free", Free),
+        ("prepare", Step),
+        ("invoke", Step),
+        ("profiling_string", c_void_p),
+        ("builtin_code", c_int),
+        ("custom_name", c_char_p),
+        ("version", c_int),
+        ("registration_external", c_void_p),
+        ("async_kernel", c_void_p),
+        ("inplace_operator", c_uint64),
+        _SPARE,
+    )
+
+
+class Delegate(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("Prepare", Step),
+        ("CopyFromBufferHandle", c_void_p),
+        ("CopyToBufferHandle", c_void_p),
+        ("FreeBufferHandle", c_void_p),
+        ("flags", c_int64),
+        ("opaque_delegate_builder", c_void_p),
+        _SPARE,
+    )
+
+
+class DelegateParams(ctypes.Structure):
+    _fields_ = (("delegate", c_void_p), ("nodes", c_void_p), ("inputs", c_void_p), ("outputs", c_void_p))
+
+
+class Context(ctypes.Structure):
+    _fields_ = (
+        ("tensors_size", c_size_t),
+        ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p))),
+        ("tensors", c_void_p),
+        ("impl", c_void_p),
+        ("ResizeTensor", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
+        ("ReportError", CFUNCTYPE(None, c_void_p, c_char_p)),
+        ("AddTensors", c_void_p),
+        ("GetNodeAndRegistration", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p), POINTER(c_void_p))),
+        ("ReplaceNodeSubsetsWithDelegateKernels", CFUNCTYPE(c_int, c_void_p, Registration, c_void_p, c_void_p)),
+        ("recommended_num_threads", c_int),
+        ("GetExternalContext", c_void_p),
+        ("SetExternalContext", c_void_p),
+        ("allow_fp32_relax_to_fp16", c_uint8),
+        ("profiler", c_void_p),
+        ("AllocatePersistentBuffer", c_void_p),
+        ("AllocateBufferForEval", c_void_p),
+        ("RequestScratchBufferInArena", c_void_p),
+        ("GetScratchBuffer", c_void_p),
+        ("ResizeTensorExplicit", c_void_p),
+        ("PreviewDelegatePartitioning", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_int))),
+        ("GetTensor", c_void_p),
+        ("GetEvalTensor", c_void_p),
+        ("GetModelMetadata", c_void_p),
+        ("AcquireSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p))),
+        ("ReleaseSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int)),
+    )
+
+
+def read_array(address: int | None, element: type = c_int) -> list:
+    """A TfLiteIntArray or TfLiteFloatArray: its length, then its elements."""
+    if not address:
+        return []
+    return (element * c_int.from_address(address).value).from_address(address + 4)[:]  # type: ignore[operator]
+
+
+def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:
+    return (c_int * (len(values) + 1))(len(values), *values)
+
+
+_malloc = CFUNCTYPE(c_void_p, c_size_t)(("malloc", ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)))
+
+
+def on_c_heap(value: ctypes.Array[c_int] | ctypes.Structure) -> int:
+    """The address of a copy that Python never frees, and that LiteRT may."""
+    address: int | None = _malloc(ctypes.sizeof(value))
+    if not address:
+        raise MemoryError
+    ctypes.memmove(address, ctypes.addressof(value), ctypes.sizeof(value))
+    return address

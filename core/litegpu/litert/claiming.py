@@ -1,0 +1,168 @@
+"""Decides which of a subgraph's nodes to take from LiteRT, by planning each one alone for the device."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..errors import Error, ModelError
+from ..graph import CUSTOM, Graph, Node, Origin, Tensor
+from ..kernels.registry import KERNELS
+from ..ops import OPS
+from ..passes import DynamicShape, lower, specialize
+from ..runtime.engine import Engine
+from ..runtime.stages import runs_on_host
+from .context import Subgraph, Subset
+from .graph_reader import KEPT_BY_LITERT, ReadSubgraph
+
+_KEPT = "LiteRT keeps control flow, composites and resource variables; the operators inside are delegated"
+_FEEDS_LITERT = "it makes a constant for an operator that LiteRT keeps"
+_SHARED_STATE = "several operators share a variable tensor, and partitions would change their order"
+# These need no kernel at any shape, since they fold.
+_FOLDS = ("SHAPE", "RANK", "ZEROS_LIKE", "RANGE", "BROADCAST_ARGS")
+
+
+@dataclass
+class Claims:
+    subsets: list[Subset] = field(default_factory=list)
+    # What LiteRT runs, and why.
+    left: dict[Node, str] = field(default_factory=dict)
+    # The nodes that follow from the file's constants alone. Each partition folds its own copy of them.
+    constant: set[Node] = field(default_factory=set)
+
+    @property
+    def reasons(self) -> dict[Origin, str]:
+        return {node.origins[0]: reason for node, reason in self.left.items()}
+
+    @property
+    def fallbacks(self) -> dict[Origin, str]:
+        """Without what LiteRT keeps whatever the device."""
+        return {origin: reason for origin, reason in self.reasons.items() if reason not in (_KEPT, _FEEDS_LITERT)}
+
+
+def position_of(node: Node) -> int:
+    return node.origins[0].position
+
+
+def claim(subgraph: Subgraph, read: ReadSubgraph, engine: Engine) -> Claims:
+    graph, claims = read.graph, Claims()
+    trial = _Trial(engine, graph)
+    constants = {tensor for tensor in graph.readers() if tensor.is_constant}
+    for node in graph.nodes:
+        if reason := _plain_refusal(node, read, engine):
+            trial.skip(node)
+        else:
+            reason = trial.refusal(node)
+            # NumPy may stand in only where LiteRT would fail.
+            if reason and node in read.unresolved and engine.options.cpu_fallback:
+                continue
+        if reason:
+            claims.left[node] = reason
+        elif constants.issuperset(node.present_inputs) and trial.folded(node):
+            claims.constant.add(node)
+            constants.update(node.outputs)
+
+    # XNNPACK takes weights only if it sees them being dequantised.
+    readers = graph.readers()
+    for node in reversed(graph.nodes):
+        if node in claims.constant and any(each in claims.left for t in node.outputs for each in readers[t]):
+            claims.left[node] = _FEEDS_LITERT
+
+    claims.subsets = subgraph.preview([position_of(node) for node in graph.nodes if node not in claims.left])
+    if _reorders_state(graph, claims.subsets):
+        claims.left = dict.fromkeys(graph.nodes, _SHARED_STATE) | claims.left
+        claims.subsets = []
+    return claims
+
+
+def _plain_refusal(node: Node, read: ReadSubgraph, engine: Engine) -> str:
+    if node.op in KEPT_BY_LITERT:
+        return _KEPT
+    if node.op == "DELEGATE":
+        return "another delegate has taken it"
+    if node.op not in OPS:
+        return f"litegpu lacks this {'custom ' if node.op.startswith(CUSTOM) else ''}operator"
+    if node in read.unreadable:
+        return read.unreadable[node]
+    if any(tensor.dtype.kind == "O" for tensor in node.present_inputs + node.outputs):
+        return "a GPU holds no strings, resources or variants"
+    return "there is no usable GPU" if engine.context is None else ""
+
+
+def _reorders_state(graph: Graph, subsets: Sequence[Subset]) -> bool:
+    """LiteRT's partitioner does not know that an operator writes the variable tensors that it reads."""
+    users = [{position_of(node) for node in nodes} for tensor, nodes in graph.readers().items() if tensor.is_variable]
+    shared = [positions for positions in users if len(positions) > 1]
+    return bool(subsets) and not all(any(positions <= set(subset.nodes) for subset in subsets) for positions in shared)
+
+
+class _Trial:
+    """Goes through the nodes in order, carrying shapes and folded values forward."""
+
+    def __init__(self, engine: Engine, graph: Graph) -> None:
+        self._engine = engine
+        self._known = {t: t.like(data=np.empty(t.shape, t.dtype)) for t in graph.inputs if not t.size}
+        # Tensors whose shapes in the file may be mere placeholders.
+        self._unsure = {tensor for tensor in graph.inputs if tensor.shape_signature}
+        self._unread = Counter(tensor for node in graph.nodes for tensor in node.present_inputs)
+
+    def folded(self, node: Node) -> bool:
+        return all(self._known.get(tensor, tensor).is_constant for tensor in node.outputs)
+
+    def skip(self, node: Node) -> None:
+        self._unsure.update(node.outputs)
+
+    def refusal(self, node: Node) -> str:
+        """Why the device cannot run `node`; empty if it can."""
+        if not self._unsure.isdisjoint(node.present_inputs):
+            self._unsure.update(node.outputs)
+        seen = node.like(inputs=[tensor and self._known.get(tensor, tensor) for tensor in node.inputs])
+        self._forget(node.present_inputs)
+        inputs = [t for t in dict.fromkeys(seen.present_inputs) if not t.is_constant and not t.is_variable]
+        try:
+            return self._plan(node, lower(Graph([seen], inputs, node.outputs), expose_variables=True))
+        except Error as error:
+            self.skip(node)
+            return str(error)
+
+    def _forget(self, tensors: Sequence[Tensor]) -> None:
+        """Dequantised weights are large."""
+        for tensor in tensors:
+            self._unread[tensor] -= 1
+            if not self._unread[tensor]:
+                self._known.pop(tensor, None)
+
+    def _plan(self, node: Node, lowered: Graph) -> str:
+        try:
+            static = specialize(lowered, [tensor.shape for tensor in lowered.inputs], {})
+        except DynamicShape as dynamic:
+            self.skip(node)
+            if runs_on_host(lowered.nodes[dynamic.position], [tensor.size for tensor in dynamic.tensors]):
+                return "its output's shape depends on the data"
+            return _refusal_at_any_shape(lowered)
+        except ModelError:
+            if self._unsure.isdisjoint(node.present_inputs):
+                raise
+            return _refusal_at_any_shape(lowered)
+        for tensor, result in zip(node.outputs, static.outputs, strict=False):
+            self._known[tensor] = tensor.like(shape=result.shape, data=result.data)
+        # The passes may spell an operator out with others, but most need no such help.
+        if not static.nodes or not self._engine.plan(static, {}).on_cpu:
+            return ""
+        return next(iter(self._engine.plan(self._engine.prepare(static), {}).on_cpu.values()), "")
+
+
+def _refusal_at_any_shape(lowered: Graph) -> str:
+    """What this lets through and the device then refuses runs in NumPy, and is reported."""
+    for node in lowered.nodes:
+        if node.op in _FOLDS:
+            continue
+        if node.op not in KERNELS:
+            return "it has no GPU kernel"
+        for tensor in node.present_inputs + node.outputs:
+            if tensor.dtype.name not in KERNELS[node.op].types and tensor.dtype not in (np.int32, np.int64):
+                return f"its GPU kernel does not take {tensor.dtype.name}"
+    return ""

@@ -1,0 +1,197 @@
+"""LiteRT's subgraph -> the Graph that the file reader makes of it."""
+
+from __future__ import annotations
+
+import ctypes
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..errors import Error, ModelError, UnsupportedError
+from ..graph import CUSTOM, Graph, Node, Origin, Tensor
+from ..ops import OPS
+from ..tflite.flatbuffer import Record
+from ..tflite.packing import unpack_numbers, unpack_strings
+from ..tflite.quantization import read_quantization
+from ..tflite.schema import DTYPES, OPERATORS, PACKED_TYPES
+from ..tflite.sparse import stored_positions
+from . import abi
+from .builtin_options import read_options
+from .context import Subgraph
+
+# The ABI hides the order of a subgraph's inputs and outputs, and the contents of resources.
+KEPT_BY_LITERT = ("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+
+
+@dataclass
+class ReadSubgraph:
+    """The graph's inputs and outputs are in the order of their indices. Its constants are views of LiteRT's."""
+
+    graph: Graph
+    # Nodes with options or tensors that a Graph cannot hold, and why.
+    unreadable: dict[Node, str]
+    # Custom operators that LiteRT has no kernel for.
+    unresolved: set[Node]
+
+
+def read_subgraph(subgraph: Subgraph, index: int) -> ReadSubgraph:
+    tensors = _TensorReader(subgraph)
+    plan = subgraph.execution_plan()
+    read = ReadSubgraph(Graph([], [], []), {}, set())
+    for position in plan:
+        raw, registration = subgraph.node(position)
+        op = _operator_name(registration)
+        inputs = [None if i < 0 else tensors.get(i) for i in abi.read_array(raw.inputs)]
+        outputs = [tensors.get(i) for i in abi.read_array(raw.outputs) if i >= 0]
+        node = Node(op, inputs, outputs, origins=(Origin(index, position, op),))
+        read.graph.nodes.append(node)
+        if op.startswith(CUSTOM) and not registration.prepare:
+            read.unresolved.add(node)
+        try:
+            node.attrs = _attrs(op, raw, tensors)
+        except UnsupportedError as error:
+            read.unreadable[node] = str(error)
+        for tensor in node.present_inputs + outputs:
+            if tensor in tensors.problems:
+                read.unreadable[node] = tensors.problems[tensor]
+
+    graph, made = read.graph, read.graph.producers()
+    given = [t for t in graph.readers() if t not in made and not t.is_constant and not t.is_variable]
+    graph.inputs = sorted(given, key=lambda tensor: tensor.index)
+    graph.outputs = [tensors.get(i) for subset in subgraph.preview(plan) for i in subset.outputs]
+    return read
+
+
+def _operator_name(registration: abi.Registration) -> str:
+    code = registration.builtin_code
+    if code >= len(OPERATORS):
+        return f"BUILTIN_{code}"
+    return CUSTOM + _text(registration.custom_name) if OPERATORS[code] == "CUSTOM" else OPERATORS[code]
+
+
+def _text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
+
+
+def _attrs(op: str, node: abi.Node, tensors: _TensorReader) -> Record:
+    attrs = read_options(op, node.builtin_data) if op in OPS and op not in KEPT_BY_LITERT else {}
+    if op.startswith(CUSTOM):
+        size = node.custom_initial_data_size
+        attrs["custom_options"] = ctypes.string_at(node.custom_initial_data, size) if size else b""
+    if intermediates := abi.read_array(node.intermediates):
+        attrs["intermediates"] = tuple(map(tensors.get, intermediates))
+    return attrs
+
+
+def bytes_at(address: int, size: int) -> np.ndarray:
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
+class _TensorReader:
+    """Reads tensors on demand, since those that kernels add for themselves may be only half made."""
+
+    def __init__(self, subgraph: Subgraph) -> None:
+        self.problems: dict[Tensor, str] = {}
+        self._subgraph = subgraph
+        self._tensors: dict[int, Tensor] = {}
+
+    def get(self, index: int) -> Tensor:
+        if index not in self._tensors:
+            raw = self._subgraph.tensor(index)
+            shape = tuple(abi.read_array(raw.dims))
+            tensor = Tensor(_text(raw.name), shape, np.dtype(object), is_variable=bool(raw.is_variable), index=index)
+            self._tensors[index] = tensor
+            try:
+                self._fill(tensor, raw)
+            except Error as error:
+                self.problems[tensor] = str(error)
+        return self._tensors[index]
+
+    def _fill(self, tensor: Tensor, raw: abi.Tensor) -> None:
+        stored_type = abi.TYPES[raw.type] if raw.type < len(abi.TYPES) else str(raw.type)
+        is_constant = raw.allocation_type == abi.READ_ONLY and raw.data is not None
+        if stored_type not in DTYPES or (stored_type in PACKED_TYPES and not is_constant):
+            raise UnsupportedError(f"tensor {tensor.name!r} has type {stored_type}, in which litegpu does not compute")
+        tensor.dtype = DTYPES[stored_type]
+        signature = abi.read_array(raw.dims_signature)
+        if -1 in signature and len(signature) == tensor.rank:
+            tensor.shape_signature = tuple(
+                -1 if free == -1 else n for free, n in zip(signature, tensor.shape, strict=True)
+            )
+        if is_constant:
+            tensor.data = _values(tensor, raw, stored_type)
+            tensor.data.flags.writeable = False
+        record, operands = self._quantization(raw.quantization, tensor)
+        tensor.quant = read_quantization(record, tensor, operands)
+
+    def _quantization(self, raw: abi.Quantization, tensor: Tensor) -> tuple[Record | None, list[Tensor]]:
+        """As the file has it, and the tensors that it refers to by position."""
+        if raw.type == abi.UNQUANTIZED or not raw.params:
+            return None, []
+        if raw.type == abi.AFFINE:
+            affine = abi.AffineQuantization.from_address(raw.params)
+            return {
+                "details": None,
+                "scale": np.array(abi.read_array(affine.scale, ctypes.c_float), np.float32),
+                "zero_point": _integers(affine.zero_point),
+                "quantized_dimension": affine.quantized_dimension,
+            }, []
+        if raw.type != abi.BLOCKWISE:
+            raise UnsupportedError(f"tensor {tensor.name!r} is quantised neither per tensor, per channel nor blockwise")
+        blocks = abi.BlockwiseQuantization.from_address(raw.params)
+        indices = [blocks.zero_points, blocks.scales] if blocks.zero_points >= 0 else [blocks.scales]
+        if not all(0 <= index < self._subgraph.context.tensors_size for index in indices):
+            raise ModelError(f"tensor {tensor.name!r} names scales or zero points that the subgraph lacks")
+        details = {
+            "block_size": blocks.block_size,
+            "block_shape": None,
+            "zero_points": 0 if blocks.zero_points >= 0 else -1,
+            "scales": len(indices) - 1,
+        }
+        return {"details": ("BlockwiseQuantization", details)}, [self.get(index) for index in indices]
+
+
+def _integers(address: int | None) -> np.ndarray:
+    return np.array(abi.read_array(address), np.int64)
+
+
+def _values(tensor: Tensor, raw: abi.Tensor, stored_type: str) -> np.ndarray:
+    stored = bytes_at(raw.data, raw.bytes)
+    if not raw.sparsity:
+        return _elements(stored, stored_type, tensor.size, tensor.name).reshape(tensor.shape)
+    positions = stored_positions(_sparsity(raw.sparsity), tensor.shape, tensor.name)
+    dense = np.zeros(tensor.size, tensor.dtype)
+    dense[positions] = _elements(stored, stored_type, positions.size, tensor.name)
+    return dense.reshape(tensor.shape)
+
+
+def _elements(stored: np.ndarray, stored_type: str, count: int, name: str) -> np.ndarray:
+    if stored_type == "STRING":
+        return unpack_strings(stored, count, name)
+    dtype = DTYPES[stored_type]
+    bits = PACKED_TYPES[stored_type][0] if stored_type in PACKED_TYPES else 8 * dtype.itemsize
+    size = (count * bits + 7) // 8
+    if stored.size < size or dtype.kind == "O":
+        raise ModelError(f"the {stored.size} bytes of tensor {name!r} do not fit its shape and type")
+    stored = stored[:size]
+    if stored_type in PACKED_TYPES:
+        return unpack_numbers(stored, stored_type, count)
+    return stored != 0 if stored_type == "BOOL" else np.require(stored.view(dtype), requirements="A")
+
+
+def _sparsity(address: int) -> Record:
+    sparsity = abi.Sparsity.from_address(address)
+    levels = [
+        {
+            "format": "SPARSE_CSR" if level.format else "DENSE",
+            "dense_size": level.dense_size,
+            "array_segments": ("Int32Vector", {"values": _integers(level.array_segments)}),
+            "array_indices": ("Int32Vector", {"values": _integers(level.array_indices)}),
+        }
+        for level in sparsity.dim_metadata[: sparsity.dim_metadata_size]
+    ]
+    return {
+        "traversal_order": _integers(sparsity.traversal_order),
+        "block_map": _integers(sparsity.block_map),
+        "dim_metadata": levels,
+    }
