@@ -4,7 +4,7 @@ from .backend.copy import copy_bytes
 from .backend.discovery import register_backend, unregister_backend
 from .backend.emitter import Emitter
 from .backend.hookspecs import API_VERSION, hookimpl
-from .backend.info import GpuInfo
+from .backend.info import DeviceKind, GpuInfo
 from .backend.interfaces import (
     Adapter,
     Backend,
@@ -37,6 +37,7 @@ __all__ = [
     "DataType",
     "Device",
     "DeviceError",
+    "DeviceKind",
     "Dialect",
     "Dispatch",
     "Emitter",

@@ -27,7 +27,10 @@ class Resource(ABC):
 
 
 class Buffer(Resource):
-    """Device memory that can be bound as a storage or a constant buffer. It starts undefined."""
+    """Device memory that can be bound as a storage or a constant buffer. It starts undefined.
+
+    Sizes and offsets are multiples of 4, except in a buffer from `Device.import_gl_buffer`.
+    """
 
     size: int
 
