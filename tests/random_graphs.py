@@ -11,8 +11,10 @@ import os
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from random_graph_steps import draft_graph
@@ -22,6 +24,7 @@ import litegpu
 from litegpu.errors import FallbackWarning
 from litegpu.ops import evaluate
 from litegpu.passes import lower
+from litegpu.runtime.engine import start_device
 from litegpu.testing import assert_close
 from litegpu.tflite import read_model
 
@@ -30,6 +33,7 @@ HALF_TOLERANCE = 2e-2
 # A graph is kept only if an error of this size in every tensor stays within the tolerance: some 30 roundings.
 NOISE = 2e-6
 HALF_NOISE = 1e-3
+SMALL_DEVICE = {"max_work_group_size": 256, "shared_memory_bytes": 16384, "max_storage_buffers": 8}
 
 
 @dataclass
@@ -84,12 +88,29 @@ def _run_with_noise(graph, inputs, noise, seed=0):
     return [values.get(tensor, tensor.data) for tensor in graph.outputs]
 
 
+@contextmanager
+def _as_another_device(backend, seed):
+    """Half of the seeds take the kernels meant for a large card or for a Raspberry Pi, whatever the device is."""
+    context = start_device(litegpu.Options(backend=backend))
+    info = context.info
+    if seed % 4 == 2:
+        info = replace(info, kind="discrete", compute_units=128)
+    elif seed % 4 == 3:
+        limits = {name: min(limit, getattr(info, name)) for name, limit in SMALL_DEVICE.items()}
+        info = replace(info, kind="integrated", compute_units=2, subgroup_size=0, matrix_shape=None, **limits)
+    with mock.patch.object(context, "info", info):
+        yield
+
+
 def check_seed(seed, backend, half=False):
     """Returns the number of dispatches with the passes on."""
     example = make_example(seed, half)
-    options = litegpu.Options(backend=backend, cpu_fallback=False, precision_loss_allowed=half)
+    priority = "min_memory_usage" if seed % 5 == 4 else "auto"
+    options = litegpu.Options(
+        backend=backend, cpu_fallback=False, precision_loss_allowed=half, inference_priority=priority
+    )
     for optimized in (False, True):
-        with litegpu.Model(example.data, options, optimized=optimized) as model:
+        with _as_another_device(backend, seed), litegpu.Model(example.data, options, optimized=optimized) as model:
             for call, (inputs, want) in enumerate(zip(example.inputs, example.want, strict=True)):
                 name = f"passes {'on' if optimized else 'off'}, call {call}: output"
                 assert_close(model(*inputs), want, HALF_TOLERANCE if half else TOLERANCE, name=name)

@@ -1,0 +1,154 @@
+"""Whole models on each backend, against LiteRT. Most take too long on software drivers for the default run."""
+
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+from accuracy import check_model, expose_state
+from ai_edge_litert.interpreter import Interpreter
+from conftest import BACKENDS, SHARED
+
+import litegpu
+from litegpu.passes import lower, specialize
+from litegpu.runtime.engine import Engine
+from litegpu.testing import assert_close, networks
+from litegpu.tflite import read_model
+
+BUILT = {"built_mobilenet_v2": networks.mobilenet_v2, "built_resnet50": networks.resnet50}
+SUITE = [
+    "mp_face_detection_short_range",
+    "mp_face_landmark",
+    "mp_iris_landmark",
+    "mp_palm_detection_full",
+    "mp_hand_landmark_full",
+    "mp_pose_landmark_full",
+    "mp_selfie_segmentation",
+    "deeplabv3_257_f32",
+    *BUILT,
+]
+FILES = {path.stem: path for kind in ("published", "converted") for path in (SHARED / "models" / kind).glob("*.tflite")}
+MODELS = sorted({*SUITE, *FILES})
+# Each kernel costs up to a second on PoCL, so by default every backend runs these, and only Vulkan the whole suite.
+QUICK = ("mp_face_detection_short_range", "tiny_resnet8_int8", "tflm_mnist_lstm_f32")
+POST_PROCESSING = {"ssd_mobilenet_v1_uint8": ["TFLite_Detection_PostProcess"]}
+
+
+def models(names, quick=()):
+    return pytest.mark.parametrize(
+        "name", [pytest.param(n, marks=[pytest.mark.sweep] * (n not in quick)) for n in names]
+    )
+
+
+@cache
+def _built(name):
+    return BUILT[name]()
+
+
+@pytest.fixture
+def data(name, request):
+    if name in BUILT:
+        return _built(name)
+    return next(request.getfixturevalue("shared").glob(f"models/*/{name}.tflite")).read_bytes()
+
+
+def is_float(name):
+    if name not in FILES:
+        return True
+    return not any(t.quant for graph in read_model(FILES[name].read_bytes()).subgraphs for t in graph.tensors)
+
+
+def check(name, data, backend, half=False):
+    on_cpu = POST_PROCESSING.get(name, [])
+    with litegpu.load(data, backend=backend, cpu_fallback=bool(on_cpu), precision_loss_allowed=half) as model:
+        check_model(name, data, lambda inputs: model(*inputs), SHARED if SHARED.is_dir() else None, fp16=half)
+        assert [op.op for op in model.report.cpu_ops] == on_cpu
+
+
+@models(MODELS, QUICK)
+def test_model(name, data, backend):
+    check(name, data, backend)
+
+
+@models(filter(is_float, MODELS))
+def test_model_in_half_precision(name, data, backend):
+    check(name, data, backend, half=True)
+
+
+@pytest.mark.parametrize("backend", ["vk"] if "vk" in BACKENDS else [], indirect=True)
+@pytest.mark.parametrize(("name", "half"), [*((n, False) for n in SUITE if n not in QUICK), (SUITE[0], True)])
+def test_suite(name, half, data, backend):
+    check(name, data, backend, half)
+
+
+@pytest.mark.parametrize("name", SUITE)
+def test_dispatches_and_arena(name, data, backend):
+    """Planned but not compiled: for this device, and as for a large card."""
+    graph = lower(read_model(data).subgraphs[0])
+    graph = specialize(graph, [tensor.shape for tensor in graph.inputs], {})
+    engine = Engine(litegpu.Options(backend=backend))
+    own = engine.context.info
+    for info in (own, replace(own, kind="discrete", compute_units=128)):
+        with mock.patch.object(engine.context, "info", info):
+            plan = engine.plan(engine.prepare(graph), {})
+        (batch,) = plan.steps
+        assert plan.memory.nbytes <= 1.15 * plan.memory.peak
+        assert name != "mp_face_detection_short_range" or len(batch.kernels) <= 45
+    engine.close()
+
+
+@models(["mww_okay_nabu_int8"])
+def test_streaming_state_and_its_reset(name, data, backend, shared):
+    data = expose_state(data)
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for _ in range(2):
+            check_model(name, data, lambda inputs: model(*inputs), shared)
+            model.reset()
+
+
+def varies(name):
+    inputs = read_model(FILES[name].read_bytes()).subgraphs[0].inputs
+    return any(-1 in (tensor.shape_signature or ()) for tensor in inputs)
+
+
+@models(filter(varies, sorted(FILES)))
+def test_three_shapes(name, data, backend, shared):
+    inputs = read_model(data).subgraphs[0].inputs
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for factor in (2, 1, 3):
+            axes = [zip(tensor.shape, tensor.shape_signature or tensor.shape, strict=True) for tensor in inputs]
+            shapes = [[size * factor if declared == -1 else size for size, declared in pairs] for pairs in axes]
+            model.reset()
+            check_model(name, data, lambda arrays: model(*arrays), shared, shapes=shapes)
+
+
+@models(["keras_two_signatures", "lyra_quantizer", "toy_llm_kv_cache"], quick=["keras_two_signatures"])
+def test_every_signature(name, data, backend):
+    judge, rng = Interpreter(model_content=data), np.random.default_rng(0)
+
+    def sample(tensor):
+        values = rng.normal(size=tensor.shape) if tensor.dtype.kind == "f" else rng.integers(2, 16, tensor.shape)
+        return np.asarray(values, tensor.dtype)
+
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        assert len(model.signatures) == 2
+        for key, signature in read_model(data).signatures.items():
+            inputs = {label: sample(tensor) for label, tensor in signature.inputs.items()}
+            want = judge.get_signature_runner(key)(**inputs)
+            got = dict(zip(signature.graph.outputs, model.signature(key)(**inputs), strict=True))
+            for label, tensor in signature.outputs.items():
+                assert_close(got[tensor], want[label], name=f"{key}: {label}")
+
+
+@pytest.mark.parametrize(
+    ("name", "missing"),
+    [
+        ("keras_lstm_dynamic_batch_flex", "FlexTensorListReserve FlexTensorListSetItem FlexTensorListStack"),
+        ("mp_face_landmark_with_attention", "Landmarks2TransformMatrix TransformLandmarks TransformTensorBilinear"),
+    ],
+)
+def test_one_error_lists_every_missing_operator(data, missing):
+    with pytest.raises(litegpu.UnsupportedError, match=r"Reconvert|register_op") as refusal:
+        litegpu.load(data)
+    assert [op for op in missing.split() if op not in str(refusal.value)] == []
