@@ -1,10 +1,23 @@
 """LiteRT's stock interpreter with litegpu's delegate, called as the judge is."""
 
+import numpy as np
+import pytest
 from ai_edge_litert.interpreter import Interpreter
+from conftest import BACKENDS
 from reference import LiteRT
 
 import litegpu
 from litegpu.litert.graph_reader import KEPT_BY_LITERT
+from litegpu.ops import OPS
+
+# For what does not depend on the plugin.
+one_backend = pytest.mark.parametrize("backend", BACKENDS[-1:], indirect=True)
+
+
+def only_in_litert(b, x):
+    """Swaps the two rows of `x` with an operator that litegpu lacks."""
+    assert "HASHTABLE_LOOKUP" not in OPS
+    return b.op("HASHTABLE_LOOKUP", [7, 3], [3, 7], x, shape=[x.shape, (2,)], dtype=[np.float32, np.uint8])[0]
 
 
 class Delegated(LiteRT):

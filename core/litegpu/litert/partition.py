@@ -153,6 +153,10 @@ class Partition:
             if not isinstance(compiled, Executable) or [t.shape for t in compiled.graph.outputs] != self._output_shapes:
                 raise Error("LiteRT changed the shape of a tensor without preparing its reader again")
             self._targets = [self._view(*pair) for pair in zip(outputs, self._output_shapes, strict=True)]
+            # LiteRT's copy of a bound output is never written, and must not pass for a result.
+            for tensor, target in zip(outputs, self._targets, strict=True):
+                if self._is_bound(tensor):
+                    target.fill(np.nan)
         places = (ctypes.addressof(subgraph.tensor(tensor.index)) for tensor in self._inputs + outputs)
         self._watched = [memoryview(_WATCHED.from_address(address)) for address in places]
         self._seen = b"".join(self._watched)
@@ -162,6 +166,7 @@ class Partition:
         for tensor, result in zip(self._results + self._states, results, strict=True):
             if self._bindings is not None and self._is_bound(tensor):
                 self._subgraph.resize(tensor.index, self._bindings.written[tensor.index])
+                self._view(tensor, self._subgraph.shape(tensor.index)).fill(np.nan)
                 continue
             if not tensor.is_variable:
                 self._subgraph.resize(tensor.index, result.shape)
