@@ -92,7 +92,8 @@ class Context:
             self._users.update(shaders.keys())
             missing = [text for text in shaders if text not in self._programs]
         try:
-            sources = [ProgramSource(shaders[text], text, cache.get(text)) for text in missing]
+            binaries = zip(missing, cache.get_all(missing), strict=True)
+            sources = [ProgramSource(shaders[text], text, binary) for text, binary in binaries]
             with self.guard():
                 made = self.device.compile(sources) if sources else []
             with self._lock:
@@ -103,7 +104,11 @@ class Context:
                 restored = sum(program.from_binary for program in made)
                 self.restored += restored
                 self.compiled += len(made) - restored
-                return {text: self._programs[text] for text in shaders}
+                programs = {text: self._programs[text] for text in shaders}
+            for source, program in zip(sources, made, strict=True):
+                if source.binary and not program.from_binary:
+                    cache.discard(source.text)
+            return programs
         except BaseException:
             self.release_programs(shaders)
             raise
