@@ -121,7 +121,9 @@ class Engine:
         external = external or {}
         graph = self.prepare(graph)
         if self.options.inference_priority == "min_latency":
-            self.tuner.tune(lambda chooser: self._load(graph, external, chooser))
+            # Trial runs must change neither the state nor the caller's memory.
+            with self.variables.preserved():
+                self.tuner.tune(lambda chooser: self._load(graph, {}, chooser))
         executable = self._load(graph, external, self.tuner.best if self.tuner.used else None)
         self._executables = {each for each in self._executables if not each.closed} | {executable}
         return executable

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from ..codegen.fuse_staged import FuseStagedInput
+from ..codegen.kernel import Kernel
 from ..codegen.selectors import selectors_used
 from ..codegen.transformer import KernelGraph
 from ..descriptors import Access, DataType, Storage, TensorDescriptor
@@ -39,7 +40,7 @@ def make_plan(
     side_by_side: bool = True,
     refused: Mapping[Node, str] | None = None,
 ) -> Plan:
-    """Without `side_by_side`, kernels keep the file's order, which needs less memory and more barriers."""
+    """Without `side_by_side`, kernels keep the file's order if that needs less memory, at the price of barriers."""
     partitioner = Partitioner(ctx, variables, refused)
     steps = partitioner.run(graph, external)
     batches = list(batches_in(steps))
@@ -57,14 +58,22 @@ def make_plan(
     if ctx.half:
         _narrow(batches)
 
-    timeline = _Timeline(side_by_side)
-    timeline.add(steps)
-    usages = {
-        storage: Usage(storage.nbytes, first, last)
-        for storage, (first, last) in timeline.spans.items()
-        if storage.data is None and storage not in outside and not variables.holds(storage)
-    }
-    memory = plan_memory(list(usages.values()), max(ctx.info.offset_alignment, 16), ctx.info.max_buffer_bytes)
+    def arrange(in_waves: bool) -> tuple[MemoryPlan, dict[Storage, Usage], list[list[Kernel]]]:
+        timeline = _Timeline(in_waves)
+        timeline.add(steps)
+        usages = {
+            storage: Usage(storage.nbytes, first, last)
+            for storage, (first, last) in timeline.spans.items()
+            if storage.data is None and storage not in outside and not variables.holds(storage)
+        }
+        memory = plan_memory(list(usages.values()), max(ctx.info.offset_alignment, 16), ctx.info.max_buffer_bytes)
+        return memory, usages, [batch.kernels for batch in batches]
+
+    # The file's order comes first, since waves replace it.
+    arrangements = [arrange(in_waves) for in_waves in ([True] if side_by_side else [False, True])]
+    memory, usages, orders = min(reversed(arrangements), key=lambda arrangement: arrangement[0].nbytes)
+    for batch, order in zip(batches, orders, strict=True):
+        batch.kernels = order
     on_gpu = partitioner.on_gpu - partitioner.on_cpu.keys()
     return Plan(steps, on_gpu, partitioner.on_cpu, usages, memory)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from ..backend.interfaces import Buffer, BufferView
@@ -74,6 +77,24 @@ class Variables:
         with self._context.guard():
             self._buffers[storage].read(0, values)
         return values.reshape(self.shapes[key])
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undoes what trial runs do to the state."""
+        assert self._context is not None
+        saved = {storage: np.empty(storage.nbytes, np.uint8) for storage in self._buffers}
+        with self._context.guard():
+            for storage, values in saved.items():
+                self._buffers[storage].read(0, values)
+        try:
+            yield
+        finally:
+            for storage, buffer in self._buffers.items():
+                if storage not in saved:
+                    self._initialise(storage, buffer)
+                    continue
+                with self._context.guard():
+                    buffer.write(0, saved[storage])
 
     def reset(self) -> None:
         self.host = dict(self._initial)
