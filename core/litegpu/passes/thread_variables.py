@@ -30,7 +30,7 @@ def thread_variables(graph: Graph, expose: bool) -> Graph:
             latest[tensor] = exposed[tensor] = tensor if tensor.data is None else tensor.like(data=None)
         elif tensor not in latest:
             latest[tensor] = _version(tensor)
-            attrs = {"variable": _key(tensor, origins), "initial": _initial(tensor)}
+            attrs = {"variable": _key(tensor, origins), "initial": initial_value(tensor)}
             nodes.append(Node("READ_VARIABLE", [], [latest[tensor]], attrs, origins=origins))
         return latest[tensor]
 
@@ -69,7 +69,7 @@ def _key(tensor: Tensor, origins: tuple[Origin, ...]) -> str:
     return f"tensor:{subgraph}:{tensor.index}:{tensor.name}"
 
 
-def _initial(tensor: Tensor) -> np.ndarray:
+def initial_value(tensor: Tensor) -> np.ndarray:
     """What LiteRT resets a variable tensor to."""
     check_tensor_size(tensor)
     quant = tensor.quant

@@ -81,7 +81,7 @@ def _converted(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _whole_number(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
         raise InputError(f"{what}, not {type(value).__name__}")
     return operator.index(value)
 
@@ -115,6 +115,8 @@ class GlBindings:
         self._bindings: dict[int, _Binding] = {}
         self._context: Context | None = None
         self._frozen = False
+        # The shape of what was last copied into each output's buffer.
+        self.written: dict[int, Shape] = {}
 
     def __bool__(self) -> bool:
         return bool(self._bindings)
@@ -171,7 +173,12 @@ class GlBindings:
             if (other := writers.setdefault(binding.name, binding.index)) != binding.index:
                 raise InputError(f"outputs {other} and {binding.index} share GL buffer {binding.name}; give each one")
         assert self._context is not None
-        return _BoundRunner(engine, lowered, self._context.device, inputs, outputs)
+        return _BoundRunner(engine, lowered, self._context, inputs, outputs, self.written)
+
+    def read(self, tensor: Tensor, shape: Shape) -> np.ndarray:
+        """A host copy of what the tensor's buffer holds."""
+        assert self._context is not None
+        return self._bindings[tensor.index].read(self._context.device, tensor, shape)
 
     def _among(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> dict[int, _Binding]:
         found = {position: self._bindings[index] for position, index in enumerate(indices) if index in self._bindings}
@@ -196,12 +203,13 @@ class _BoundRunner(Runner):
         self,
         engine: Engine,
         lowered: Graph,
-        gl_device: Device,
+        gl: Context,
         inputs: Mapping[int, _Binding],
         outputs: Mapping[int, _Binding],
+        written: dict[int, Shape],
     ) -> None:
         super().__init__(engine, lowered)
-        self._gl_device = gl_device
+        self._gl, self._written = gl, written
         self._input_tensors = lowered.inputs
         self._inputs, self._outputs = inputs, outputs
         # For each set of shapes, the bindings that go through the host, and why.
@@ -217,7 +225,7 @@ class _BoundRunner(Runner):
         assert self._graph is not None
         engine, bindings = self.engine, [*self._inputs.values(), *self._outputs.values()]
         for position, binding in self._inputs.items():
-            binding.open(self._gl_device, shapes[position])
+            binding.open(self._gl.device, shapes[position])
         try:
             graph = specialize(self._graph, shapes, engine.variables.shapes)
             external, copied = self._share(graph)
@@ -234,7 +242,7 @@ class _BoundRunner(Runner):
         for is_output, tensors, bindings in ((False, graph.inputs, self._inputs), (True, graph.outputs, self._outputs)):
             for position, binding in bindings.items():
                 shape = tensors[position].shape
-                buffer, needed = binding.open(self._gl_device, shape), binding.nbytes(shape)
+                buffer, needed = binding.open(self._gl.device, shape), binding.nbytes(shape)
                 if why := self._why_copied(binding, needed, buffer):
                     copied[binding] = why
                 else:
@@ -245,7 +253,7 @@ class _BoundRunner(Runner):
 
     def _why_copied(self, binding: _Binding, needed: int, buffer: Buffer) -> str:
         context = self.engine.context
-        if context is None or context.device is not self._gl_device:
+        if context is None or context is not self._gl:
             return f"{context.entry.id if context else 'the CPU'} cannot share GL buffers"
         if not 0 < needed <= context.info.max_buffer_bytes:
             return f"a shader cannot bind {needed} bytes"
@@ -255,22 +263,21 @@ class _BoundRunner(Runner):
             return "the buffer is bound to both an input and an output"
         return ""
 
-    def run(self, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
-        self.engine.check_usable()
-        self.prepare([array.shape for array in inputs])
+    def execute(self, compiled: Executable | Staged, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
         inputs = list(inputs)
         for position, binding in self._inputs.items():
             if binding in self._copied:
-                inputs[position] = binding.read(self._gl_device, self._input_tensors[position], inputs[position].shape)
-        if out is not None and isinstance(self.latest, Executable):
+                inputs[position] = binding.read(self._gl.device, self._input_tensors[position], inputs[position].shape)
+        if out is not None and isinstance(compiled, Executable):
             out = list(out)
             for position, binding in self._outputs.items():
-                tensor = self.latest.graph.outputs[position]
+                tensor = compiled.graph.outputs[position]
                 out[position] = np.empty(tensor.shape, tensor.dtype) if binding in self._copied else _NOTHING
-        results = super().run(inputs, out)
+        results = super().execute(compiled, inputs, out)
         for position, binding in self._outputs.items():
             if binding in self._copied:
-                binding.write(self._gl_device, results[position])
+                binding.write(self._gl.device, results[position])
+                self._written[binding.index] = results[position].shape
             results[position] = _NOTHING
         return results
 

@@ -51,8 +51,9 @@ class Source:
     def forget(self) -> None:
         self._data = None
 
-    def parse(self) -> ModelDef:
-        data = self.read()
+    def parse(self, data: bytes | None = None) -> ModelDef:
+        """`data` is what `read` gave, if the caller has it already."""
+        data = self.read() if data is None else data
         try:
             return read_model(data)
         except ModelError as error:

@@ -1,0 +1,252 @@
+"""One subgraph as LiteRT's interpreter shows it: numbered tensors to resize, allocate, fill and read."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..errors import Error, InputError, ModelError
+from ..graph import Graph, Shape, Tensor
+from ..passes import DynamicShape, lower, specialize
+from ..passes.inference import check_tensor_size
+from ..passes.thread_variables import initial_value
+from ..runtime.engine import Engine
+from ..runtime.executable import Executable
+from ..runtime.gl_binding import GlBindings
+from ..runtime.runner import Runner
+from .interpreter_errors import InputRuntimeError, InputTypeError, StateError, running
+
+
+class _Loan:
+    """The base of a view that the caller holds, and so alive for as long as any part of that view."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__
+
+
+def as_index(value: Any, what: str = "a tensor index") -> int:
+    if not hasattr(value, "__index__") or np.ndim(value):
+        raise InputTypeError(f"{what} must be an int, not {type(value).__name__}")
+    return int(value)
+
+
+class Subgraph:
+    """Inputs, outputs and variable tensors lie on the host, where callers may read and write them in place."""
+
+    def __init__(self, engine: Engine, graph: Graph, bindings: GlBindings, preserve_all: bool) -> None:
+        self.graph = graph
+        self.runner: Runner | None = None
+        self.loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
+        self._engine = engine
+        self._bindings = bindings
+        self._preserve_all = preserve_all
+        self._shapes = [tensor.shape for tensor in graph.tensors]
+        self._values: dict[int, np.ndarray] = {}
+        # Where each call leaves its results; None if their shapes depend on the data.
+        self._results: list[np.ndarray] | None = None
+        self._ready = False
+        # The shapes of intermediate tensors are worked out only when someone asks.
+        self._inner_shapes_due = False
+
+    @cached_property
+    def _intermediates(self) -> list[Tensor]:
+        outputs = set(self.graph.outputs)
+        return [t for node in self.graph.nodes for t in node.outputs if t.dtype != object and t not in outputs]
+
+    @cached_property
+    def _outputs(self) -> list[Tensor]:
+        return self.graph.outputs + (self._intermediates if self._preserve_all else [])
+
+    @cached_property
+    def _lowered(self) -> Graph:
+        """Variable tensors follow the inputs, and their new values the outputs."""
+        return self._lower_for(self._outputs)
+
+    @cached_property
+    def _fed(self) -> list[int]:
+        return [tensor.index for tensor in self._lowered.inputs]
+
+    def _lower_for(self, outputs: list[Tensor]) -> Graph:
+        graph = self.graph
+        return lower(Graph(graph.nodes, graph.inputs, outputs, graph.name, graph.tensors), expose_variables=True)
+
+    def tensor(self, index: Any) -> Tensor:
+        number, tensors = as_index(index), self.graph.tensors
+        if not 0 <= number < len(tensors):
+            raise InputError(f"Invalid tensor index {number}: the subgraph has {len(tensors)} tensors")
+        return tensors[number]
+
+    def shape(self, tensor: Tensor) -> Shape:
+        return self._shapes[tensor.index]
+
+    def infer_inner_shapes(self) -> None:
+        if not (self._inner_shapes_due and self._ready):
+            return
+        self._inner_shapes_due = False
+        # Shapes that depend on the data stay as the file has them.
+        with suppress(DynamicShape, Error):
+            graph = self._lower_for(self._intermediates)
+            shapes = [self.shape(tensor) for tensor in graph.inputs]
+            results = specialize(graph, shapes, dict(self._engine.variables.shapes)).outputs
+            for tensor, result in zip(self._intermediates, results, strict=False):
+                self._shapes[tensor.index] = result.shape
+
+    def resize(self, index: Any, size: Any, strict: bool = False) -> None:
+        try:
+            sizes = np.array(size, np.int32)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"a tensor's size must be a list of ints, not {size!r}") from error
+        if sizes.ndim != 1:
+            raise InputError(f"Shape should be 1D instead of {sizes.ndim}: give a list of ints")
+        index, shape = as_index(index), tuple(sizes.tolist())
+        with running:
+            tensor = self.tensor(index)
+            if strict:
+                self._check_strictly(tensor, shape)
+            if shape == self._shapes[index]:
+                return
+            if tensor.is_constant or min(shape, default=0) < 0:
+                why = "it is a constant" if tensor.is_constant else "sizes cannot be negative"
+                raise InputError(f"Cannot resize tensor {index} to {list(shape)}: {why}")
+            check_tensor_size(tensor.like(shape=shape))
+        self._shapes[index], self._ready = shape, False
+        self._values.pop(index, None)
+
+    def _check_strictly(self, tensor: Tensor, shape: Shape) -> None:
+        allowed = tensor.shape_signature or self.shape(tensor)
+        ranks_match = len(shape) == len(allowed) == len(self.shape(tensor))
+        if not ranks_match or any(free not in (-1, size) for free, size in zip(allowed, shape, strict=True)):
+            raise InputError(
+                f"Cannot resize tensor {tensor.index} from {list(allowed)} to {list(shape)}: "
+                "with strict=True only the axes marked -1 may change"
+            )
+
+    def allocate(self) -> None:
+        with running:
+            self._engine.check_usable()
+            if self._ready:
+                return
+            outputs = [tensor.index for tensor in self._outputs]
+            # Until one allocation succeeds, buffers can still be bound.
+            runner = self.runner or self._bindings.runner(self._engine, self._lowered, self._fed, outputs)
+            compiled = self._prepare(runner)
+        self.runner, self._ready, self._inner_shapes_due = runner, True, True
+        self._bindings.freeze()
+        tensors = self.graph.tensors
+        self._values = {i: self._values[i] if i in self._values else self._blank(tensors[i]) for i in self._fed}
+        self._results = None
+        if isinstance(compiled, Executable):
+            self._results = [np.zeros(t.shape, t.dtype) for t in compiled.graph.outputs]
+            self._publish(self._results)
+        self.reset_variables()
+
+    def _prepare(self, runner: Runner) -> object:
+        shapes = [self._shapes[index] for index in self._fed]
+        try:
+            return runner.prepare(shapes)
+        except ModelError as error:
+            if shapes == [tensor.shape for tensor in self._lowered.inputs]:
+                raise
+            raise InputRuntimeError(f"the model cannot run on inputs of shapes {shapes}: {error}") from error
+
+    def _blank(self, tensor: Tensor) -> np.ndarray:
+        shape = self.shape(tensor)
+        return np.full(shape, b"", object) if tensor.dtype == object else np.zeros(shape, tensor.dtype)
+
+    def _publish(self, results: list[np.ndarray]) -> None:
+        for tensor, result in zip(self._outputs, results, strict=False):
+            if not tensor.is_constant and tensor.index not in self._fed:
+                self._values[tensor.index], self._shapes[tensor.index] = result, result.shape
+
+    def invoke(self) -> None:
+        with running:
+            self._engine.check_usable()
+            if not self._ready or self.runner is None:
+                raise StateError("Invoke called on model that is not ready: call allocate_tensors() first")
+            results = self.runner.run([self._values[index] for index in self._fed], self._results)
+        if self._results is None:
+            self._publish(results)
+            for index, shape in self._bindings.written.items():
+                self._shapes[index] = shape
+        for index, state in zip(self._fed[len(self.graph.inputs) :], results[len(self._outputs) :], strict=True):
+            self._values[index][...] = state
+
+    def reset_variables(self) -> None:
+        for index, values in self._values.items():
+            if (tensor := self.graph.tensors[index]).is_variable:
+                values[...] = initial_value(tensor.like(shape=()))
+
+    def get(self, tensor: Tensor) -> np.ndarray:
+        """The tensor's own memory, unless it lies in a GL buffer."""
+        if tensor.data is not None:
+            return tensor.data
+        if self._ready and tensor.index in self._bindings:
+            with running:
+                return self._bindings.read(tensor, self.shape(tensor))
+        if tensor.index not in self._values:
+            raise InputError(f"Tensor data is null for {_named(tensor)}: {self._why_absent(tensor)}")
+        return self._values[tensor.index]
+
+    def lend(self, tensor: Tensor) -> np.ndarray:
+        array = self.get(tensor)
+        if tensor.index in self._bindings:
+            raise InputError(f"{_named(tensor)} lies in a GL buffer, so there is no view of it; use get_tensor")
+        if array.dtype == object:
+            return array.copy()
+        self.loans.add(loan := _Loan(array))
+        return np.asarray(loan)
+
+    def set(self, tensor: Tensor, value: Any) -> None:
+        problem = f"Cannot set {_named(tensor)}"
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{problem}: the value is no array in host memory ({error})") from error
+        if tensor.dtype == object and array.dtype.kind in "OSU":
+            array = _as_strings(array, problem)
+        if array.dtype != tensor.dtype and array.dtype.newbyteorder() != tensor.dtype:
+            raise InputError(
+                f"{problem}: Got value of type {array.dtype.name.upper()} but expected type "
+                f"{tensor.dtype.name.upper()}; convert it with astype('{tensor.dtype}') if that is what you mean"
+            )
+        if array.shape != self.shape(tensor):
+            raise InputError(
+                f"{problem}: Dimension mismatch. Got {list(array.shape)} but expected {list(self.shape(tensor))}; "
+                "reshape the value, or call resize_tensor_input"
+            )
+        if tensor.index in self._values:
+            self._values[tensor.index][...] = array
+        elif array.size:
+            raise InputError(f"{problem}: Tensor is unallocated: {self._why_absent(tensor)}")
+
+    def _why_absent(self, tensor: Tensor) -> str:
+        if tensor.is_constant:
+            return "it is a constant"
+        if not self._ready:
+            return "call allocate_tensors() first"
+        if tensor in self._outputs:
+            return "its shape depends on the data, so call invoke() first"
+        if self._preserve_all:
+            return "it never holds values"
+        return "intermediate tensors are kept only with experimental_preserve_all_tensors=True"
+
+    def close(self) -> None:
+        self._values, self._results, self._ready = {}, None, False
+        if self.runner is not None:
+            self.runner.forget()
+
+
+def _named(tensor: Tensor) -> str:
+    return f"tensor {tensor.index} ({tensor.name!r})"
+
+
+def _as_strings(array: np.ndarray, problem: str) -> np.ndarray:
+    items = array.ravel().tolist()
+    if not all(isinstance(item, str | bytes) for item in items):
+        raise InputError(f"{problem}: it takes only str and bytes")
+    return np.array([item.encode() if isinstance(item, str) else item for item in items], object).reshape(array.shape)
