@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import atexit
+import ctypes
 import os
 import threading
 import time
@@ -106,6 +107,15 @@ def _after_fork() -> None:
     for lock in _all_locks():
         if not held_here(lock):
             lock._at_fork_reinit()
+    if _driver_users:
+        _skip_native_exit_handlers()
+
+
+def _skip_native_exit_handlers() -> None:
+    """Mesa's joins threads that only the parent has, and crashes. Python's own shutdown still comes first."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -65,24 +65,27 @@ def _check_call(node: Node) -> None:
 def check_calls(graphs: list[Graph]) -> None:
     """No subgraph calls itself, and calls neither nest nor multiply without bound."""
     measured: dict[Graph, tuple[int, int]] = {}
-
-    def measure(graph: Graph, callers: tuple[Graph, ...]) -> tuple[int, int]:
-        """The levels of subgraphs below `graph`, and its operators with every call inlined."""
-        if graph in callers:
-            raise damaged(f"subgraph {graphs.index(graph)} calls itself")
-        limits.check_limit(len(callers), limits.MAX_NESTING, "the nesting of subgraphs")
-        if graph not in measured:
-            depth, size = 0, len(graph.nodes)
-            for node in graph.nodes:
-                if node.subgraphs:
-                    below = [measure(subgraph, (*callers, graph)) for subgraph in node.subgraphs]
-                    depth = max(depth, 1 + max(levels for levels, _ in below))
-                    size += sum(operators for _, operators in below)
-                    _check_call(node)
-            limits.check_limit(depth, limits.MAX_NESTING, "the nesting of subgraphs")
-            limits.check_limit(size, limits.MAX_INLINED_OPERATORS, "the number of operators once inlined")
-            measured[graph] = depth, size
-        return measured[graph]
-
     for graph in graphs:
-        measure(graph, ())
+        _measure(graph, (), graphs, measured)
+
+
+# Not a closure, whose reference to itself would keep the file's bytes until the next garbage collection.
+def _measure(
+    graph: Graph, callers: tuple[Graph, ...], graphs: list[Graph], measured: dict[Graph, tuple[int, int]]
+) -> tuple[int, int]:
+    """The levels of subgraphs below `graph`, and its operators with every call inlined."""
+    if graph in callers:
+        raise damaged(f"subgraph {graphs.index(graph)} calls itself")
+    limits.check_limit(len(callers), limits.MAX_NESTING, "the nesting of subgraphs")
+    if graph not in measured:
+        depth, size = 0, len(graph.nodes)
+        for node in graph.nodes:
+            if node.subgraphs:
+                below = [_measure(subgraph, (*callers, graph), graphs, measured) for subgraph in node.subgraphs]
+                depth = max(depth, 1 + max(levels for levels, _ in below))
+                size += sum(operators for _, operators in below)
+                _check_call(node)
+        limits.check_limit(depth, limits.MAX_NESTING, "the nesting of subgraphs")
+        limits.check_limit(size, limits.MAX_INLINED_OPERATORS, "the number of operators once inlined")
+        measured[graph] = depth, size
+    return measured[graph]
