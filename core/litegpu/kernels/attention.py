@@ -7,6 +7,7 @@ from ..codegen.dialect import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors.base import vector_of
 from ..graph import Node
+from .expression import broadcast
 from .group_product import Group, lanes_for
 from .lowering import Lowering
 from .registry import Unsupported, kernel
@@ -56,7 +57,8 @@ _EXPONENTIATE = """
 
 _STORE = """
     if (first_query + row < {queries}) {
-      int out_index = ((batch / {heads} * {queries} + first_query + row) * {heads} + batch % {heads}) * {width} + column;
+      int out_row = batch / {heads} * {queries} + first_query + row;
+      int out_index = (out_row * {heads} + batch % {heads}) * {width} + column;
       total /= weights[row];
       $inplace_update:total$
       args.dst.Write{suffix}(total, out_index);
@@ -96,7 +98,7 @@ def attention(ctx: Lowering, node: Node) -> None:
     args["dst"] = ctx.write(node.output)
     start = "0.0f"
     if mask := node.optional(3):
-        args["mask"] = ctx.read(mask, (batches, queries, keys))
+        args["mask"] = ctx.read(broadcast(ctx, mask, node.attrs["scores_shape"]), (batches, queries, keys))
         start = f"args.mask.Read(batch, min(first_query + {{row}}, {queries - 1}), key)"
     term = "dot(seen, asked[{row} * {pieces} + piece])" if lanes == 4 else "seen * asked[{row} * {pieces} + piece]"
 

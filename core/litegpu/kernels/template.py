@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from textwrap import dedent
 
 from ..codegen.selectors import literal
+from ..descriptors.layout import digit
 
 # C's own braces are always followed by a space or a line end.
 _PART = re.compile(r"\{(\w+)\}")
@@ -47,8 +48,6 @@ def digits(index: str, sizes: Sequence[int]) -> list[str]:
     """Expressions for the coordinates of a row-major `index` in a shape."""
     found = []
     for axis, size in enumerate(sizes):
-        below = math.prod(sizes[axis + 1 :])
         outermost = math.prod(sizes[:axis]) == 1
-        digit = f"({index})" + (f" / {below}" if below > 1 else "") + ("" if outermost else f" % {size}")
-        found.append("0" if size == 1 else f"({digit})")
+        found.append("0" if size == 1 else digit(index, math.prod(sizes[axis + 1 :]), None if outermost else size))
     return found

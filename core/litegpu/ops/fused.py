@@ -28,11 +28,11 @@ def _infer_attention(node: Node) -> list[Shape]:
 def _attention(node: Node, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
     """softmax(scale * q k' + mask) v, for operands of shape (batches, rows, depth).
 
-    The mask has as many elements as the scores. The result has `heads` neighbouring batches in each row.
+    The mask broadcasts to `scores_shape`, a reshape of the scores. Each row of the result has `heads` batches.
     """
     scores = q @ k.swapaxes(1, 2) * np.float32(node.attrs["scale"])
     if mask is not None:
-        scores += mask.reshape(scores.shape)
+        scores += np.broadcast_to(mask, node.attrs["scores_shape"]).reshape(scores.shape)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     result = weights @ v / weights.sum(-1, keepdims=True)
     return result.reshape(-1, node.attrs["heads"], *result.shape[1:]).swapaxes(1, 2)

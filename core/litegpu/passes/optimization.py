@@ -9,7 +9,10 @@ from ..backend.info import GpuInfo
 from ..graph import Graph, Node
 from .fold_affine import fold_affine
 from .fold_padding import fold_padding
+from .fuse_attention import fuse_attention
+from .fuse_normalization import fuse_normalization
 from .fuse_shortcuts import fuse_shortcuts
+from .fuse_squeeze_excite import fuse_squeeze_excite
 from .keep_precision import keep_precision
 from .merge_slices import merge_slices
 from .open_concatenations import open_concatenations
@@ -26,6 +29,8 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
         remove_roundings,
         merge_slices,
         remove_no_ops,
+        # Before transpositions move into its arithmetic; its scale and shift may then be folded.
+        fuse_normalization,
         sink_transposes,
         fold_padding,
         # Folded padding leaves transpositions and reshapes next to each other.
@@ -34,6 +39,8 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
         open_concatenations,
         partial(fold_affine, half=half),
         fuse_shortcuts,
+        partial(fuse_attention, info=info),
+        partial(fuse_squeeze_excite, info=info),
     ]
     graph = graph.with_nodes([_with_optimized_subgraphs(node, info, half) for node in graph.nodes])
     for optional_pass in passes:
