@@ -33,16 +33,12 @@ from litegpu.runtime.engine import Engine
 from litegpu.runtime.tuning import time_choices
 from litegpu.tflite import read_model
 
-JOBS = [
-    *((name, False) for name in SUITE + GENERAL),
-    *((name, True) for name in ("resnet50", "resnet50@32", "mobilenet_v2", "deeplabv3_257_f32")),
-    ("resnet50@8", False),
-]
+JOBS = [*SUITE, *GENERAL, "resnet50@8", "resnet50+fp16", "resnet50@32+fp16", "mobilenet_v2+fp16"]
 
 
-def _sample(job: tuple[str, bool], args: argparse.Namespace, lock: Any) -> None:
+def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
     """Loads one model again and again, each time with other variants, mostly from among the likelier."""
-    name, half = job
+    name, half = job.removesuffix("+fp16"), job.endswith("+fp16")
     graph = read_model(model_bytes(name, args.data)).subgraphs[0]
     engine = Engine(litegpu.Options(backend=args.backend, precision_loss_allowed=half, cache_dir=False))
     assert engine.context is not None
@@ -67,7 +63,7 @@ def _sample(job: tuple[str, bool], args: argparse.Namespace, lock: Any) -> None:
         with mock.patch.object(emit, "ranked", lambda size, info: ranked(size, info, args.among)):
             executable = engine._load(graph, {}, choose)
         with lock, args.samples.open("a") as file:
-            for key, seconds in time_choices(executable, 5).items():
+            for key, seconds in time_choices([executable], 5, 0.08)[0].items():
                 if key in picks:
                     size, variant = json.loads(key.removeprefix("product")), picks[key][1]
                     print(json.dumps([size, type(variant).__name__, variant, seconds / counts[key] * 1e6]), file=file)
@@ -79,8 +75,7 @@ def collect(args: argparse.Namespace) -> None:
     args.samples.write_text(json.dumps(vars(device.info)) + "\n")
     context = multiprocessing.get_context("spawn")
     lock = context.Lock()
-    jobs = [job for job in JOBS if not args.models or job[0] in args.models]
-    workers = [context.Process(target=_sample, args=(job, args, lock)) for job in jobs]
+    workers = [context.Process(target=_sample, args=(job, args, lock)) for job in args.models]
     for worker in workers:
         worker.start()
     for worker in workers:
@@ -130,7 +125,7 @@ def main() -> None:
     parser.add_argument("samples", type=Path)
     parser.add_argument("--data", type=Path, default=default_folder())
     parser.add_argument("--backend", default="vk")
-    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--models", nargs="+", default=JOBS, help="a process for each; repeat one to sample it more")
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--among", type=int, default=400, help="how many of the likeliest variants to draw from")
     args = parser.parse_args()

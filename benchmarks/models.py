@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import cache
 from pathlib import Path
 
 from litegpu.testing import networks
@@ -40,11 +41,16 @@ def default_folder() -> Path:
     return ROOT.parent / "shared"
 
 
+@cache
+def _built(network: str, batch: int) -> bytes:
+    return getattr(networks, network)(batch)
+
+
 def model_bytes(name: str, folder: Path) -> bytes:
     """A built network, with its batch after an @ if that is not 1, or a file under `folder`/models."""
     network, _, batch = name.partition("@")
     if network in ("mobilenet_v2", "resnet50"):
-        return getattr(networks, network)(int(batch or 1))
+        return _built(network, int(batch or 1))
     for path in folder.glob(f"models/*/{name}.tflite"):
         return path.read_bytes()
     raise FileNotFoundError(f"no {name}.tflite in a subfolder of {folder / 'models'}; give its folder with --data")

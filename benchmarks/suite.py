@@ -10,22 +10,28 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import contenders
+import numpy as np
 from models import GENERAL, SUITE, check_model, default_folder, model_bytes, sample_inputs
 from tables import Results, draw_chart, render
 
 import litegpu
+
+Arrays = list[np.ndarray]
 
 RIVALS = ("litert", "litert+fp16", "xnnpack")
 AGAINST_CUDNN = ("mobilenet_v2", "resnet50", "resnet50@32")
@@ -43,9 +49,9 @@ def median_ms(call: Callable[[], object], seconds: float) -> float:
     return median(times) * 1e3
 
 
-def measure(contender: str, name: str, folder: Path, seconds: float) -> dict[str, Any]:
-    data, traits = model_bytes(name, folder), contender.split("+")
-    inputs = sample_inputs(name, data, folder)[0]
+def measure(contender: str, path: Path, calls: list[Arrays], seconds: float) -> tuple[dict[str, Any], list[Arrays]]:
+    """The figures, and the outputs for each of `calls`, of which the first is timed."""
+    data, traits, inputs = path.read_bytes(), contender.split("+"), calls[0]
     row: dict[str, Any] = {}
     model = invoke = None
     if traits[0] == "litert":
@@ -68,20 +74,37 @@ def measure(contender: str, name: str, folder: Path, seconds: float) -> dict[str
     row["ms"] = median_ms(lambda: run(inputs), seconds)
     if invoke is not None:
         row["invoke_ms"] = median_ms(invoke, seconds)
-    try:
-        row["error"] = check_model(name, data, run, folder, fp16="fp16" in traits)
-    except AssertionError as error:
-        row["wrong"] = str(error)
+    outputs = [[np.array(output) for output in run(each)] for each in calls]
     if model is not None:
         if floor := contenders.floor_of(model):
             row["floor_ms"] = median_ms(floor, seconds / 3)
         model.close()
-    return row
+    return row, outputs
 
 
-def warm(contender: str, name: str, folder: Path) -> None:
+def stage(name: str, folder: Path, scratch: Path) -> list[Arrays]:
+    """Writes the model where the contenders read it, and returns the inputs that it is judged on."""
+    data = model_bytes(name, folder)
+    (scratch / name).write_bytes(data)
+    return sample_inputs(name, data, folder)
+
+
+def warm(contender: str, path: Path) -> None:
     """Fills the kernel cache, and tunes."""
-    litegpu.load(model_bytes(name, folder), contenders.options_for(contender)).close()
+    litegpu.load(path, contenders.options_for(contender)).close()
+
+
+def judge(name: str, path: Path, folder: Path, outputs: dict[str, list[Arrays]]) -> dict[str, dict[str, Any]]:
+    verdicts: dict[str, dict[str, Any]] = {}
+    for contender, results in outputs.items():
+        try:
+            error = check_model(
+                name, path.read_bytes(), lambda _, left=results: left.pop(0), folder, "fp16" in contender
+            )
+            verdicts[contender] = {"error": error}
+        except AssertionError as problem:
+            verdicts[contender] = {"wrong": str(problem)}
+    return verdicts
 
 
 def _quiet() -> None:
@@ -92,24 +115,37 @@ def _pool(workers: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quiet)
 
 
-def run_all(plan: dict[str, Sequence[str]], folder: Path, seconds: float, jobs: int) -> Results:
-    ours = [(c, name) for c, names in plan.items() for name in names if c.split("+")[0] not in (*RIVALS, "cudnn")]
+def run_all(plan: dict[str, Sequence[str]], folder: Path, scratch: Path, seconds: float, jobs: int) -> Results:
+    start = time.monotonic()
+    names = list(dict.fromkeys(name for each in plan.values() for name in each))
+    ours = [(c, name) for c, each in plan.items() for name in each if c.split("+")[0] not in (*RIVALS, "cudnn")]
     with _pool(jobs) as pool:
-        for contender, name in sorted(ours, key=lambda job: "tuned" not in job[0]):
-            pool.submit(warm, contender, name, folder)
-    results: Results = {}
-    for contender, names in plan.items():
+        calls = dict(zip(names, pool.map(partial(stage, folder=folder, scratch=scratch), names), strict=True))
+        for contender, name in sorted(ours, key=lambda job: ("tuned" not in job[0], "resnet" not in job[1])):
+            pool.submit(warm, contender, scratch / name)
+    print(f"{time.monotonic() - start:.0f} s: compiled", file=sys.stderr, flush=True)
+
+    results: Results = {name: {} for name in names}
+    outputs: dict[str, dict[str, list[Arrays]]] = {name: {} for name in names}
+    for contender, each in plan.items():
         pool = _pool(1)
-        for name in names:
+        for name in each:
             try:
-                row = pool.submit(measure, contender, name, folder, seconds).result()
+                job = pool.submit(measure, contender, scratch / name, calls[name], seconds)
+                results[name][contender], outputs[name][contender] = job.result()
             except Exception as error:
-                row = {"failed": f"{type(error).__name__}: {error}"}
+                results[name][contender] = {"failed": f"{type(error).__name__}: {error}"}
                 if isinstance(error, BrokenProcessPool):
                     pool = _pool(1)
-            results.setdefault(name, {})[contender] = row
         pool.shutdown()
-        print(f"timed {contender}", file=sys.stderr, flush=True)
+        times = " ".join(f"{results[name][contender].get('ms', math.nan):.3f}" for name in each)
+        print(f"{time.monotonic() - start:.0f} s: {contender}: {times}", file=sys.stderr, flush=True)
+
+    with _pool(jobs) as pool:
+        verdicts = {name: pool.submit(judge, name, scratch / name, folder, outputs[name]) for name in names}
+    for name, verdict in verdicts.items():
+        for contender, found in verdict.result().items():
+            results[name][contender].update(found)
     return results
 
 
@@ -131,7 +167,8 @@ def main() -> int:
         plan |= dict.fromkeys([*RIVALS, "vk", "vk+tuned"], SUITE + GENERAL)
         plan["vk+fp16"] = (*SUITE, "resnet50@32")
         plan |= dict.fromkeys(["vk+fp16+tuned", "cl+fp16", "cudnn+fp16"], AGAINST_CUDNN)
-    results = run_all(plan, args.data, args.seconds, args.jobs)
+    with tempfile.TemporaryDirectory() as scratch:
+        results = run_all(plan, args.data, Path(scratch), args.seconds, args.jobs)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     print(render(results))

@@ -8,11 +8,13 @@ import pytest
 from reference import run_litert
 
 import litegpu
+from litegpu.kernels import convolution
 from litegpu.kernels.product import emit
 from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
 from litegpu.kernels.product.matrix_units import Fragments
 from litegpu.kernels.product.variants import ranked
 from litegpu.testing import GraphBuilder, assert_close, quantization
+from litegpu.testing.run import run_poisoned
 
 
 def conv(b):
@@ -67,7 +69,7 @@ def run_variant(monkeypatch, problem, kind, seed, **options):
     b = GraphBuilder()
     data = b.build(problem(b))
     with litegpu.load(data, cpu_fallback=False, **options) as model:
-        return model(*b.samples), run_litert(data, b.samples), model.report
+        return run_poisoned(model, b.samples), run_litert(data, b.samples), model.report
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -94,3 +96,17 @@ def test_large_int8_weights_stay_bytes(backend):
     with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
         assert_close(model(*b.samples), [(b.samples[0] @ (weights * scales[:, None]).T + bias).astype(np.float32)])
         assert model.report.weight_bytes < 1.05 * weights.size
+
+
+@pytest.mark.parametrize(
+    ("size", "padding", "half"), [(7, "SAME", False), (7, "SAME", True), (4, "SAME", True), (3, "VALID", True)]
+)
+def test_first_layer_with_widened_channels(monkeypatch, backend, size, padding, half):
+    monkeypatch.setattr(convolution, "_WORTH_WIDENING", 0)
+    b = GraphBuilder()
+    x = b.input(b.random(2, 13, 14, 3))
+    y = b.op("CONV_2D", x, b.random(10, size, size, 3), b.random(10), padding=padding, stride_h=2, stride_w=2)
+    data = b.build(y)
+    with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
+        assert_close(run_poisoned(model, b.samples), run_litert(data, b.samples), 3e-3 if half else 1e-4)
+        assert model.report.dispatches == 2

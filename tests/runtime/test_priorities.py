@@ -118,11 +118,11 @@ def timings(monkeypatch):
     """Every timing is real, but each reads shorter than the one before, so that the last variant wins."""
     calls, time_choices = [], tuning.time_choices
 
-    def timed(executable):
-        calls.append([dispatch.source for replay in executable.replays for dispatch in replay.dispatches])
-        times = time_choices(executable, 1)
-        assert times and min(times.values()) >= 0
-        return dict.fromkeys(times, 1 / len(calls))
+    def timed(executables):
+        calls.extend([d.source for replay in each.replays for d in replay.dispatches] for each in executables)
+        measured = time_choices(executables, 1)
+        assert all(times and min(times.values()) >= 0 for times in measured)
+        return [dict.fromkeys(times, 1 / (position + 1)) for position, times in enumerate(measured)]
 
     monkeypatch.setattr(tuning, "ROUNDS", 2)
     monkeypatch.setattr(tuning, "time_choices", timed)

@@ -79,19 +79,20 @@ class FuseInplaceUpdate(SequenceTransformation):
         def splice(marker: re.Match[str]) -> str:
             keep = f"{vector_of(old.compute_type, producer.lanes)} {kept} = {marker[1]};"
             update = replace_words(code, {"value_0": marker[1]})
-            return f"{keep}\n{_store(kept, producer.lanes)}{{\n{update}\n}}\n{marker[0]}"
+            return f"{keep}\n{_store(kept, producer)}{{\n{update}\n}}\n{marker[0]}"
 
         producer.code = MARKER.sub(splice, producer.code)
         for name in unneeded:
-            producer.code = producer.code.replace(_store(name, producer.lanes), "")
+            producer.code = producer.code.replace(_store(name, producer), "")
         producer.args, producer.held, producer.inline = args, held, None
         producer.origins += follower.origins
         graph.uses.subtract(view.storage for view in taken)
         return TransformStatus.APPLIED
 
 
-def _store(name: str, lanes: int) -> str:
-    return f"args.{name}.Write{'4' if lanes == 4 else ''}({name}, out_index);\n"
+def _store(name: str, kernel: Kernel) -> str:
+    guard = f"if ({kernel.write_if}) " if kernel.write_if else ""
+    return f"{guard}args.{name}.Write{'4' if kernel.lanes == 4 else ''}({name}, out_index);\n"
 
 
 class RemoveUnusedInplaceUpdates(NodeTransformation):

@@ -44,6 +44,8 @@ class Kernel:
     threads: int
     shared: tuple[SharedArray, ...] = ()
     lanes: int = 1
+    # If the markers are also reached for elements that are not to be written: the bool that tells.
+    write_if: str = ""
     # Set if the kernel is elementwise, and so may follow another.
     inline: Inline | None = None
     # Loads a thread makes, if each thread makes its own `lanes` elements and needs no other thread.

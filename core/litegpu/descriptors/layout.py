@@ -123,11 +123,17 @@ def flat_index(shape: Shape, coordinates: Sequence[str]) -> str:
     return " + ".join(f"({index}) * {math.prod(shape[axis + 1 :])}" for axis, index in enumerate(coordinates))
 
 
+def digit(index: str, below: int, size: int | None) -> str:
+    """index / below % size, for an index that is not negative. Unsigned division takes fewer instructions."""
+    if below == 1 and size is None:
+        return f"({index})"
+    return f"int(uint({index})" + (f" / {below}u" if below > 1 else "") + (f" % {size}u" if size else "") + ")"
+
+
 def _terms(runs: Sequence[Run], index: str) -> list[str]:
     terms = []
     for position, (size, stride) in enumerate(runs):
-        below = math.prod(size for size, _ in runs[position + 1 :])
-        digit = f"({index})" + (f" / {below}" if below > 1 else "") + (f" % {size}" if position else "")
+        value = digit(index, math.prod(size for size, _ in runs[position + 1 :]), size if position else None)
         if stride:
-            terms.append(digit if stride == 1 else f"{digit} * {stride}")
+            terms.append(value if stride == 1 else f"{value} * {stride}")
     return terms

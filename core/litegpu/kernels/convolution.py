@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,29 +13,33 @@ from ..ops.window import Window, window_2d
 from .lowering import Lowering
 from .matmul import emit_matmul
 from .product import Product, emit_product
+from .product.operands import padded
 from .registry import Unsupported, kernel
 from .template import ceil_div, digits
 from .views import rearrange
 
+# Multiplications from which a first layer repays a dispatch that pads its channels.
+_WORTH_WIDENING = 40_000_000
 
-def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: str, selector: str) -> tuple[str, str]:
-    """Statements, and then an expression, that read the image where depth `k` meets row `m`."""
+
+def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: str) -> tuple[str, str, str, str]:
+    """Where depth `k` meets row `m`: statements, whether that is inside the image, its coordinates, and those
+    clamped to the image."""
     batch, *positions = digits("m", (image[0], *window.output))
     *taps, channel = digits(k, (*window.size, depth))
-    lines, inside, coordinates = [], [], []
+    lines, inside, clamped = [], [], []
     for axis, extent in enumerate(image[1:-1]):
         stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
         lines.append(f"int p{axis} = {positions[axis]} * {stride} + {taps[axis]} * ({dilation}) - ({before});")
         reach = (window.size[axis] - 1) * dilation
         if min(reach, 0) < before or (window.output[axis] - 1) * stride + max(reach, 0) - before >= extent:
             inside.append(f"uint(p{axis}) < {extent}u")
-            coordinates.append(f"clamp(p{axis}, 0, {extent - 1})")
+            clamped.append(f"clamp(p{axis}, 0, {extent - 1})")
         else:
-            coordinates.append(f"p{axis}")
-    value_type, zero = {"Read": ("float", "0.0f"), "Read4": ("vec4", "0.0f"), "ReadHalf8": ("uvec4", "0u")}[selector]
-    read = f"args.src.{selector}({batch}, {', '.join(coordinates)}, {first_channel} + {channel})"
-    lines.append(f"{value_type} seen = {read};")
-    return "\n".join(lines), f"{' && '.join(inside)} ? seen : {value_type}({zero})" if inside else "seen"
+            clamped.append(f"p{axis}")
+    plain = [f"p{axis}" for axis in range(len(clamped))]
+    exact, safe = (", ".join([batch, *each, f"{first_channel} + {channel}"]) for each in (plain, clamped))
+    return "\n".join(lines), " && ".join(inside) or "true", exact, safe
 
 
 def _windowed(
@@ -42,19 +47,21 @@ def _windowed(
 ) -> None:
     batches, all_depth, columns = b.shape
     depth = all_depth // math.prod(window.size)
-    first_channel = f"g * {depth}" if grouped else "0"
 
-    def load(target: str, k: str, selector: str) -> str:
-        statements, value = _read_tap(image.shape, window, depth, first_channel, k, selector)
-        return f"{{\n{statements}\n{target} = {value};\n}}"
+    def load(target: str, k: str, selector: str, value_type: str | None = None) -> str:
+        """Without `value_type`, the target is zero already and is loaded only from inside the image."""
+        statements, inside, exact, safe = _read_tap(image.shape, window, depth, f"g * {depth}" if grouped else "0", k)
+        if value_type is None:
+            return f"{{\n{statements}\nif ({inside}) {target} = args.src.{selector}({exact});\n}}"
+        read = f"{value_type} seen = args.src.{selector}({safe});"
+        return f"{{\n{statements}\n{read}\n{target} = {inside} ? seen : {value_type}(0.0f);\n}}"
 
     if depth % 4 == 0:
-        load_a = load("a", "k", "Read4")
+        load_a, fetch_a = load("a", "k", "Read4", "vec4"), load("a", "k", "Read4")
     else:
-        ks = [f"min(k + {i}, {all_depth - 1})" if all_depth % 4 else f"(k + {i})" for i in range(4)]
-        load_a = "\n".join(load(f"a.{lane}", k, "Read") for lane, k in zip("xyzw", ks, strict=True))
-        for i in range(all_depth % 4 or 4, 4):
-            load_a += f"\nif (k + {i} >= {all_depth}) a.{'xyzw'[i]} = 0.0f;"
+        lanes = [(f"a.{lane}", f"k + {i}") for i, lane in enumerate("xyzw")]
+        fetch_a = "\n".join(f"if ({k} < {all_depth}) {load(target, k, 'Read')}" for target, k in lanes)
+        load_a = f"a = vec4(0.0f);\n{fetch_a}"
     product = Product(
         name,
         batches,
@@ -62,6 +69,7 @@ def _windowed(
         all_depth,
         columns,
         load_a,
+        fetch_a,
         load("a", "k", "ReadHalf8") if depth % 8 == 0 else None,
         {"src": ctx.read(image)},
         b,
@@ -75,6 +83,32 @@ def _windowed(
     emit_product(ctx, product)
 
 
+def _padded_by(ctx: Lowering, tensor: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    shape = tuple(size + sum(pair) for size, pair in zip(tensor.shape, widths, strict=True))
+    pad = Node("PAD", [tensor, constant(widths, np.int32)], [tensor.like(shape=shape, data=None, packed=None)])
+    ctx.lower(pad)
+    return pad.output
+
+
+def _widened(ctx: Lowering, image: Tensor, weights: Tensor, window: Window) -> tuple[Tensor, Tensor, Window]:
+    """The same convolution of a copy of the image with whole 4-vectors of channels, so that loads are wide.
+
+    With an even stride, two neighbouring pixels of four channels are taken as one of eight.
+    """
+    assert weights.data is not None
+    image = _padded_by(ctx, image, [(0, 0)] * 3 + [(0, -image.shape[3] % 4)])
+    batch, height, width, channels = image.shape
+    data = padded(weights.data, 1, 1, 1, 4)
+    if ctx.half and channels == 4 and width % 2 == window.stride[1] % 2 == 0 and window.dilation[1] == 1:
+        shift = window.before[1] % 2
+        data = padded(np.pad(data, [(0, 0), (0, 0), (shift, 0), (0, 0)]), 1, 1, 2, 1)
+        data = data.reshape(*data.shape[:2], -1, 8)
+        image = ctx.alias(image, (batch, height, width // 2, 8))
+        stride, before = (window.stride[0], window.stride[1] // 2), (window.before[0], (window.before[1] + shift) // 2)
+        window = Window(data.shape[1:3], stride, window.dilation, before, window.output)
+    return image, constant(data), window
+
+
 @kernel("CONV_2D", "CONV_3D")
 def convolution(ctx: Lowering, node: Node) -> None:
     image, weights, units = node.input(0), node.input(1), node.output.shape[-1]
@@ -83,6 +117,9 @@ def convolution(ctx: Lowering, node: Node) -> None:
         b = ctx.alias(weights, (1, weights.size // units, units))
     else:
         window, groups = window_2d(node), image.shape[3] // weights.shape[3]
+        work = node.output.size * weights.size // units
+        if groups == 1 and image.shape[3] % 4 and weights.is_constant and work >= _WORTH_WIDENING:
+            image, weights, window = _widened(ctx, image, weights, window)
         shape = (groups, units // groups, weights.size // units)
         b = rearrange(ctx, weights, shape, (0, 2, 1), (groups, shape[2], shape[1]))
     plain = set(window.size + window.stride) == {1} and window.output == image.shape[1:-1]
@@ -133,10 +170,7 @@ def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, S
     elif max(window.dilation) > 1:
         raise Unsupported("its weights are dilated and not constant")
     elif full != weights.shape:
-        widths = constant([(0, want - have) for want, have in zip(full, weights.shape, strict=True)], np.int32)
-        pad = Node("PAD", [weights, widths], [ctx.scratch(full)])
-        ctx.lower(pad)
-        weights = pad.output
+        weights = _padded_by(ctx, weights, [(0, want - have) for want, have in zip(full, weights.shape, strict=True)])
     split = (*(size for pair in zip(taps, window.stride, strict=True) for size in pair), units, channels)
     order = (*range(1, 2 * axes, 2), *range(0, 2 * axes, 2), 2 * axes + 1, 2 * axes)
     return rearrange(ctx, weights, split, order, (math.prod(window.stride), math.prod(taps) * channels, units)), taps

@@ -24,7 +24,8 @@ _DEPTHWISE = """
         int tap = ky * {width} + kx;
         {type} seen = args.src.Read{suffix}({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), channel);
         {type} weight = {weight};
-        if (uint(y) <= uint({last_y}) && uint(x) <= uint({last_x})) value_0 += seen * weight;
+        bool inside = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x});
+        value_0 += (inside ? seen : {type}(0.0f)) * weight;
       }
     }
 """

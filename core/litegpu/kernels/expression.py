@@ -10,6 +10,7 @@ from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
 from ..descriptors import TensorDescriptor, TensorLinearDescriptor, View
 from ..descriptors.base import vector_of
+from ..descriptors.layout import digit
 from ..graph import Shape, Tensor
 from .lowering import Lowering, fits_int32
 from .template import fill, suffix
@@ -55,9 +56,9 @@ class PerChannel(Operand):
     channels: int
 
     def load(self, name: str, index: str, lanes: int, arg: str) -> str:
-        channel = f"({index}) % {self.channels}"
-        vector = f"args.{arg}.Read({channel} / 4)"
-        return f"vec4 {name} = {vector};" if lanes == 4 else f"float {name} = lane_of({vector}, {channel} % 4);"
+        channel = digit(index, 1, self.channels)
+        vector = f"args.{arg}.Read({channel} >> 2)"
+        return f"vec4 {name} = {vector};" if lanes == 4 else f"float {name} = lane_of({vector}, {channel} & 3);"
 
     def argument(self) -> TensorLinearDescriptor:
         return self.values

@@ -32,6 +32,7 @@ def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | N
         depth,
         columns,
         load_a,
+        load_a,
         "a = args.src.ReadHalf8(g, m, k);" if depth % 8 == 0 else None,
         {"src": ctx.read(a, (batches, rows, depth))},
         b,

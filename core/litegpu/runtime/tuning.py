@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 from typing import Any
 
+from ..backend.interfaces import Job
 from ..errors import UnsupportedError
 from ..kernels.lowering import Chooser
 from .cache import BinaryCache
 from .executable import Executable
 
 ROUNDS = 12
-_REPEATS = 9
+_REPEATS = 7
+_WARM_UP_SECONDS = 0.4
 # Timer noise should not displace a variant that the heuristics prefer.
 _MARGIN = 0.98
 
 
-def time_choices(executable: Executable, repeats: int = _REPEATS) -> dict[str, float]:
-    """Seconds of device time for each tuning key."""
-    totals: dict[str, float] = defaultdict(float)
-    for replay in executable.replays:
-        runs = [replay.profile() for _ in range(repeats)]
-        for dispatch, times in zip(replay.dispatches, zip(*runs, strict=True), strict=True):
+def _warm_up(executable: Executable, seconds: float) -> None:
+    """Keeps the device busy. An idle one drops its clock, to a fifth on some cards, and raises it slowly."""
+    holdings = executable.holdings
+    if holdings is None or holdings.context.info.kind == "software":
+        return
+    dispatches = tuple(dispatch for replay in executable.replays for dispatch in replay.job.dispatches)
+    recording = holdings.own(holdings.context.device.record(Job((), dispatches, ())))
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        recording.run([], [])
+    holdings.disown(recording)
+
+
+def time_choices(
+    executables: Sequence[Executable], repeats: int = _REPEATS, warm_up: float = _WARM_UP_SECONDS
+) -> list[dict[str, float]]:
+    """For each executable, seconds of device time by tuning key. They take turns, so that drift hits all alike."""
+    _warm_up(executables[0], warm_up)
+    runs = [[[t for replay in each.replays for t in replay.profile()] for each in executables] for _ in range(repeats)]
+    found = []
+    for executable, profiles in zip(executables, zip(*runs, strict=True), strict=True):
+        totals: dict[str, float] = defaultdict(float)
+        dispatches = [dispatch for replay in executable.replays for dispatch in replay.dispatches]
+        for dispatch, times in zip(dispatches, zip(*profiles, strict=True), strict=True):
             if dispatch.choice is not None:
                 totals[dispatch.choice] += median(times)
-    return totals
+        found.append(totals)
+    return found
 
 
 class Tuner:
@@ -49,7 +71,7 @@ class Tuner:
     def tune(self, load: Callable[[Chooser], Executable]) -> None:
         self.used = True
         unknown: dict[str, list[str]] = {}
-        times: dict[str, list[float]] = defaultdict(list)
+        rounds: list[Executable] = []
 
         def choose(key: str, variants: Sequence[Any]) -> int:
             if key not in self._best and (stored := self._cache.get(f"tuning {key}")) is not None:
@@ -57,22 +79,25 @@ class Tuner:
             if key in self._best or len(variants) == 1:
                 return self.best(key, variants)
             unknown[key] = [repr(variant) for variant in variants[:ROUNDS]]
-            return min(len(times[key]), len(unknown[key]) - 1)
+            return min(len(rounds), len(unknown[key]) - 1)
 
-        for _ in _progress(ROUNDS):
-            executable = load(choose)
-            try:
-                open_keys = [key for key in unknown if len(times[key]) < len(unknown[key])]
-                measured = time_choices(executable) if open_keys else {}
-            except UnsupportedError:
-                return
-            finally:
+        try:
+            for _ in _progress(ROUNDS):
+                rounds.append(load(choose))
+                memory = rounds[0].report.device.info.memory_bytes if rounds[0].report.device else 0
+                crowded = (len(rounds) + 1) * rounds[0].report.arena_bytes > (memory or 4 << 30) // 4
+                if crowded or len(rounds) >= max(map(len, unknown.values()), default=0):
+                    break
+            times = time_choices(rounds) if unknown else []
+        except UnsupportedError:
+            return
+        finally:
+            for executable in rounds:
                 executable.close()
-            for key in open_keys:
-                times[key].append(measured.get(key, 0.0) * (1 if times[key] else _MARGIN))
-            if all(len(times[key]) == len(names) for key, names in unknown.items()):
-                break
-        won = {key: names[times[key].index(min(times[key]))] for key, names in unknown.items()}
+        won = {}
+        for key, names in unknown.items():
+            seconds = [each[key] * (1 if position else _MARGIN) for position, each in enumerate(times[: len(names)])]
+            won[key] = names[seconds.index(min(seconds))]
         self._best.update(won)
         self._cache.put({f"tuning {key}": name.encode() for key, name in won.items()})
 

@@ -49,7 +49,8 @@ float8 matrix_mad16(float8 c, uint4 a, uint4 b) {
 
 # A lane holds two neighbouring columns of one row in each quarter.
 _MATRIX_STORE = """\
-void matrix_store(float8 c, __local float4* tile, int offset, int stride) {
+#define matrix_store(c, tile, offset, stride) matrix_store16(c, (__local uint4*)(tile), offset, stride)
+void matrix_store16(float8 c, __local uint4* tile, int offset, int stride) {
   int lane = get_local_id(0) & 31;
   __local float2* top = (__local float2*)(tile + offset + (lane >> 2) * stride) + (lane & 3);
   __local float2* bottom = top + 16 * stride;

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...codegen.dialect import SharedArray
 from ...codegen.fuse_staged import STAGED_READ
 from ..template import ceil_div, fill
-from .operands import RightOperand
+from .operands import RightOperand, locate, within
 from .problem import Product
 
 # Where a thread takes its operands from.
@@ -36,10 +36,9 @@ _KERNEL = """
     int tx = LOCAL_ID % {across};
     int tk = LOCAL_ID / {across} % {deep};
     int ty = LOCAL_ID / ({across} * {deep});
-    int first_n4 = GROUP_ID % {column_tiles} * {tile_n4};
-    int first_m = GROUP_ID / {column_tiles} % {row_tiles} * {tile_m};
-    int part = GROUP_ID / ({column_tiles} * {row_tiles}) % {split};
-    int g = {batch};
+    {locate}
+    int first_n4 = column_tile * {tile_n4};
+    int first_m = row_tile * {tile_m};
     int first_k4 = part * {part_k4};
 
     vec4 sums[{rows} * {vectors}];
@@ -87,11 +86,12 @@ _DIRECT_LEFT = """
 _STAGE = """
     UNROLL for (int turn = 0; turn < {stage_turns}; turn++) {
       int item = turn * {threads} + LOCAL_ID;
-      if (item < {tile_m} * {depth4}) {
-        int out_index = min(first_m + item / {depth4}, {last_m}) * {depth} + item % {depth4} * 4;
+      if ((turn + 1) * {threads} <= {tile_m} * {depth4} || item < {tile_m} * {depth4}) {
+        int row = int(uint(item) / uint({depth4}));
+        int out_index = min(first_m + row, {last_m}) * {depth} + (item - row * {depth4}) * 4;
         vec4 value_0;
         {staged_read}
-        a_tile[item / {depth4} * {a_pitch} + item % {depth4}] = value_0;
+        a_tile[row * ({a_pitch} - {depth4}) + item] = value_0;
       }
     }
     BARRIER;
@@ -131,11 +131,12 @@ _FETCH = """
     UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
       int item = turn * {threads} + LOCAL_ID;
       int m = min(first_m + item / {step_k4}, {last_m});
-      int k4 = tile_k4 + item % {step_k4};
-      int k = {clamped_k4} * 4;
-      vec4 a;
-      {load_a}
-      next_a[turn] = {live_a};
+      int k = (tile_k4 + LOCAL_ID % {step_k4}) * 4;
+      vec4 a = vec4(0.0f);
+      if ({k_exists}) {
+        {fetch_a}
+      }
+      next_a[turn] = a;
     }
     UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
       int item = turn * {threads} + LOCAL_ID;
@@ -157,10 +158,9 @@ _WRITE_OWN = """
     UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
       int m = first_m + ty + i / {vectors} * {down};
       int n = (first_n4 + tx + i % {vectors} * {across}) * 4;
-      if (m <= {last_m} && n < {columns}) {
-        vec4 total = sums[i];
-        {finish}
-      }
+      {within}
+      vec4 total = sums[i];
+      {finish}
     }
 """
 
@@ -174,7 +174,8 @@ _WRITE_JOINED = """
       int item = turn * {threads} + LOCAL_ID;
       int m = first_m + item / {tile_n4};
       int n = (first_n4 + item % {tile_n4}) * 4;
-      if (item < {tile_m} * {tile_n4} && m <= {last_m} && n < {columns}) {
+      if ({threads} <= {tile_m} * {tile_n4} || item < {tile_m} * {tile_n4}) {
+        {within}
         vec4 total = {partials}[item];
         UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
         {finish}
@@ -191,8 +192,7 @@ def blocked_kernel(
     threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
     ragged = trips * step_k4 * split != product.depth4
-    row_tiles, column_tiles = ceil_div(product.rows, tile_m), ceil_div(product.columns4, tile_n4)
-    groups = row_tiles * column_tiles * split
+    place, groups = locate(product, tile_m, tile_n4 * 4, split)
     # Odd pitches spread neighbouring rows over the banks.
     a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1
     partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
@@ -204,17 +204,17 @@ def blocked_kernel(
         "step_k4": step_k4,
         "trips": trips,
         "part_k4": trips * step_k4,
-        "row_tiles": row_tiles,
-        "column_tiles": column_tiles,
-        "batch": f"GROUP_ID / {groups}" if product.batches > 1 else "0",
+        "locate": place,
         "depth": product.depth,
         "depth4": product.depth4,
-        "columns": product.columns,
         "last_m": product.rows - 1,
         "last_n4": product.columns4 - 1,
         "clamped_k4": f"min(k4, {product.depth4 - 1})" if ragged else "k4",
         "live_a": f"k4 < {product.depth4} ? a : vec4(0.0f)" if ragged else "a",
         "load_a": product.load_a,
+        "fetch_a": product.fetch_a,
+        "k_exists": f"k < {product.depth}" if ragged else "true",
+        "within": within(product, tile_m, tile_n4 * 4),
         "finish": finish,
         "a_pitch": a_pitch,
         "partial_pitch": partial_pitch,
@@ -246,4 +246,4 @@ def blocked_kernel(
         _WRITE_JOINED if deep > 1 else _WRITE_OWN, partials="b_tile" if mode == TILED else "partials", **parts
     )
     code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
-    return code, groups * product.batches, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()]
+    return code, groups, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()]

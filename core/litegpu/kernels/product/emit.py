@@ -17,6 +17,7 @@ _JOIN = """
       int n = item % {columns4} * 4;
       int m = item / {columns4} % {rows};
       int g = item / ({columns4} * {rows});
+      bool wanted = true;
       vec4 total = args.parts.Read4(item * 4);
       UNROLL for (int part = 1; part < {split}; part++) total += args.parts.Read4((part * {items} + item) * 4);
       {finish}
@@ -69,7 +70,7 @@ def emit_product(ctx: Lowering, product: Product) -> None:
     if variant.split > 1:
         parts = ctx.scratch((variant.split * items * 4,))
         index = f"((part * {product.batches} + g) * {product.rows} + m) * {product.columns4 * 4} + n"
-        store, store_args = f"args.parts.Write4(total, {index});", {"parts": ctx.write(parts)}
+        store, store_args = f"if (wanted) args.parts.Write4(total, {index});", {"parts": ctx.write(parts)}
 
     args = {**product.args, **store_args}
     if isinstance(variant, Blocking):
@@ -82,11 +83,13 @@ def emit_product(ctx: Lowering, product: Product) -> None:
         code, groups, threads, shared = matrix_kernel(product, variant, ctx.info, store)
         args["weights"] = packed_weights(product)
     used = selectors_used(code)
-    ctx.emit(product.name, code, {n: a for n, a in args.items() if n in used}, groups, threads, shared, product.lanes)
+    args = {name: arg for name, arg in args.items() if name in used}
+    last = ctx.emit(product.name, code, args, groups, threads, shared, product.lanes)
 
     if variant.split > 1:
         threads = ctx.threads_for(items)
         sizes = {"items": items, "rows": product.rows, "columns4": product.columns4, "split": variant.split}
         code = fill(_JOIN, threads=threads, finish=ending, **sizes)
         args = {"parts": ctx.read(parts), **ending_args}
-        ctx.emit(f"{product.name}_join", code, args, ceil_div(items, threads), threads, lanes=product.lanes)
+        last = ctx.emit(f"{product.name}_join", code, args, ceil_div(items, threads), threads, lanes=product.lanes)
+    last.write_if = "exists"

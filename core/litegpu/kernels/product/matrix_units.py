@@ -8,9 +8,10 @@ import numpy as np
 
 from ...backend.info import GpuInfo
 from ...codegen.dialect import SharedArray
+from ...codegen.functions import define_function
 from ...descriptors import BufferDescriptor
 from ..template import ceil_div, fill
-from .operands import padded
+from .operands import locate, padded, within
 from .problem import Product
 
 
@@ -23,101 +24,122 @@ class Fragments(NamedTuple):
     down: int
     across: int
     deep: int
+    # Trips whose tiles are on their way into registers at once.
+    ahead: int
     # Parts of the depth that separate groups sum.
     split: int
 
 
+# `tile` holds rows of A and then rows of B, and in the end the sums.
 _KERNEL = """
     int team = LOCAL_ID / {subgroup};
     int tx = team % {across};
     int ty = team / {across} % {down};
     int tk = team / ({across} * {down});
-    int first_n = GROUP_ID % {column_tiles} * {tile_n};
-    int first_m = GROUP_ID / {column_tiles} % {row_tiles} * {tile_m};
-    int part = GROUP_ID / ({column_tiles} * {row_tiles}) % {split};
-    int g = {batch};
-    int first_k8 = part * {trips} * {step_k8};
+    int own_row = LOCAL_ID / {step_k8};
+    int own_k8 = LOCAL_ID % {step_k8};
+    {locate}
+    int first_n = column_tile * {tile_n};
+    int first_m = row_tile * {tile_m};
 
     MATRIX_C sums[{rows} * {columns}];
     UNROLL for (int i = 0; i < {rows} * {columns}; i++) {
       matrix_zero(sums[i]);
     }
-    uvec4 next_a[{a_turns}];
-    uvec4 next_b[{b_turns}];
-    {
-      int tile_k8 = first_k8;
+    uvec4 next_a[{ahead} * {a_turns}];
+    uvec4 next_b[{ahead} * {b_turns}];
+    UNROLL for (int slot = 0; slot < {ahead}; slot++) {
+      int coming = slot;
       {fetch}
     }
-    for (int trip = 0; trip < {trips}; trip++) {
-      UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
-        int item = turn * {threads} + LOCAL_ID;
-        if (item < {tile_m} * {step_k8}) a_tile[item / {step_k8} * {pitch} + item % {step_k8}] = next_a[turn];
-      }
-      UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
-        int item = turn * {threads} + LOCAL_ID;
-        if (item < {tile_n} * {step_k8}) b_tile[item / {step_k8} * {pitch} + item % {step_k8}] = next_b[turn];
-      }
-      BARRIER;
-      if (trip + 1 < {trips}) {
-        int tile_k8 = first_k8 + (trip + 1) * {step_k8};
-        {fetch}
-      }
-      UNROLL for (int u = 0; u < {steps}; u++) {
-        int step = (tk * {steps} + u) * {unit_k8};
-        MATRIX_A left[{rows}];
-        UNROLL for (int i = 0; i < {rows}; i++) {
-          matrix_load_a(left[i], a_tile, (i * {down} + ty) * {unit_m} * {pitch} + step, {pitch});
-        }
-        UNROLL for (int j = 0; j < {columns}; j++) {
-          MATRIX_B right;
-          matrix_load_b(right, b_tile, (j * {across} + tx) * {unit_n} * {pitch} + step, {pitch});
-          UNROLL for (int i = 0; i < {rows}; i++) {
-            matrix_mad(sums[i * {columns} + j], left[i], right);
-          }
+    for (int first_trip = 0; first_trip < {trips}; first_trip += {ahead}) {
+      UNROLL for (int slot = 0; slot < {ahead}; slot++) {
+        if ({trips} % {ahead} == 0 || first_trip + slot < {trips}) {
+          {trip}
         }
       }
-      BARRIER;
     }
+    {write_out}
+"""
 
-    // Fragments have no fixed layout, so the sums reach their threads through shared memory, a slab at a time.
-    UNROLL for (int slab = 0; slab < {rows} * {columns} / {slab_columns}; slab++) {
+_TRIP = """
+    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+      int row = turn * {turn_rows} + own_row;
+      if ({turn_rows} <= {tile_m} || row < {tile_m}) tile[row * {pitch} + own_k8] = next_a[slot * {a_turns} + turn];
+    }
+    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+      int row = turn * {turn_rows} + own_row;
+      uvec4 b = next_b[slot * {b_turns} + turn];
+      if ({turn_rows} <= {tile_n} || row < {tile_n}) tile[({tile_m} + row) * {pitch} + own_k8] = b;
+    }
+    BARRIER;
+    int coming = first_trip + slot + {ahead};
+    if (coming < {trips}) {
+      {fetch}
+    }
+    UNROLL for (int u = 0; u < {steps}; u++) {
+      int step = (tk * {steps} + u) * {unit_k8};
+      MATRIX_A left[{rows}];
+      UNROLL for (int i = 0; i < {rows}; i++) {
+        matrix_load_a(left[i], tile, (i * {down} + ty) * {unit_m} * {pitch} + step, {pitch});
+      }
+      UNROLL for (int j = 0; j < {columns}; j++) {
+        MATRIX_B right;
+        matrix_load_b(right, tile, ({tile_m} + (j * {across} + tx) * {unit_n}) * {pitch} + step, {pitch});
+        UNROLL for (int i = 0; i < {rows}; i++) {
+          matrix_mad(sums[i * {columns} + j], left[i], right);
+        }
+      }
+    }
+    BARRIER;
+"""
+
+_FETCH = """
+    int k8 = (part * {trips} + coming) * {step_k8} + own_k8;
+    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+      int n = {b_batch} * {all_n} + min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
+      next_b[slot * {b_turns} + turn] = args.weights.Read(n * {depth8} + {clamped_k8});
+    }
+    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+      int m = min(first_m + turn * {turn_rows} + own_row, {last_m});
+      int k = k8 * 8;
+      uvec4 a = uvec4(0u);
+      if ({k_exists}) {
+        {fetch_a8}
+      }
+      next_a[slot * {a_turns} + turn] = a;
+    }
+"""
+
+# Fragments have no fixed layout, so the sums reach their threads through shared memory, a slab of rows at a time.
+_WRITE_OUT = """
+    UNROLL for (int slab = 0; slab < {rows} / {slab_rows}; slab++) {
       if (slab > 0) BARRIER;
-      UNROLL for (int j = 0; j < {slab_columns}; j++) {
-        int place = (tk * {down} + ty) * {unit_m} * {slab_pitch} + (j * {across} + tx) * {unit_n} / 4;
-        matrix_store(sums[slab * {slab_columns} + j], results, place, {slab_pitch});
+      UNROLL for (int i = 0; i < {slab_rows} * {columns}; i++) {
+        int row = tk * {slab_m} + (i / {columns} * {down} + ty) * {unit_m};
+        int place = row * {slab_pitch} + (i % {columns} * {across} + tx) * {unit_n} / 4;
+        matrix_store(sums[slab * {slab_rows} * {columns} + i], tile, place, {slab_pitch});
       }
       BARRIER;
       UNROLL for (int turn = 0; turn < {slab_turns}; turn++) {
-        int item = turn * {threads} + LOCAL_ID;
-        int m = first_m + slab * {slab_columns} / {columns} * {slab_m} + item / {slab_n4};
-        int n = first_n + (slab % ({columns} / {slab_columns}) * {slab_n4} + item % {slab_n4}) * 4;
-        if (item < {slab_m} * {slab_n4} && m <= {last_m} && n <= {last_n}) {
-          int place = item / {slab_n4} * {slab_pitch} + item % {slab_n4};
-          vec4 total = results[place];
-          UNROLL for (int other = 1; other < {deep}; other++) total += results[other * {slab_m} * {slab_pitch} + place];
+        int row = turn * ({threads} / {tile_n4}) + LOCAL_ID / {tile_n4};
+        if ({threads} <= {slab_m} * {tile_n4} || row < {slab_m}) {
+          int m = first_m + slab * {slab_m} + row;
+          int n = first_n + LOCAL_ID % {tile_n4} * 4;
+          {within}
+          int place = row * {slab_pitch} + LOCAL_ID % {tile_n4};
+          vec4 total = as_floats(tile[place]);
+          UNROLL for (int other = 1; other < {deep}; other++) {
+            total += as_floats(tile[other * {slab_m} * {slab_pitch} + place]);
+          }
           {finish}
         }
       }
     }
 """
 
-_FETCH = """
-    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
-      int item = turn * {threads} + LOCAL_ID;
-      int m = min(first_m + item / {step_k8}, {last_m});
-      int k8 = tile_k8 + item % {step_k8};
-      int k = {clamped_k8} * 8;
-      uvec4 a;
-      {load_a8}
-      next_a[turn] = {live_a};
-    }
-    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
-      int item = turn * {threads} + LOCAL_ID;
-      int k8 = tile_k8 + item % {step_k8};
-      int n = {b_batch} * {all_n} + min(first_n + item / {step_k8}, {last_n});
-      next_b[turn] = args.weights.Read(n * {depth8} + {clamped_k8});
-    }
-"""
+_LANES = ", ".join(f"intBitsToFloat(int(v.{lane}))" for lane in "xyzw")
+define_function(f"vec4 as_floats(uvec4 v) {{ return vec4({_LANES}); }}")
 
 _TWO_READS = """
     vec4 pair[2];
@@ -133,9 +155,6 @@ _TWO_READS = """
     a = pack_half8(pair[0], pair[1]);
 """
 
-# Fragments of columns in a slab; two give whole 32-byte sectors of halves.
-SLAB_COLUMNS = 2
-
 
 def packed_weights(product: Product) -> BufferDescriptor:
     """Halves, with the depth innermost."""
@@ -149,17 +168,18 @@ def matrix_kernel(
     """The code, its groups and threads, and its shared arrays."""
     assert info.matrix_shape is not None
     unit_m, unit_n, unit_k = info.matrix_shape
-    rows, columns, steps, down, across, deep, split = fragments
+    rows, columns, steps, down, across, deep, _, split = fragments
     threads = down * across * deep * info.subgroup_size
     tile_m, tile_n, step_k8 = rows * down * unit_m, columns * across * unit_n, steps * deep * unit_k // 8
     depth8 = ceil_div(product.depth, 8)
     trips = ceil_div(depth8, step_k8 * split)
     ragged = trips * step_k8 * split != depth8
-    row_tiles, column_tiles = ceil_div(product.rows, tile_m), ceil_div(product.columns, tile_n)
-    groups = row_tiles * column_tiles * split
-    slab_columns = min(columns, SLAB_COLUMNS)
-    slab_m, slab_n4 = down * unit_m, slab_columns * across * unit_n // 4
-    pitch, slab_pitch = step_k8 | 1, slab_n4 + 2
+    place, groups = locate(product, tile_m, tile_n, split)
+    pitch, slab_pitch, turn_rows = step_k8 | 1, tile_n // 4 + 2, threads // step_k8
+    tiles, slab_rows = (tile_m + tile_n) * pitch, rows
+    while slab_rows > 1 and deep * slab_rows * down * unit_m * slab_pitch > tiles:
+        slab_rows //= 2
+    slab_m = slab_rows * down * unit_m
     parts: dict[str, str | int] = {
         **fragments._asdict(),
         "subgroup": info.subgroup_size,
@@ -169,32 +189,28 @@ def matrix_kernel(
         "threads": threads,
         "tile_m": tile_m,
         "tile_n": tile_n,
+        "tile_n4": tile_n // 4,
         "step_k8": step_k8,
         "depth8": depth8,
         "trips": trips,
         "pitch": pitch,
-        "row_tiles": row_tiles,
-        "column_tiles": column_tiles,
-        "batch": f"GROUP_ID / {groups}" if product.batches > 1 else "0",
+        "locate": place,
         "b_batch": "g" if product.b.shape[0] > 1 else "0",
         "all_n": product.columns,
         "last_m": product.rows - 1,
-        "last_n": product.columns - 1,
         "clamped_k8": f"min(k8, {depth8 - 1})" if ragged else "k8",
-        "live_a": f"k8 < {depth8} ? a : uvec4(0u)" if ragged else "a",
-        "load_a8": product.load_a8 or fill(_TWO_READS, load_a=product.load_a, last_k=product.depth4 * 4 - 4),
-        "a_turns": ceil_div(tile_m * step_k8, threads),
-        "b_turns": ceil_div(tile_n * step_k8, threads),
-        "slab_columns": slab_columns,
+        "k_exists": f"k8 < {depth8}" if ragged else "true",
+        "fetch_a8": product.fetch_a8 or fill(_TWO_READS, load_a=product.load_a, last_k=product.depth4 * 4 - 4),
+        "turn_rows": turn_rows,
+        "a_turns": ceil_div(tile_m, turn_rows),
+        "b_turns": ceil_div(tile_n, turn_rows),
+        "slab_rows": slab_rows,
         "slab_m": slab_m,
-        "slab_n4": slab_n4,
         "slab_pitch": slab_pitch,
-        "slab_turns": ceil_div(slab_m * slab_n4, threads),
+        "slab_turns": ceil_div(slab_m * tile_n // 4, threads),
+        "within": within(product, tile_m, tile_n),
         "finish": finish,
     }
-    shared = [
-        SharedArray("uvec4", "a_tile", tile_m * pitch),
-        SharedArray("uvec4", "b_tile", tile_n * pitch),
-        SharedArray("vec4", "results", deep * slab_m * slab_pitch),
-    ]
-    return fill(_KERNEL, fetch=fill(_FETCH, **parts), **parts), groups * product.batches, threads, shared
+    parts["fetch"] = fill(_FETCH, **parts)
+    code = fill(_KERNEL, trip=fill(_TRIP, **parts), write_out=fill(_WRITE_OUT, **parts), **parts)
+    return code, groups, threads, [SharedArray("uvec4", "tile", max(tiles, deep * slab_m * slab_pitch))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,34 +11,52 @@ from ...codegen.kernel import Arguments
 from ...descriptors import BufferDescriptor, View
 from ...graph import Tensor
 from ..lowering import Lowering
-from ..template import fill
+from ..template import ceil_div, digits, fill
 from .problem import Product
 
 # From this many, int8 weights are worth widening in the kernel rather than on the host.
 _KEEP_PACKED = 1 << 20
 
+# Only the stores are conditional, so that the compiler may issue the followers' loads for many results at once.
 _FINISH_VECTOR = """
     {place_row}
-    if (row_exists) {
-      {adjust}
-      int out_index = row_index + n;
-      $inplace_update:total$
-      args.dst.Write4(total, out_index);
-    }
+    {adjust}
+    bool exists = wanted && row_exists;
+    int out_index = exists ? row_index + n : 0;
+    $inplace_update:total$
+    if (exists) args.dst.Write4(total, out_index);
 """
 
 _FINISH_SCALARS = """
     {place_row}
     {adjust}
     UNROLL for (int lane = 0; lane < {most}; lane++) {
-      if (row_exists && n + lane < {columns}) {
-        float single = lane_of(total, lane);
-        int out_index = row_index + n + lane;
-        $inplace_update:single$
-        args.dst.Write(single, out_index);
-      }
+      bool exists = wanted && row_exists && n + lane < {columns};
+      int out_index = exists ? row_index + n + lane : 0;
+      float single = lane_of(total, lane);
+      $inplace_update:single$
+      if (exists) args.dst.Write(single, out_index);
     }
 """
+
+
+def locate(product: Product, tile_m: int, tile_n: int, split: int) -> tuple[str, int]:
+    """Statements that declare a group's `g`, `part`, `row_tile` and `column_tile`, and the number of groups."""
+    counts = (product.batches, split, ceil_div(product.rows, tile_m), ceil_div(product.columns, tile_n))
+    pairs = zip(("g", "part", "row_tile", "column_tile"), digits("GROUP_ID", counts), strict=True)
+    return "\n".join(f"int {name} = {value};" for name, value in pairs), math.prod(counts)
+
+
+def within(product: Product, tile_m: int, tile_n: int) -> str:
+    """Statements that declare `bool wanted` for (m, n) of a tile, and keep both in range."""
+    tests, clamps = ["true"], []
+    if product.rows % tile_m:
+        tests.append(f"m < {product.rows}")
+        clamps.append(f"m = min(m, {product.rows - 1});")
+    if product.columns4 * 4 % tile_n:
+        tests.append(f"n < {product.columns}")
+        clamps.append(f"n = min(n, {product.columns4 * 4 - 4});")
+    return "\n".join([f"bool wanted = {' && '.join(tests)};", *clamps])
 
 
 def padded(values: np.ndarray, *multiples: int) -> np.ndarray:
@@ -107,7 +126,7 @@ def _symmetric_bytes(b: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def finish(ctx: Lowering, product: Product, scales: np.ndarray | None = None) -> tuple[str, Arguments]:
-    """Statements that complete and write `vec4 total`, the sums for (g, m, n : n + 4)."""
+    """Statements that complete and write `vec4 total`, the sums for (g, m, n : n + 4), if `wanted`."""
     args: Arguments = {"dst": ctx.write(product.output)}
     adjust, bias, channel = [], product.bias, f"{product.first_channel} + n"
     if scales is not None:

@@ -20,8 +20,10 @@ class Product:
     columns: int
     # Statements that set `vec4 a` to A[g, m, k : k + 4], zero past `depth`. `k` is a multiple of 4.
     load_a: str
-    # The same for `uvec4 a`, eight halves from a multiple of 8, if that is quicker than two of the above.
-    load_a8: str | None
+    # The same for an `a` that starts as zero, without using what is loaded, so that nothing waits for it.
+    fetch_a: str
+    # As `fetch_a` for `uvec4 a`, eight halves from a multiple of 8, if that is quicker than two of the above.
+    fetch_a8: str | None
     args: Arguments
     # Of shape (batches or 1, depth, columns).
     b: Tensor

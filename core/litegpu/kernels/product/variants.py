@@ -16,7 +16,7 @@ import numpy as np
 from ...backend.info import GpuInfo
 from ..template import ceil_div
 from .blocked import DIRECT, STAGED, TILED, Blocking
-from .matrix_units import SLAB_COLUMNS, Fragments
+from .matrix_units import Fragments
 from .weights import WEIGHTS
 
 Variant = Blocking | Fragments
@@ -71,11 +71,11 @@ def _blockings() -> np.ndarray:
 @cache
 def _fragments() -> np.ndarray:
     tiles = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
-    options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 4, 8))
+    options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 3), (1, 2, 4, 8))
     return _table(
         [
-            (rows, columns, steps, down, across, deep, split)
-            for (rows, columns), steps, down, across, deep, split in options
+            (rows, columns, steps, down, across, deep, ahead, split)
+            for (rows, columns), steps, down, across, deep, ahead, split in options
             if down * across * deep in (4, 8) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
         ]
     )
@@ -118,6 +118,7 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     # A direct loop is unrolled as far as its loads fit in registers, in trips of equal length.
     steps = np.ceil(depth4 / (deep * split))
     most = np.maximum(40 // (rows * np.where(staged, 0.5, 1) + 4 * vectors), 1)
+    most = np.where((size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20), depth4, most)
     unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
     trips = np.ceil(steps / unroll)
     partials = (deep > 1) * deep * (tile_m * tile_n4 + (across < 8) * across)
@@ -141,6 +142,8 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     warps, steps = each * threads / 32, trips * unroll
     issuing = np.maximum(warps / 4, 1)
     direct = ~tiled
+    # Where one thread takes the whole depth in one trip, the taps are constants.
+    constant_taps = direct & (deep * split * trips == 1)
     a_reads = np.where(tiled, trips * np.ceil(tile_m * deep * unroll / threads), ~staged * steps * rows)
     # Cache lines that one warp's load touches: rows of A lie apart, and so do B's rows of different threads.
     a_lines = np.clip(32 / (across * deep), 1, 32) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
@@ -153,7 +156,10 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "multiplies": issuing * steps * block * direct,
         "tiled_multiplies": issuing * steps * block * tiled,
         "lone_multiplies": fills * steps * block,
-        "gathers": issuing * a_reads * (size.gather - 1),
+        "gathers": issuing * a_reads * (size.gather - 1) * ~constant_taps,
+        "constant_gathers": issuing * a_reads * (size.gather - 1) * constant_taps,
+        "lone_gathers": fills * a_reads * (size.gather - 1) * ~constant_taps,
+        "code": unroll * (block + np.where(tiled, 0, rows * size.gather / 2)) + stage_turns * size.staged_reads / 2,
         "loads": warps * steps * (rows + 4 * vectors) * direct,
         "tile_loads": warps * steps * (rows + 4 * vectors) * tiled,
         "a_lines": warps * a_reads * a_lines * direct,
@@ -180,19 +186,23 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     assert info.matrix_shape is not None
     unit_m, unit_n, unit_k = info.matrix_shape
     table = _fragments()
-    rows, columns, steps, down, across, deep, split = table
+    rows, columns, steps, down, across, deep, ahead, split = table
     teams = down * across * deep
     threads, tile_m, tile_n = teams * info.subgroup_size, rows * down * unit_m, columns * across * unit_n
     step_k = steps * deep * unit_k
     trips = np.ceil(size.depth / (step_k * split))
-    slab_columns = np.minimum(columns, SLAB_COLUMNS)
-    slab = deep * down * unit_m * (slab_columns * across * unit_n / 4 + 2)
-    shared = 16 * ((tile_m + tile_n) * (step_k / 8 + 1) + slab)
-    turns = np.ceil(tile_m * step_k / 8 / threads), np.ceil(tile_n * step_k / 8 / threads)
+    tiles, slab = (tile_m + tile_n) * (step_k / 8 + 1), deep * down * unit_m * (tile_n / 4 + 2)
+    shared = 16 * np.maximum(tiles, slab)
+    a_turns = np.ceil(tile_m * step_k / 8 / threads)
+    turns = a_turns + np.ceil(tile_n * step_k / 8 / threads)
+    registers = 32 + 8 * rows * columns + 4 * (rows + 1 + ahead * turns)
     fits = (
         (threads <= info.max_work_group_size)
+        & (threads >= np.maximum(step_k / 8, tile_n / 4))
         & (shared <= info.shared_memory_bytes)
-        & (turns[0] + turns[1] <= 12)
+        & (ahead * turns <= 20)
+        & (registers <= 232)
+        & (ahead <= trips)
         & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
         & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns <= 1 << 22)))
         & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
@@ -200,26 +210,30 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     )
 
     groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(size.columns / tile_n) * split
-    registers = 32 + 8 * rows * columns + 4 * (rows + 1 + turns[0] + turns[1])
     each, fills = _occupancy(groups, threads, registers, shared, info)
-    warps, slabs = each * teams, rows * columns / slab_columns
+    warps = each * teams
     issuing = np.maximum(warps / 4, 1)
     terms = {
         **_common_terms(size, split, np.zeros_like(split, bool), info),
         "groups": each,
         "fills": fills,
+        "warps": warps,
         "multiplies": issuing * trips * steps * rows * columns,
         "lone_multiplies": fills * trips * steps * rows * columns,
         "tile_loads": warps * trips * steps * (rows + columns),
-        "fetches": warps * trips * (turns[0] + turns[1]),
-        "gathers": issuing * trips * turns[0] * (size.gather - 1),
-        "lone_fetches": fills * trips * (turns[0] + turns[1]),
-        "traffic": each * trips * step_k * (tile_m + tile_n),
+        "fetches": warps * trips * turns,
+        "gathers": issuing * trips * a_turns * (size.gather - 1),
+        "lone_gathers": fills * trips * a_turns * (size.gather - 1),
+        "lone_fetches": fills * trips * turns,
+        "all_traffic": groups * trips * step_k * (tile_m + tile_n) / _units(info),
         "short_rows": each * trips * (tile_m + tile_n),
         "trips": fills * trips,
-        "slabs": fills * slabs,
-        "writes": fills * rows * columns * np.maximum(2 / deep, 1 / slab_columns),
+        "waits": fills * np.ceil(trips / ahead),
+        "code": ahead * (steps * (rows * columns + rows + columns) + turns * size.gather) + 4 * rows * columns / deep,
+        "slabs": fills * np.ceil(rows * slab / np.maximum(tiles, slab)),
+        "writes": fills * np.maximum(2 * rows * columns / deep, 1),
         "joining_traffic": warps * rows * columns,
+        "narrow_writes": each * tile_m * (tile_n <= unit_n),
     }
     return table[:, fits], {name: values[fits] for name, values in terms.items()}
 
