@@ -169,6 +169,8 @@ def _ask(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
             DeviceEntry(f"{plugin.name}:{i}", plugin.name, a.info.name, a.info.kind, a.info, a, plugin, gl_context)
             for i, a in enumerate(adapters)
         ]
+        for entry in found:
+            _check_info(entry.info)
     except (Exception, SystemExit) as error:
         plugin.problem = _describe(error)
         return []
