@@ -83,6 +83,18 @@ def test_a_warm_cache_compiles_nothing(loads, tmp_path):
     assert needed < len(cold.blob) == stored_bytes(tmp_path) < needed + 100 * cold.compiled
 
 
+def test_another_process_finds_the_cache_warm(loads, tmp_path):
+    """Source text must not depend on hash seeds or addresses."""
+    (tmp_path / "model.tflite").write_bytes(loads.data)
+    kernels = loads(cache_dir=tmp_path).compiled
+    script = f"""
+import litegpu
+context = litegpu.load("model.tflite", device={loads.entry.id!r}, cache_dir=".")._engine.context
+assert (context.compiled, context.restored) == (0, {kernels})
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], cwd=tmp_path, check=True)
+
+
 def test_the_interpreter_takes_and_gives_the_blob(loads):
     options = litegpu.Options(device=loads.entry.id, cache_dir=False, serialized_binary_cache=loads().blob)
     context = open_context(loads.entry)

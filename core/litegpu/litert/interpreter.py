@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..backend.process import run_when_safe
 from ..errors import InputError
 from ..graph import Tensor
 from ..options import Options
@@ -170,13 +169,7 @@ class Interpreter:
 
     def close(self) -> None:
         """Frees the model, once a call that is under way has ended."""
-        if self._engine.interrupted():
-            run_when_safe(self.close)
-            return
-        with self._engine.lock:
-            for subgraph in self._subgraphs:
-                subgraph.close()
-            self._engine.close()
+        self._engine.close_after([subgraph.close for subgraph in self._subgraphs])
 
     def __enter__(self) -> Interpreter:
         return self

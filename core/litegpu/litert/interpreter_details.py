@@ -38,8 +38,8 @@ def _ints(values: Any) -> np.ndarray:
 
 def _quantization(record: Record | None, tensors: Sequence[Tensor]) -> dict[str, Any]:
     scales, zero_points, axis, block_size = np.zeros(0, np.float32), None, 0, 0
-    kind, details = (record and record["details"]) or (None, {})
-    if kind == "BlockwiseQuantization":
+    if record and record["details"] and record["details"][0] == "BlockwiseQuantization":
+        details = record["details"][1]
         found = {i: t.data for i, t in enumerate(tensors) if i in (details["scales"], details["zero_points"])}
         if (data := found.get(details["scales"])) is not None:
             scales = data.flatten()

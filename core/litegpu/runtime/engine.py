@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..backend.choice import Needs, candidates, named_choice
@@ -193,6 +193,16 @@ class Engine:
     def interrupted(self) -> bool:
         """Whether this thread is in the middle of a call, as a signal handler or a custom operator is."""
         return held_here(self.lock)
+
+    def close_after(self, cleanups: Sequence[Callable[[], None]]) -> None:
+        """Runs an owner's cleanups and closes, once a call that is under way has ended."""
+        if self.interrupted():
+            run_when_safe(lambda: self.close_after(cleanups))
+            return
+        with self.lock:
+            for cleanup in cleanups:
+                cleanup()
+            self.close()
 
     def close(self) -> None:
         with self.lock:

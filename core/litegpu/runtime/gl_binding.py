@@ -288,4 +288,4 @@ class _BoundRunner(Runner):
             f"tensor {binding.index} is copied between GL buffer {binding.name} and the model through the host: {why}"
             for binding, why in self._copied.items()
         ]
-        return replace(report, notes=[*report.notes, *notes])
+        return replace(report, notes=list(dict.fromkeys([*report.notes, *notes])))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ..backend.process import run_when_safe
 from ..errors import Error, InputError, ModelError
 from ..graph import Graph, ModelDef, Signature
 from ..options import Options
@@ -154,14 +153,8 @@ class Model(Function):
 
     def close(self) -> None:
         """Frees the model and its signatures, once a call that is under way has ended."""
-        if self._engine.interrupted():
-            run_when_safe(self.close)
-            return
-        with self._engine.lock:
-            for function in (self, *self._functions.values()):
-                function._runner.forget()
-            self._source.forget()
-            self._engine.close()
+        runners = [function._runner for function in (self, *self._functions.values())]
+        self._engine.close_after([*(runner.forget for runner in runners), self._source.forget])
 
     def __enter__(self) -> Model:
         return self
