@@ -1,6 +1,8 @@
 """Every operator case, on every backend, against LiteRT."""
 
+import runpy
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -93,6 +95,13 @@ def test_at_least_115_builtins_have_a_kernel_and_a_case():
     tested = {node.op for name in CASES for node in made(name)[2].walk() if not node.op.startswith(CUSTOM)}
     assert len(tested & KERNELS.keys()) >= 115
     assert CASES.keys() >= FP16_SAMPLE
+
+
+def test_operator_page_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "operator_table.py"))
+    page = script["page"]()
+    assert script["PAGE"].read_text(encoding="utf-8") == page, "run scripts/operator_table.py"
+    assert {line.split("`")[1] for line in page.partition("## On the CPU")[2].strip().splitlines()} == CPU_BY_NATURE
 
 
 def test_poison_shows_what_no_kernel_wrote(backend, monkeypatch):

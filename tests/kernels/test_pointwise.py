@@ -1,16 +1,16 @@
 """What the operator cases leave out: accuracy at the ends of the range, integer limits, and run-time errors."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import litegpu
-from litegpu.kernels.lowering import Lowering
 from litegpu.passes import lower, specialize
+from litegpu.plugin import unregister_backend
 from litegpu.runtime.host import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
+from litegpu.testing.limited import register_limited
 from litegpu.testing.run import run_poisoned
 
 INT32 = np.iinfo(np.int32)
@@ -75,6 +75,28 @@ def test_floor_of_a_quotient_is_exact(backend):
     assert_close(on_gpu(b, outputs, backend), on_host(b, outputs), 0)
 
 
+def test_whole_quotients_and_powers_come_out_whole(backend):
+    b = GraphBuilder()
+    counts, divisors = np.arange(-100, 100)[:, None], np.arange(1, 65)
+    x, exponents = b.input((counts * divisors).astype(np.float32)), np.arange(8)
+    results = [b.op("DIV", x, b.input(divisors * 1.0)), b.op("DIV", b.input(41.0 * counts), 41.0)]
+    results.append(b.op("POW", b.input([[2.0], [-3], [10]]), b.input(exponents * 1.0)))
+    got = on_gpu(b, [b.op("CAST", result, dtype=np.int32) for result in results], backend)
+    assert (got[0] == counts).all() and (got[1] == counts).all()
+    assert (got[2] == np.array([[2], [-3], [10]]) ** exponents).all()
+
+
+@pytest.mark.parametrize(("width", "scales", "block"), [(128, (), 0), (127, (301,), 0), (128, (301, 4), 32)])
+def test_quantised_table_stays_in_bytes(width, scales, block, backend):
+    b = GraphBuilder()
+    quant = quantization(b.rng.integers(1, 99, scales) / 1024, 0 if scales else 5, block_size=block)
+    table = b.constant(b.rng.integers(-127, 128, (301, width)).astype(np.int8), quant)
+    outputs = [b.op("EMBEDDING_LOOKUP", b.input([300, 0, 17]), table, dtype=np.float32, shape=(3, width))]
+    with litegpu.load(b.build(*outputs), backend=backend, cpu_fallback=False) as model:
+        assert_close(run_poisoned(model, b.samples), on_host(b, outputs), 1e-6)
+        assert model.report.weight_bytes < 2 * table.size
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, pytest.param(np.int16, marks=pytest.mark.sweep)])
 def test_integers_wrap_at_their_own_width(dtype, backend):
     limits, b = np.iinfo(dtype), GraphBuilder()
@@ -130,14 +152,16 @@ def test_layout_changes_are_read_in_place(backend):
         assert model.report.dispatches == 1
 
 
-def test_scatter_longer_than_a_thread_may_loop(backend, monkeypatch):
-    start = Lowering.__init__
-    monkeypatch.setattr(
-        Lowering, "__init__", lambda ctx, info, *rest: start(ctx, replace(info, max_loop_trips=100), *rest)
-    )
+@pytest.fixture
+def short_loops(backend):
+    yield register_limited(backend, "shortloops", max_loop_trips=100)
+    unregister_backend("shortloops")
+
+
+def test_scatter_longer_than_a_thread_may_loop(short_loops):
     b = GraphBuilder()
     outputs = [b.op("SCATTER_ND", b.input(b.rng.integers(0, 4, (37, 1))), b.input(b.random(37, 3)), long([4, 3]))]
-    with litegpu.load(b.build(*outputs), backend=backend, cpu_fallback=False) as model:
+    with litegpu.load(b.build(*outputs), backend=short_loops, cpu_fallback=False) as model:
         assert_close(run_poisoned(model, b.samples), on_host(b, outputs), 1e-6)
         assert model.report.dispatches == 3
 

@@ -14,13 +14,13 @@ from .lowering import Lowering
 from .registry import FLOAT, MOVABLE, NUMBERS, kernel
 
 # The functions are in float_math.py.
-_FLOAT = {
+FLOAT_EXPRESSIONS = {
     "ABS": "abs({0})",
     "ADD": "{0} + {1}",
     "ATAN2": "angle_of({0}, {1})",
     "CEIL": "ceil({0})",
     "COS": "cosine({0})",
-    "DIV": "{0} / {1}",
+    "DIV": "quotient_of({0}, {1})",
     "ELU": "exponential_linear({0})",
     "EXP": "exp({0})",
     "FLOOR": "floor({0})",
@@ -87,8 +87,8 @@ def as_floats(ctx: Lowering, tensor: Tensor, shape: Shape) -> Viewed:
 def _float_expression(node: Node) -> str:
     exponent = node.input(1).data if node.op == "POW" else None
     if exponent is not None and exponent.size == 1:
-        return _CONSTANT_POWERS.get(exponent.item(), _FLOAT["POW"])
-    return _FLOAT[node.op]
+        return _CONSTANT_POWERS.get(exponent.item(), FLOAT_EXPRESSIONS["POW"])
+    return FLOAT_EXPRESSIONS[node.op]
 
 
 def arithmetic(ctx: Lowering, node: Node) -> None:
@@ -100,8 +100,8 @@ def arithmetic(ctx: Lowering, node: Node) -> None:
         emit_integer(ctx, node.op, node.present_inputs, node.output)
 
 
-for _op in sorted({*_FLOAT, *INTEGER_OPS}):
-    _types = integer_types(_op).union(FLOAT if _op in _FLOAT else (), ["complex64"] if _op == "MUL" else ())
+for _op in sorted({*FLOAT_EXPRESSIONS, *INTEGER_OPS}):
+    _types = integer_types(_op).union(FLOAT if _op in FLOAT_EXPRESSIONS else (), ["complex64"] if _op == "MUL" else ())
     kernel(_op, types=_types)(arithmetic)
 
 

@@ -43,9 +43,24 @@ define_function("""
     }""")
 define_function("float gelu_tanh(float x) { return x * logistic(x * (1.59576912f + 0.07135482f * x * x)); }")
 
+# Whole quotients and powers must come out whole, or a FLOOR or CAST after them is off by one.
+define_function("""
+    float quotient_of(float a, float b) {
+      float rough = a / b;
+      return roundEven(rough) * b == a ? roundEven(rough) : rough;
+    }""")
+define_function("""
+    float small_power(float x, int count) {
+      float result = (count & 16) != 0 ? x : 1.0f;
+      result *= result * ((count & 8) != 0 ? x : 1.0f);
+      result *= result * ((count & 4) != 0 ? x : 1.0f);
+      result *= result * ((count & 2) != 0 ? x : 1.0f);
+      return result * result * ((count & 1) != 0 ? x : 1.0f);
+    }""")
 define_function("""
     float real_power(float x, float y) {
-      if (y == 0.0f || x == 1.0f) return 1.0f;
+      if (floor(y) == y && y >= 0.0f && y < 32.0f) return small_power(x, int(y));
+      if (x == 1.0f) return 1.0f;
       float size = abs(x) == 1.0f && !isnan(y) ? 1.0f : exp(y * logarithm(abs(x)));
       if (floor(y) != y) return x < 0.0f && is_finite(x) ? not_a_number() : size;
       return floor(0.5f * y) != 0.5f * y ? with_sign_of(size, x) : size;

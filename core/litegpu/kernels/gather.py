@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from ..codegen.kernel import Arguments
-from ..descriptors import Layout, View
+from ..codegen.selectors import literal
+from ..descriptors import DataType, Layout, Storage, TensorDescriptor, View
 from ..graph import Node, Shape, Tensor, constant
 from ..ops.indexing import gather_axes, one_hot_axis, sequence_axes
 from .lowering import Lowering
@@ -70,6 +71,35 @@ def _evenly_spaced(ctx: Lowering, source: Tensor, shape: Shape, indices: Tensor)
     return View(view.storage, Layout.of([*axes[0], *runs, *axes[2]], view.layout.offset + int(values.flat[0]) * stride))
 
 
+def _packed_table(table: Tensor) -> Tensor | None:
+    """The bytes that a constant table was dequantised from, if no four elements of a row differ in scale."""
+    packed = table.packed
+    if packed is None or packed.quant is None or packed.shape != table.shape or packed.dtype.itemsize != 1:
+        return None
+    quant = packed.quant
+    fits = quant.block_size % 4 == 0 if quant.block_size else quant.per_tensor or quant.axis == 0
+    return packed if fits else None
+
+
+def _read_packed(ctx: Lowering, args: Arguments, packed: Tensor, column: str) -> str:
+    """An embedding table is often most of a model, so it stays in bytes on the device."""
+    assert packed.data is not None and packed.quant is not None
+    if packed.size > min(ctx.info.max_buffer_bytes - 16, 2**31 - 1):
+        raise Unsupported("its table is above the device's buffer limit")
+    stored = DataType.INT8 if packed.dtype == np.int8 else DataType.UINT8
+    view = View.whole(Storage(packed.name, packed.size, stored, np.ascontiguousarray(packed.data)))
+    args["src"] = TensorDescriptor(view, (packed.size,), packed.dtype, "float")
+    place = f"row * {packed.size // packed.shape[0]} + {column}"
+    terms = []
+    for name, values in (("zero_points", packed.quant.zero_point), ("scales", packed.quant.scale)):
+        if values.min() == values.max():
+            terms.append(literal(float(values.flat[0])))
+        else:
+            args[name] = ctx.read(constant(values.reshape(-1), np.float32))
+            terms.append(f"args.{name}.Read(({place}) / {packed.size // values.size})")
+    return f"(args.src.ReadValue({place}) - {terms[0]}) * {terms[1]}"
+
+
 def _emit_gather(
     ctx: Lowering, node: Node, source: Tensor, indices: Tensor, axis: int, depth: int = 1, batch_axes: int = 0
 ) -> None:
@@ -79,16 +109,21 @@ def _emit_gather(
     rows, inner = math.prod(limits), math.prod(source.shape[axis + depth :])
     if not rows:
         raise Unsupported("an input is empty")
-    may_view = depth == batch == 1 and output.size * 4 <= ctx.info.max_buffer_bytes
+    packed = _packed_table(source) if axis == 0 and depth == 1 else None
+    may_view = packed is None and depth == batch == 1 and output.size * 4 <= ctx.info.max_buffer_bytes
     if may_view and (view := _evenly_spaced(ctx, source, (outer, rows, inner), indices)):
         ctx.views[output] = view
         return
     count = output.size // (batch * outer * inner)
     group, before, item, after = digits("at", (batch, outer, count, inner))
-    args: Arguments = {"src": ctx.read(source, (batch, outer, rows, inner)), "dst": ctx.write(output)}
+    args: Arguments = {"dst": ctx.write(output)}
+    if packed is None:
+        args["src"] = ctx.read(source, (batch, outer, rows, inner))
+        value = f"args.src.ReadValue({group}, {before}, row, {after})"
+    else:
+        value = _read_packed(ctx, args, packed, after)
     body = find_row(ctx, node, args, indices, limits, f"{group} * {count} + {item}")
-    body += f"\npicked = args.src.ReadValue({group}, {before}, row, {after});"
-    emit_picked(ctx, "gather", body, args, in_fours=inner % 4 == 0, reads=1 + depth)
+    emit_picked(ctx, "gather", f"{body}\npicked = {value};", args, in_fours=inner % 4 == 0, reads=1 + depth)
 
 
 @kernel("GATHER", types=MOVABLE)

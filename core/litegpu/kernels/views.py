@@ -73,7 +73,8 @@ def broadcast_to(ctx: Lowering, node: Node) -> None:
     ctx.views[node.output] = ctx.view(broadcast(ctx, node.input(0), node.output.shape))
 
 
-@kernel("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "REVERSE_V2", types=MOVABLE)
+@kernel("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", types=MOVABLE)
+@kernel("REVERSE_V2", types=MOVABLE, limits="constant axes")
 def strided(ctx: Lowering, node: Node) -> None:
     """The NumPy implementation is run on a stand-in with the input's strides, and tells the outputs'."""
     source = node.input(1 if node.op == "SPLIT" else 0)

@@ -1,0 +1,106 @@
+"""Writes docs/operators.md from the operator and kernel registries."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from litegpu.graph import CUSTOM
+from litegpu.kernels.registry import KERNELS, MOVABLE, NUMBERS
+from litegpu.ops import OPS
+from litegpu.tflite.schema import OPERATORS
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
+
+_TEMPLATE = """\
+# Operators
+
+<!-- Written by scripts/operator_table.py. Edit that file or the registries, then run it. -->
+
+{builtins} builtin operators run on the GPU, the same ones on every backend. A node whose types or options a kernel
+does not take runs on the CPU through NumPy, and `model.report.cpu_ops` says why; with `cpu_fallback=False` it is an
+error instead. A model with an operator that is not on this page is refused, with a list of all that are missing.
+`litegpu.register_op` adds a custom operator, which runs on the CPU.
+
+## Types
+
+The table names the types that a kernel takes, for data and for run-time indices. Each operator also keeps its own
+rule about which input has which type. Constant axes, sizes and indices may be int32 or int64. A node is also
+left to the CPU if one of its tensors is above the device's buffer limit.
+
+| Name | Stands for |
+| --- | --- |
+{groups}
+
+- **Quantised tensors** (int8, uint8, int16) count as float32. The operator computes in floats, and its result is
+  rounded and saturated to the output's steps. It is within one step of LiteRT's.
+- **Integers and bools** are exact, and types of up to 32 bits wrap as in C. A `CAST` from a float saturates.
+- **int64** is held in 32 bits. A constant that does not fit sends its node to the CPU. An input or a result that does
+  not fit raises `InputError`.
+- **float64 and strings** have no kernels.
+- **NaN** may not survive `RELU` and its kin, `MAXIMUM` or `MINIMUM`, and a GPU may flush denormal floats to zero.
+
+An index out of range, an integer division by zero and a negative integer exponent raise `InputError`. The model stays
+usable.
+
+An input that decides a shape, such as a padding or the axes of a reduction, may be computed at run time. The host then
+reads it, and the rest of the graph is compiled for that value.
+
+## On the GPU
+
+| Operator | Types | Limits and notes |
+| --- | --- | --- |
+{on_gpu}
+
+## On the CPU
+
+{on_cpu}
+"""
+
+_GROUPS = {
+    "all real": MOVABLE,
+    "integers": NUMBERS - {"float32", "bool"},
+}
+
+# Operators without a kernel of their own: passes or the runtime turn them into those that have one.
+_REWRITTEN = {
+    "ASSIGN_VARIABLE": (MOVABLE, "the value stays on the GPU between calls"),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (KERNELS["LSTM"].types, "runs as two `UNIDIRECTIONAL_SEQUENCE_LSTM`"),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (KERNELS["RNN"].types, "runs as two `UNIDIRECTIONAL_SEQUENCE_RNN`"),
+    "CALL_ONCE": (MOVABLE, "the host computes the initial values once, and uploads them"),
+    "IF": (MOVABLE, "the host reads the condition"),
+    "READ_VARIABLE": (MOVABLE, ""),
+    "STABLEHLO_COMPOSITE": (MOVABLE, "runs as its decomposition"),
+    "VAR_HANDLE": (MOVABLE, "resolved when the model is loaded"),
+    "WHILE": (MOVABLE, "the host reads the condition on each trip"),
+    CUSTOM + "Convolution2DTransposeBias": (KERNELS["TRANSPOSE_CONV"].types, "runs as `TRANSPOSE_CONV`"),
+}
+
+
+def _name(op: str) -> str:
+    return f"`{op.removeprefix(CUSTOM)}`" + (" (custom)" if op.startswith(CUSTOM) else "")
+
+
+def _types(types: frozenset[str]) -> str:
+    names = []
+    for name, group in _GROUPS.items():
+        if group <= types:
+            names.append(name)
+            types -= group
+    return ", ".join(sorted([*names, *types]))
+
+
+def page() -> str:
+    # Passes make operators of their own, which no file holds.
+    known = sorted(op for op in OPS if op in OPERATORS or op.startswith(CUSTOM))
+    entries = _REWRITTEN | {op: (each.types, each.limits) for op, each in KERNELS.items()}
+    on_gpu = [op for op in known if op in entries]
+    return _TEMPLATE.format(
+        builtins=sum(not op.startswith(CUSTOM) for op in on_gpu),
+        groups="\n".join(f"| {name} | {', '.join(sorted(group))} |" for name, group in _GROUPS.items()),
+        on_gpu="\n".join(f"| {_name(op)} | {_types(entries[op][0])} | {entries[op][1]} |" for op in on_gpu),
+        on_cpu="\n".join(f"- {_name(op)}" for op in known if op not in entries),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
