@@ -3,132 +3,24 @@
 Each step draws its operands from the tensors so far, and returns its result, or None if none fits.
 """
 
-import contextlib
 import math
 
 import numpy as np
+from random_graph_draft import CHANNELS, SIZES, Body, Draft, Misfit, step
 
-from litegpu.ops import InvalidNode
-from litegpu.testing import GraphBuilder, quantization
+from litegpu.testing import quantization
 
-MOST_ELEMENTS = 6000
-SIZES = (1, 1, 2, 3, 4, 4, 5, 6, 7, 8, 9, 12)
-CHANNELS = (1, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 20, 32)
 ACTIVATIONS = ("NONE", "NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 SMOOTH = ("ABS", "NEG", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH", "HARD_SWISH", "ELU", "GELU")
-STEPS = []
-
-
-class Misfit(Exception):
-    """The step does not suit the tensors that it drew."""
-
-
-def step(weight):
-    def register(function):
-        STEPS.extend([function] * weight)
-        return function
-
-    return register
-
-
-class Draft(GraphBuilder):
-    """A builder that draws its own choices, and keeps the float tensors that later steps may read."""
-
-    def __init__(self, seed):
-        super().__init__(seed)
-        self.pool = []
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
-
-    def between(self, low, high):
-        return int(self.rng.integers(low, high + 1))
-
-    def chance(self, probability=0.5):
-        return bool(self.rng.random() < probability)
-
-    def shape(self, rank):
-        shape = [self.pick(SIZES if rank < 5 else SIZES[:6]) for _ in range(rank)]
-        if rank == 4:
-            shape[0], shape[3] = self.pick((1, 1, 2, 3)), self.pick(CHANNELS)
-        return tuple(shape)
-
-    def new_input(self, shape):
-        self.pool.append(self.input(self.random(*shape)))
-        return self.pool[-1]
-
-    def tensor(self, fits=lambda tensor: True):
-        """Mostly the newest one that fits, so that chains are long and branches are common."""
-        options = [tensor for tensor in self.pool if fits(tensor)]
-        if not options:
-            raise Misfit
-        return options[-1] if self.chance(0.7) else self.pick(options)
-
-    def ranked(self, least=1, most=6):
-        return self.tensor(lambda tensor: least <= tensor.rank <= most)
-
-    def reshaped(self, x, rank):
-        """`x` with its prime factors dealt to `rank` axes."""
-        shape, rest, factor = [1] * rank, x.size, 2
-        if not rank and rest > 1:
-            raise Misfit
-        while rest > 1:
-            while rest % factor:
-                factor += 1
-            shape[self.between(0, rank - 1)] *= factor
-            rest //= factor
-        return self.op("RESHAPE", x, np.array(shape, np.int32))
-
-    def image(self):
-        x = self.ranked(0)
-        return x if x.rank == 4 else self.reshaped(x, 4)
-
-    def partner(self, shape):
-        """A tensor of exactly this shape: an earlier one, a constant or a new input."""
-        options = [tensor for tensor in self.pool if tensor.shape == tuple(shape)]
-        if options and self.chance(0.7):
-            return self.pick(options)
-        return self.constant(self.random(*shape)) if self.chance(0.6) else self.input(self.random(*shape))
-
-    def broadcast_partner(self, x):
-        shape = x.shape
-        if self.chance(0.6):
-            shape = shape[self.between(0, x.rank) :]
-            shape = [1 if self.chance(0.3) else self.between(1, 3) if size == 1 else size for size in shape]
-        return self.partner(shape)
-
-    def axis(self, rank):
-        return self.between(-rank, rank - 1)
-
-    def weights(self, *shape, depth):
-        values = self.random(*shape) / np.float32(math.sqrt(depth))
-        return self.input(values) if self.chance(0.05) else values
-
-    def exposed(self, x):
-        """Sometimes lets later steps read an intermediate of this one."""
-        if self.chance(0.25):
-            self.pool.append(x)
-        return x
 
 
 def draft_graph(seed):
     """The builder and its outputs."""
     b = Draft(seed)
     b.new_input(b.shape(b.pick((0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 4, 5, 6))))
-    steps, extra = b.between(3, 8), []
-    while steps:
-        before = len(b._nodes), len(b._inputs), len(b.pool)
-        result = None
-        with contextlib.suppress(Misfit, InvalidNode):
-            result = b.pick(STEPS)(b)
-        made = [tensor for node in b._nodes[before[0] :] for tensor in node.outputs]
-        if result is not None and all(0 < t.size <= MOST_ELEMENTS and t.rank <= 6 for t in made):
-            (b.pool if result.dtype == np.float32 else extra).append(result)
-            steps -= 1
-        else:
-            del b._nodes[before[0] :], b._inputs[before[1] :], b.samples[before[1] :], b.pool[before[2] :]
+    others = b.take_steps(b.between(3, 8))
     read = {tensor for node in b._nodes for tensor in node.present_inputs}
-    outputs = [t for t in b.pool[1:] if b.chance(0.15 if t in read else 0.9)] + extra
+    outputs = [t for t in b.pool[1:] if b.chance(0.15 if t in read else 0.9)] + others
     outputs = list(dict.fromkeys([*outputs, b.pool[-1]]))
     return b, [outputs[i] for i in b.rng.permutation(len(outputs))]
 
@@ -420,3 +312,28 @@ def quantised(b):
     if b.chance(0.3):
         return b.op("CONCATENATION", q, b.op("REVERSE_V2", q, [0]), axis=b.axis(q.rank))
     return b.op("ADD", x, b.op("DEQUANTIZE", q, dtype=np.float32))
+
+
+@step(1)
+def control_flow(b):
+    if isinstance(b, Body):
+        raise Misfit
+    values = [b.ranked(), b.ranked()]
+    loops = b.chance()
+    arguments = [b.input(np.array([b.between(0, 3)], np.int32))] * loops + values
+
+    def body():
+        inner = Body(b.between(0, 2**30), arguments)
+        inner.take_steps(b.between(1, 2))
+        counter = [inner.op("SUB", inner.arguments[0], 1)] if loops else []
+        return inner.graph(*counter, *map(inner.result_like, inner.arguments[-2:]))
+
+    types = {"shape": [tensor.shape for tensor in arguments], "dtype": [tensor.dtype for tensor in arguments]}
+    if loops:
+        condition = Body(0, arguments)
+        graphs = [condition.graph(condition.op("GREATER", condition.arguments[0], 0, dtype=bool)), body()]
+        results = b.op("WHILE", *arguments, subgraphs=graphs, **types)
+    else:
+        results = b.op("IF", b.input(np.array([b.chance()])), *values, subgraphs=[body(), body()], **types)
+    b.pool.append(results[-2])
+    return results[-1]

@@ -11,7 +11,7 @@ import os
 import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
@@ -22,6 +22,7 @@ from reference import LiteRT
 
 import litegpu
 from litegpu.errors import FallbackWarning
+from litegpu.kernels.lowering import Lowering
 from litegpu.ops import evaluate
 from litegpu.passes import lower
 from litegpu.runtime.engine import start_device
@@ -80,12 +81,22 @@ def _run_with_noise(graph, inputs, noise, seed=0):
     rng, values = np.random.default_rng(seed), dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         arrays = [tensor and values.get(tensor, tensor.data) for tensor in node.inputs]
-        for tensor, result in zip(node.outputs, evaluate(node, arrays), strict=True):
+        results = _run_control_flow(node, arrays, noise, rng) if node.subgraphs else evaluate(node, arrays)
+        for tensor, result in zip(node.outputs, results, strict=True):
             if result.dtype == np.float32 and node.op not in ("DEQUANTIZE", "REQUANTIZE"):
                 size = max(np.abs(a).mean() for a in [result, *arrays] if a is not None and a.dtype == np.float32)
                 result = (result + noise * size * rng.uniform(-1, 1, result.shape)).astype(np.float32)
             values[tensor] = result
     return [values.get(tensor, tensor.data) for tensor in graph.outputs]
+
+
+def _run_control_flow(node, arrays, noise, rng):
+    if node.op == "IF":
+        return _run_with_noise(node.subgraphs[0 if arrays[0] else 1], arrays[1:], noise, rng)
+    condition, body = node.subgraphs
+    while _run_with_noise(condition, arrays, noise, rng)[0]:
+        arrays = _run_with_noise(body, arrays, noise, rng)
+    return arrays
 
 
 @contextmanager
@@ -102,6 +113,16 @@ def _as_another_device(backend, seed):
         yield
 
 
+def _with_any_variant(seed):
+    """A third of the seeds take any kernel variant that tuning might, rather than the likeliest."""
+    rng = np.random.default_rng(seed)
+
+    def choose(ctx, key, variants):
+        return variants[rng.integers(len(variants))]
+
+    return mock.patch.object(Lowering, "choose", choose) if seed % 3 == 2 else nullcontext()
+
+
 def check_seed(seed, backend, half=False):
     """Returns the number of dispatches with the passes on."""
     example = make_example(seed, half)
@@ -110,7 +131,11 @@ def check_seed(seed, backend, half=False):
         backend=backend, cpu_fallback=False, precision_loss_allowed=half, inference_priority=priority
     )
     for optimized in (False, True):
-        with _as_another_device(backend, seed), litegpu.Model(example.data, options, optimized=optimized) as model:
+        with (
+            _as_another_device(backend, seed),
+            _with_any_variant(seed),
+            litegpu.Model(example.data, options, optimized=optimized) as model,
+        ):
             for call, (inputs, want) in enumerate(zip(example.inputs, example.want, strict=True)):
                 name = f"passes {'on' if optimized else 'off'}, call {call}: output"
                 assert_close(model(*inputs), want, HALF_TOLERANCE if half else TOLERANCE, name=name)
