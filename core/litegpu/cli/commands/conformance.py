@@ -25,7 +25,7 @@ def conformance(
     Exits with 1 if a check fails.
     """
     # Importing it builds every operator case, which the other commands need not wait for.
-    from ...testing.conformance import check_names, run_conformance
+    from ...testing.conformance.suite import check_names, run_conformance
 
     with terminal.progress(len(check_names(select))) as steps:
         result = run_conformance(backend, select=select, progress=lambda check: steps.begin(check.name))
