@@ -12,7 +12,7 @@ from ..codegen.kernel import Arguments
 from ..descriptors import BufferDescriptor
 from ..graph import Node, Tensor, constant
 from ..ops.recurrent import is_time_major, lstm_gates
-from .elementwise import _FLOAT
+from .elementwise import FLOAT_EXPRESSIONS
 from .group_product import Group
 from .lowering import Lowering
 from .matmul import emit_matmul
@@ -87,7 +87,7 @@ _MOST_FOR_A_GROUP = 1 << 18
 
 def activation(node: Node, value: str) -> str:
     name = node.attrs["fused_activation_function"]
-    return value if name == "NONE" else fill(_FLOAT[name], value)
+    return value if name == "NONE" else fill(FLOAT_EXPRESSIONS[name], value)
 
 
 def _clipped(value: str, limit: float) -> str:

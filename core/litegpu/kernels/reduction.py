@@ -13,7 +13,7 @@ from ..codegen.selectors import literal
 from ..descriptors.base import vector_of
 from ..graph import Tensor
 from .lowering import Lowering, compute_type
-from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long
+from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
 from .template import ceil_div, fill, suffix
 from .views import transpose
 
@@ -121,7 +121,7 @@ def _total(job: Reduction, teams: Teams, length: int, load: str) -> str:
 
 def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
     """Folds stretches of the terms into scratch memory, and returns the reduction that is left."""
-    span = whole.size * (256 if ctx.info.kind == "software" else 8)
+    span = whole.size * (8 if leaves_idle(ctx.info, whole) else 256)
     count, width = ceil_div(job.length, span), 4 if job.type.endswith("vec4") else 1
     teams = form_teams(ctx.info, count * whole.count, span, job.interleaved, job.lanes)
     parts = ctx.scratch((teams.count * width,), np.int32 if job.type.startswith("i") else np.float32)

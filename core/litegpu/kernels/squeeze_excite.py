@@ -8,7 +8,7 @@ from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
 from ..descriptors.base import vector_of
 from ..graph import Node, Tensor
-from .elementwise import _FLOAT
+from .elementwise import FLOAT_EXPRESSIONS
 from .group_product import Group, lanes_for
 from .lowering import Lowering
 from .reduction import SUM, Reduction, emit_reduction
@@ -55,7 +55,7 @@ def squeeze_excite(ctx: Lowering, node: Node) -> None:
     if pixels * channels > _MOST_POOLED:
         image = _partial_sums(ctx, image, channels)
 
-    activated = _FLOAT[node.attrs["activation"]] if node.attrs["activation"] else "{0}"
+    activated = FLOAT_EXPRESSIONS[node.attrs["activation"]] if node.attrs["activation"] else "{0}"
     if node.attrs["gated"]:
         activated = f"{{0}} * ({activated})"
     group = Group(ctx.info, largest_group(ctx.info))

@@ -149,9 +149,11 @@ def form_teams(info: GpuInfo, count: int, length: int, interleaved: bool, lanes:
     return Teams(count, size, threads // size, interleaved, info.subgroup_size)
 
 
+def leaves_idle(info: GpuInfo, teams: Teams) -> bool:
+    return info.kind != "software" and teams.count * teams.size < FULL_DEVICE // 2
+
+
 def is_too_long(info: GpuInfo, teams: Teams, length: int, patience: int = 32) -> bool:
     """Whether the sums should be cut in parts: `patience` turns take as long as the dispatches that adds."""
-    turns = teams.turns(length)
-    idle = info.kind != "software" and teams.count * teams.size < FULL_DEVICE // 2
     # Longer serial sums also drift, and come near Mesa's limit on loops.
-    return turns > (patience if idle else 1024)
+    return teams.turns(length) > (patience if leaves_idle(info, teams) else 1024)

@@ -14,6 +14,7 @@ from .fuse_normalization import fuse_normalization
 from .fuse_shortcuts import fuse_shortcuts
 from .fuse_squeeze_excite import fuse_squeeze_excite
 from .keep_precision import keep_precision
+from .merge_projections import merge_projections
 from .merge_slices import merge_slices
 from .open_concatenations import open_concatenations
 from .remove_dead_nodes import remove_dead_nodes
@@ -40,6 +41,7 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
         partial(fold_affine, half=half),
         fuse_shortcuts,
         partial(fuse_attention, info=info),
+        merge_projections,
         partial(fuse_squeeze_excite, info=info),
     ]
     graph = graph.with_nodes([_with_optimized_subgraphs(node, info, half) for node in graph.nodes])

@@ -1,0 +1,95 @@
+"""Patterns of many operators, as converters write them, that optional passes turn into one."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph import Tensor
+from ..builder import GraphBuilder
+from .registry import case
+from .samples import floats
+
+
+def layer_norm(b: GraphBuilder, x: Tensor) -> Tensor:
+    """Of a tensor of shape (1, rows, depth)."""
+    kept = [1, x.shape[1], 1]
+    mean = b.op("MEAN", x, [0, 2])
+    variance = b.op("MEAN", b.op("SQUARED_DIFFERENCE", x, b.op("RESHAPE", mean, kept)), [0, 2])
+    scale = b.op("RSQRT", b.op("ADD", variance, 1e-5))
+    shift = b.op("SUB", 0.0, b.op("MUL", scale, mean))
+    return b.op("ADD", b.op("MUL", x, b.op("RESHAPE", scale, kept)), b.op("RESHAPE", shift, kept))
+
+
+def group_norm(b: GraphBuilder, image: Tensor, groups: int) -> Tensor:
+    batch, height, width, channels = image.shape
+    x = b.op("TRANSPOSE", image, [0, 3, 1, 2])
+    grouped = b.op("RESHAPE", x, [batch, groups, channels // groups, height * width])
+    mean = b.op("MEAN", grouped, [2, 3], keep_dims=True)
+    centred = b.op("SUB", grouped, mean)
+    variance = b.op("MEAN", b.op("MUL", centred, centred), [2, 3], keep_dims=True)
+    gamma, beta = b.random(2, 1, groups, channels // groups, 1)
+    scale = b.op("MUL", b.op("RSQRT", b.op("ADD", variance, 1e-5)), gamma)
+    shift = b.op("ADD", b.op("MUL", b.op("MUL", mean, -1.0), scale), beta)
+    scale, shift = (b.op("RESHAPE", each, [batch, channels, 1, 1]) for each in (scale, shift))
+    return b.op("TRANSPOSE", b.op("ADD", b.op("MUL", x, scale), shift), [0, 2, 3, 1])
+
+
+def rms_norm(b: GraphBuilder, x: Tensor) -> Tensor:
+    total = b.op("SUM", b.op("MUL", x, x), [-1], keep_dims=True)
+    return b.op("DIV", x, b.op("SQRT", b.op("ADD", b.op("DIV", total, float(x.shape[-1])), 1e-6)))
+
+
+def dense(b: GraphBuilder, x: Tensor, units: int) -> Tensor:
+    weights = b.random(units, x.shape[-1]) / np.float32(x.shape[-1] ** 0.5)
+    if x.rank == 4:
+        return b.op("CONV_2D", x, weights[:, None, None], b.random(units), padding="VALID")
+    return b.op("FULLY_CONNECTED", x, weights, b.random(units), keep_num_dims=True)
+
+
+@case("layer_norm")
+def _(b: GraphBuilder) -> Tensor:
+    normalised = layer_norm(b, b.input(b.random(1, 7, 40) + 3))
+    return b.op("ADD", b.op("MUL", normalised, b.random(40)), b.random(40))
+
+
+@case("group_norm")
+def _(b: GraphBuilder) -> Tensor:
+    return b.op("RELU", group_norm(b, floats(b, 2, 9, 7, 12), 3))
+
+
+@case("rms_norm")
+def _(b: GraphBuilder) -> Tensor:
+    return rms_norm(b, b.input(400 * b.random(2, 3, 37)))
+
+
+@case("attention_with_heads_and_mask")
+def _(b: GraphBuilder) -> Tensor:
+    x = floats(b, 2, 13, 24)
+    q, k, v = (
+        b.op("TRANSPOSE", b.op("RESHAPE", dense(b, x, 24), [2, 13, 3, 8]), order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    mask = b.input(np.where(b.rng.random((2, 1, 1, 13)) < 0.3, -1e9, 0).astype(np.float32))
+    shares = b.op("SOFTMAX", b.op("ADD", b.op("DIV", b.op("BATCH_MATMUL", q, k), 8**0.5), mask))
+    return b.op("RESHAPE", b.op("TRANSPOSE", b.op("BATCH_MATMUL", shares, v), [0, 2, 1, 3]), [2, 13, 24])
+
+
+@case("attention_transposed")
+def _(b: GraphBuilder) -> Tensor:
+    q, k, v = floats(b, 2, 5, 3), floats(b, 2, 71, 3), floats(b, 2, 71, 7)
+    scores = b.op("BATCH_MATMUL", k, b.op("MUL", q, 0.7), adj_y=True)
+    shares = b.op("SOFTMAX", b.op("TRANSPOSE", scores, [0, 2, 1]), beta=1.5)
+    return b.op("BATCH_MATMUL", v, shares, adj_x=True, adj_y=True)
+
+
+@case("squeeze_excite")
+def _(b: GraphBuilder) -> Tensor:
+    x = floats(b, 2, 5, 7, 24)
+    pooled = b.op("AVERAGE_POOL_2D", x, filter_height=5, filter_width=7, padding="VALID")
+    return b.op("MUL", x, b.op("LOGISTIC", dense(b, b.op("RELU", dense(b, pooled, 6)), 24)))
+
+
+@case("squeeze_excite_large_image_swish")
+def _(b: GraphBuilder) -> Tensor:
+    hidden = dense(b, b.op("MEAN", b.input(b.random(2, 67, 53, 10) + b.random(2, 1, 1, 10)), [1, 2]), 8)
+    return dense(b, b.op("MUL", hidden, b.op("LOGISTIC", hidden)), 10)
