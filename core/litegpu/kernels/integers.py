@@ -17,7 +17,7 @@ TOO_WIDE = "an int64 result does not fit the 32 bits that the GPU holds it in"
 CHECK_INPUTS = "check the model's inputs"
 
 # All in unsigned numbers: C leaves signed overflow undefined, and GLSL the division of negative ones.
-define_function("uint int_size(int a) { return a < 0 ? 0u - uint(a) : uint(a); }")
+define_function("uint int_size(int a) { return uint(max(a, int(0u - uint(a)))); }")
 define_function("int int_signed(uint size, bool negative) { return int(negative ? 0u - size : size); }")
 define_function("""
     int int_quotient(int a, int b) {
