@@ -62,7 +62,8 @@ class _Rule:
     invalid: tuple[str, str] | None = None
 
 
-_BY_ZERO = ("{1} == 0", "integer division by zero")
+# Clang warns of `if ((name == 0))`.
+_BY_ZERO = ("0 == {1}", "integer division by zero")
 _QUOTIENT = "float({0}) / float({1})"
 _DIFFERENCE = "(uint({0}) - uint({1}))"
 
