@@ -364,12 +364,16 @@ def test_half_precision_keeps_what_halves_cannot_hold(backend):
     """Each value is reversed before its reader, so that it must pass through memory."""
     b = GraphBuilder()
     x, counts = b.input(b.rng.uniform(300, 900, (2, 8))), b.input(b.rng.integers(3000, 9000, (2, 8), np.int32))
+    coarse = b.input(b.rng.integers(-128, 128, (2, 8), np.int8), quantization(4096))
 
     def then(name, value, *others, **attrs):
         return b.op(name, b.op("REVERSE_V2", value, [0]), *others, **attrs)
 
     outputs = [
         then("DIV", b.op("SQUARE", x), x),
+        then("DIV", b.op("MUL", x, x), x),
+        then("DIV", b.op("FULLY_CONNECTED", x, np.eye(8) * 1e5, None), x),
+        then("DIV", b.op("DEQUANTIZE", coarse, dtype=np.float32), x),
         then("SIN", b.op("MUL", x, 3.0)),
         then("DIV", b.op("MUL", x, 1e6), x),
         then("CAST", b.op("CAST", counts, dtype=np.float32), dtype=np.int32),

@@ -38,9 +38,10 @@ def keep_precision(graph: Graph) -> Graph:
     wide: set[Tensor] = set()
     for node in graph.nodes:
         passes_on = node.op in _PLAIN or OPS[node.op].moves_data
-        if _leaves_range(node) or (passes_on and not unbounded.isdisjoint(node.present_inputs)):
+        extreme = _has_extreme_constant(node) or _has_extreme_grid(node)
+        if extreme or _leaves_range(node) or (passes_on and not unbounded.isdisjoint(node.present_inputs)):
             unbounded.update(tensor for tensor in node.outputs if tensor.dtype.kind == "f")
-        if _is_sensitive(node):
+        if extreme or _is_sensitive(node):
             wide.update(node.present_inputs + node.outputs)
     wide |= unbounded
     # A view has no storage of its own, and a copy cannot restore what its source has lost.
@@ -56,7 +57,8 @@ def keep_precision(graph: Graph) -> Graph:
 def _leaves_range(node: Node) -> bool:
     if node.op == "CAST":
         return node.input(0).dtype.kind in "iuc" and node.input(0).dtype.itemsize > 1
-    return node.op in _UNBOUNDED or _has_extreme_constant(node)
+    squares = node.op == "MUL" and node.input(0) is node.input(1)
+    return squares or node.op in _UNBOUNDED
 
 
 def _is_sensitive(node: Node) -> bool:
@@ -65,12 +67,22 @@ def _is_sensitive(node: Node) -> bool:
     if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
         integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
         return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
-    return node.op in _SENSITIVE or _has_extreme_constant(node)
+    return node.op in _SENSITIVE
 
 
 def _has_extreme_constant(node: Node) -> bool:
-    if node.op not in ELEMENTWISE and not OPS[node.op].moves_data:
+    direct = node.op in ELEMENTWISE or OPS[node.op].moves_data
+    tensors = [t for t in node.present_inputs if t.dtype.kind == "f" and t.size]
+    largest = [max(t.data.max(), -t.data.min()) for t in tensors if t.data is not None]
+    return any(size > _HALF.max or (direct and 0 < size < _HALF.smallest_normal) for size in largest)
+
+
+def _has_extreme_grid(node: Node) -> bool:
+    """Whether the steps of an 8-bit quantisation are too fine for a half, or reach too far."""
+    if node.op == "REQUANTIZE":
+        scales = [node.attrs["scale"]]
+    elif node.op in ("QUANTIZE", "DEQUANTIZE"):
+        scales = [t.quant.scale for t in (node.input(0), node.output) if t.quant]
+    else:
         return False
-    arrays = [t.data for t in node.present_inputs if t.data is not None and t.dtype.kind == "f" and t.size]
-    largest = [max(array.max(), -array.min()) for array in arrays]
-    return any(size > _HALF.max or 0 < size < _HALF.smallest_normal for size in largest)
+    return any(np.min(scale) < _HALF.smallest_normal or np.max(scale) > _HALF.max / 255 for scale in scales)
