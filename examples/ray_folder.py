@@ -84,14 +84,13 @@ def start_ray() -> None:
     import ray
 
     # Even with reports off, Ray asks the clouds' metadata servers where it is, unless it finds this file at home.
-    home, stand_in = str(Path.home()), tempfile.TemporaryDirectory()
-    atexit.register(stand_in.cleanup)
-    Path(stand_in.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    os.environ.update(HOME=stand_in.name, PYTHONUSERBASE=site.getuserbase())
-    try:
-        ray.init("local", include_dashboard=False, runtime_env={"env_vars": {"HOME": home}})
-    finally:
-        os.environ["HOME"] = home
+    home = tempfile.TemporaryDirectory()
+    atexit.register(home.cleanup)
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    # Kernel caches and the user's own packages stay where they are.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=home.name)
+    ray.init("local", include_dashboard=False)
 
 
 def classify_on_cluster(data: bytes, paths: list[str], actors: int | None) -> list[dict[str, Any]]:

@@ -39,7 +39,10 @@ def rows(form, start=0):
         rows("{}. {}", start=1),
         "0 background\n" + rows("{} {}", start=1),
         "".join(sorted(rows("{} {}").splitlines(keepends=True), reverse=True)),
-        "id,name\n" + rows("{},{}"),
+        "id,name\n" + rows('{},"{}"'),
+        "nummer naam\n" + rows("{} {}"),
+        "My classes\n\nName;Index;Note\n" + rows("{1};{0},0;any"),
+        "\tlabel\n" + rows("{}\t{}"),
         "index,mid,display_name\n" + rows('{},/m/09x0r,"{}"'),
     ],
 )

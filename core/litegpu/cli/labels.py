@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import csv
+import itertools
 import json
 import os
 import re
@@ -12,9 +14,13 @@ from pathlib import Path
 
 from ..errors import InputError
 
-_NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(\s*[,;:|=]\s*|[.)]?\s+)(.*)""")
+_NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:(?:\s*[,;:|=]\s*|[.)]?\s+)(.*))?""")
 # So few numbered lines among others may be names that start with a number.
 _MOST_LINES = 0.8
+# Column titles, likeliest first, without case, spaces or underscores.
+_NAME_TITLES = ("displayname", "name", "classname", "labelname", "label", "class")
+_NUMBER_TITLES = ("index", "idx", "classindex", "classid", "id", "number", "label", "class", "")
+_MOST_TITLE_LINES = 5
 
 
 @dataclass(frozen=True)
@@ -69,37 +75,62 @@ def parse_labels(text: str, source: str) -> Labels:
     if source.lower().endswith(".json"):
         return _from_json(text, source)
     # A DOS editor ends its files with Ctrl-Z.
-    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip("\x1a").rstrip())]
+    raw = re.split(r"\r\n|\r|\n", text.rstrip("\x1a").rstrip())
+    lines = [line.strip() for line in raw]
     if not any(lines):
         raise InputError(f"{source} holds no labels")
+    with contextlib.suppress(csv.Error):
+        if table := _from_table(raw, source):
+            return table
     return Labels(source, [_unquoted(line) for line in lines], _numbered(lines, source))
 
 
 def _numbered(lines: list[str], source: str) -> dict[int, str] | None:
     rows = [(number, line) for number, line in enumerate(lines, 1) if line.strip(",;") and not line.startswith("#")]
-    matches = [(number, line, _NUMBERED.fullmatch(line)) for number, line in rows]
-    heading = matches.pop(0)[1] if len(matches) > 2 and matches[0][2] is None else None
-    if not matches or sum(match is not None for _, _, match in matches) < _MOST_LINES * len(matches):
+    found = [(number, *_split(line)) for number, line in rows]
+    if len(found) > 2 and found[0][1] is None:  # A heading.
+        del found[0]
+    if not found or sum(bool(index and name) for _, index, name in found) < _MOST_LINES * len(found):
         return None
-    names: dict[int, str] = {}
-    for number, line, match in matches:
-        if match is None and not re.fullmatch(r"\d{1,9}", line):
-            raise InputError(f"{source}, line {number}: {line!r} lacks the class number that the other lines have")
-        index, name = (int(match[1]), _name(match[3], match[2], heading)) if match else (int(line), "")
-        if index in names:
-            raise InputError(f"{source}, line {number}: class {index} is listed twice; remove one")
-        names[index] = name
+    names = _by_number(source, found)
     # In "1 star", "2 star" and so on, the number is the name.
     return names if len(set(names.values())) > 1 or len(names) == 1 else None
 
 
-def _name(rest: str, separator: str, heading: str | None) -> str:
-    """In a table with a heading, the last column holds the names."""
-    delimiter = separator.strip(" ")
-    if heading is not None and delimiter in (",", ";", "\t") and heading.count(delimiter) > 1:
-        cells = [cell.strip() for cell in next(csv.reader([rest], delimiter=delimiter), [])]
-        return next((cell for cell in reversed(cells) if cell), "")
-    return _unquoted(rest.rstrip(",;"))
+def _split(line: str) -> tuple[str | None, str]:
+    match = _NUMBERED.fullmatch(line)
+    return (match[1], _unquoted((match[2] or "").rstrip(",;"))) if match else (None, line)
+
+
+def _from_table(lines: list[str], source: str) -> Labels | None:
+    """A table with a heading that says which column holds the names. Title lines may come before it."""
+    for start, delimiter in itertools.product(range(min(len(lines), _MOST_TITLE_LINES)), ",;\t"):
+        reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+        heading = [re.sub(r"[\s_]", "", cell.lower()) for cell in next(reader)]
+        name_at = next((heading.index(title) for title in _NAME_TITLES if title in heading), None)
+        if name_at is None or len(heading) < 2:
+            continue
+        rows = [(start + reader.line_num, row + [""] * len(heading)) for row in reader if any(map(str.strip, row))]
+        names = [row[name_at].strip() for _, row in rows]
+        for column in (heading.index(title) for title in _NUMBER_TITLES if title in heading):
+            numbers = [re.fullmatch(r"(\d{1,9})([.,]0+)?", row[column].strip()) for _, row in rows]
+            if any(numbers):
+                cells = zip(rows, numbers, names, strict=True)
+                return Labels(source, names, _by_number(source, [(at, n and n[1], name) for (at, _), n, name in cells]))
+        return Labels(source, names, None)
+    return None
+
+
+def _by_number(source: str, rows: list[tuple[int, str | None, str]]) -> dict[int, str]:
+    """Each row is a line's number, its class number and its name."""
+    names: dict[int, str] = {}
+    for line, index, name in rows:
+        if index is None:
+            raise InputError(f"{source}, line {line}: {name!r} lacks the class number that the other lines have")
+        if int(index) in names:
+            raise InputError(f"{source}, line {line}: class {index} is listed twice; remove one")
+        names[int(index)] = name
+    return names
 
 
 def _unquoted(text: str) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graph import Graph, Node, Origin, Tensor
+from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..options import Options
 from ..runtime.inputs import spec_of
 from ..runtime.model import Model
@@ -61,7 +61,7 @@ def probe(
     """With `fused`, the dispatches of the model as it normally runs, it judges those. Else each operator, unfused."""
     graph = subject.graph
     varying = _varying(graph)
-    shown = [t for node in graph.nodes for t in node.outputs if t in varying and t.dtype.kind != "O"]
+    shown = [tensor for node in graph.nodes for tensor in _comparable(node) if tensor in varying]
     if fused is not None:
         hidden = _inside_kernels(graph, fused)
         shown = [tensor for tensor in shown if tensor not in hidden]
@@ -95,6 +95,12 @@ def probe(
 
 def peak_of(array: np.ndarray) -> float:
     return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if array.dtype.kind == "f" else 0.0
+
+
+def _comparable(node: Node) -> list[Tensor]:
+    """Each engine has its own form for handles and for pooling indices, so only what is made of them is judged."""
+    outputs = node.outputs[:1] if node.op == f"{CUSTOM}MaxPoolingWithArgmax2D" else node.outputs
+    return [tensor for tensor in outputs if tensor.dtype.kind != "O"]
 
 
 def _varying(graph: Graph) -> set[Tensor]:

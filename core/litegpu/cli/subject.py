@@ -70,4 +70,6 @@ def device_text(device: DeviceEntry | None) -> str:
 
 
 def device_json(device: DeviceEntry | None) -> dict[str, Any] | None:
-    return device and {"id": device.id, "backend": device.backend, "name": device.name, "kind": device.kind}
+    if device is None:
+        return None
+    return {"id": device.id, "backend": device.backend, "name": device.name, "kind": device.kind}

@@ -94,7 +94,7 @@ def bench(
 
 
 def _entries(options: Options) -> list[DeviceEntry]:
-    entries, reasons = choice.candidates(options, 0)
+    entries, reasons = choice.candidates(options)
     if not entries and choice.named_choice(options) != (None, None):
         raise DeviceError(f"the chosen device cannot be used: {'; '.join(reasons)}")
     return entries
@@ -205,6 +205,6 @@ def _show(rows: list[Row]) -> None:
             "software" if row.kind == "software" else "",
         ]
         times = [f"{row.median_ms:.3f}", f"{row.p99_ms:.3f}", f"{row.load_ms:.0f}", f"{_ms(cpu) / _ms(row):.2f}x"]
-        cells.append([row.device, row.name, row.precision, *times, row.runs, "; ".join(filter(None, notes))])
+        cells.append([row.device, row.name, row.precision, *times, str(row.runs), "; ".join(filter(None, notes))])
     figures = ["median ms", "p99 ms", "load ms", "speed", "runs"]
     terminal.table(["device", "name", "precision", *figures, "notes"], cells, right=figures)

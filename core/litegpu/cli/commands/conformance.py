@@ -35,7 +35,7 @@ def conformance(
     else:
         if others := [[c.status, c.name, c.detail] for c in result.checks if c.status != "passed"]:
             terminal.table(["status", "check", "detail"], sorted(others))
-        counts = Counter((check.group, check.status) for check in result.checks)
+        counts: Counter[tuple[str, str]] = Counter((check.group, check.status) for check in result.checks)
         groups = dict.fromkeys(check.group for check in result.checks)
         rows = [[group, *(counts[group, status] for status in _STATUSES)] for group in groups]
         terminal.table(["group", *_STATUSES], rows, right=_STATUSES)
