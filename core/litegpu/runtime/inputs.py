@@ -37,7 +37,7 @@ def arrange(
 ) -> list[np.ndarray]:
     """The checked inputs in the graph's order. A single mapping stands for keywords."""
     if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
-        args, named = (), {**args[0], **named}
+        args, named = [], {**args[0], **named}
     if named or len(args) != len(specs):
         given = dict(enumerate(args))
         wanted = ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in specs) or "none"
@@ -121,7 +121,7 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     raise InputError(f"input {spec.name!r} must be {want}, not {array.dtype}; {mend}")
 
 
-def check_targets(tensors: Sequence[Tensor] | Sequence[np.ndarray], out: Any) -> list[np.ndarray]:
+def check_targets(tensors: Sequence[Tensor | np.ndarray], out: Any) -> list[np.ndarray]:
     """The arrays given as `out=`."""
     targets = list(out) if isinstance(out, list | tuple) else [out]
     if len(targets) != len(tensors):

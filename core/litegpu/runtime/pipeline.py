@@ -94,7 +94,8 @@ def pipelined(
             elif lane and inputs is not None:
                 # The shapes have changed, so this item waits for the lane to empty.
                 yield from lane.drain()
-                lane, finished = None, lane
+                finished = lane
+                lane = None
                 finished.close()
             elif lane and len(lane.pending) == _DEPTH:
                 yield lane.collect()

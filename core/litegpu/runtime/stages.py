@@ -143,7 +143,7 @@ class Staged:
         static = Graph(static.nodes, static.inputs, [results[tensor] for tensor in outputs], graph.name)
 
         node = graph.nodes[position]
-        sizes = [results[t].size if t in results else np.prod(shapes[t]) for t in needed]
+        sizes = [results[t].size if t in results else int(np.prod(shapes[t])) for t in needed]
         if runs_on_host(node, sizes):
             needed = ()
             self._host_nodes[node.op, node.origins] = node
