@@ -1,5 +1,10 @@
 """What the delegate claims, how it follows LiteRT's shapes and state, and how it fails."""
 
+import _thread
+import signal
+from functools import partial
+from operator import methodcaller
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -9,11 +14,13 @@ from test_host_ops import judge
 
 import litegpu
 from litegpu.graph import ModelDef, Signature
+from litegpu.kernels.registry import KERNELS
 from litegpu.litert import partition
 from litegpu.ops import OPS
 from litegpu.runtime import engine
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
+from litegpu.testing.cases.control import call, counts_to_limit
 from litegpu.tflite import read_model, write_model
 
 
@@ -118,6 +125,46 @@ def test_constants_that_litert_reads_stay_with_it(backend):
     model = Delegated(data, backend=backend)
     assert_close(model(b.samples), run_litert(data, b.samples))
     assert listed(model.delegate.report.cpu_ops) == [("DEQUANTIZE", 0), ("HASHTABLE_LOOKUP", 3)]
+
+
+@one_backend
+def test_partitions_with_nothing_to_run(backend):
+    b = GraphBuilder()
+    weights, x = half_weights(b, 4), b.input(b.random(2, 4))
+    data = b.build(b.op("MUL", only_in_litert(b, x), weights))
+    assert_close(Delegated(data, backend=backend)(b.samples), run_litert(data, b.samples))
+
+    b = GraphBuilder()
+    assert_close(Delegated(b.build(b.input(b.random(3))), backend=backend)(b.samples), b.samples)
+
+
+@one_backend
+def test_xnnpack_takes_what_is_left_across_resizes(backend, monkeypatch):
+    monkeypatch.delitem(KERNELS, "LOGISTIC")
+    b = GraphBuilder()
+    weights = half_weights(b, 4, 4)
+    x = b.op("FULLY_CONNECTED", b.input(b.random(1, 4), signature=(-1, 4)), weights, None)
+    data = b.build(b.op("FULLY_CONNECTED", b.op("LOGISTIC", x), weights, None))
+    model = Delegated(data, backend=backend)
+    for rows in (1, 3, 1):
+        inputs = [b.random(rows, 4)]
+        assert_close(model(inputs), run_litert(data, inputs))
+        assert listed(model.delegate.report.gpu_ops) == [("FULLY_CONNECTED", 1), ("FULLY_CONNECTED", 3)]
+        assert model.left == ["LOGISTIC"]
+    assert [op["op_name"] for op in model.interpreter._get_ops_details()].count("DELEGATE") == 3
+
+
+@one_backend
+def test_a_loop_whose_value_grows(backend):
+    def body(b, count, limit, x):
+        return [b.op("ADD", count, 1), limit, b.op("CONCATENATION", x, b.op("NEG", x))]
+
+    b = GraphBuilder()
+    data = b.build(call(b, "WHILE", [counts_to_limit, body], b.constant(0), b.input(0), b.input(b.random(4)))[2])
+    model = Delegated(data, backend=backend, cpu_fallback=False)
+    for trips in (3, 1):
+        inputs = [np.int32(trips), b.random(4)]
+        assert_close(model(inputs), run_litert(data, inputs))
 
 
 @one_backend
@@ -293,6 +340,21 @@ def test_any_exception_becomes_litert_s_error(method, kind, backend, monkeypatch
     with pytest.raises(RuntimeError) as caught:
         Delegated(data, backend=backend)(inputs)
     assert message in str(caught.value)
+
+
+@one_backend
+def test_an_interrupt_that_is_pending_when_litert_calls_fails_the_call(backend, request):
+    data, inputs = split_model()
+    model = Delegated(data, backend=backend)
+    want = model(inputs)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, previous))
+    # With no Python between the two calls, the delegate's callback is the first to see the signal.
+    calls = [_thread.interrupt_main, partial(model.interpreter._interpreter.Invoke, 0)]
+    with pytest.raises(RuntimeError, match="litegpu: KeyboardInterrupt"):
+        list(map(methodcaller("__call__"), calls))
+    del calls
+    assert_close(model(inputs), want)
 
 
 def test_wrong_arguments():

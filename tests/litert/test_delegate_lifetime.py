@@ -77,13 +77,13 @@ def test_one_delegate_serves_two_interpreters_on_two_threads(backend):
 @one_backend
 def test_interpreters_leave_nothing_behind(backend):
     gc.collect()
-    delegate, before, sizes = litegpu.Delegate(backend=backend), len(callbacks._partitions), set()
+    delegate, before, sizes = litegpu.Delegate(backend=backend), len(callbacks._kernels), set()
     for seed in range(5):
         data, inputs = dense(seed)
         assert_close(Delegated(data, delegate)(inputs), run_litert(data, inputs))
         sizes.add(delegate.report.weight_bytes)
     assert len(sizes) == 1
-    assert len(callbacks._partitions) == before
+    assert len(callbacks._kernels) == before
 
 
 AT_EXIT = """

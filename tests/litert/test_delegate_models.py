@@ -13,8 +13,9 @@ from litegpu.testing import assert_close, networks
 from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model
 
-QUICK = ["mp_face_detection_short_range", "mp_selfie_segmentation"]
-SLOW = [
+SUITE = [
+    "mp_face_detection_short_range",
+    "mp_selfie_segmentation",
     "mp_face_landmark",
     "mp_iris_landmark",
     "mp_palm_detection_full",
@@ -22,7 +23,7 @@ SLOW = [
     "mp_pose_landmark_full",
     "deeplabv3_257_f32",
 ]
-PRECISIONS = pytest.mark.parametrize("fp16", [False, True], ids=["fp32", "fp16"])
+QUICK = [(SUITE[0], False), (SUITE[0], True), (SUITE[1], False)]
 
 
 def check_whole(name, data, shared, backend, fp16):
@@ -34,14 +35,20 @@ def check_whole(name, data, shared, backend, fp16):
     assert [op["op_name"] for op in model.interpreter._get_ops_details()].count("DELEGATE") == 1
 
 
-@PRECISIONS
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.sweep) for name in SLOW)])
+@pytest.mark.parametrize(
+    ("name", "fp16"),
+    [
+        pytest.param(name, fp16, marks=() if (name, fp16) in QUICK else pytest.mark.sweep)
+        for name in SUITE
+        for fp16 in (False, True)
+    ],
+)
 def test_suite_model(name, fp16, backend, shared):
     check_whole(name, (shared / "models/published" / f"{name}.tflite").read_bytes(), shared, backend, fp16)
 
 
 @pytest.mark.sweep
-@PRECISIONS
+@pytest.mark.parametrize("fp16", [False, True])
 @pytest.mark.parametrize("name", ["mobilenet_v2", "resnet50"])
 def test_built_suite_model(name, fp16, backend):
     check_whole(name, getattr(networks, name)(), None, backend, fp16)

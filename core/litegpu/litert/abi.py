@@ -6,6 +6,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint8, c_uint64, c_void_p
+from typing import Any
 
 OK, FAILED = 0, 1
 ALLOW_DYNAMIC_TENSORS = 1
@@ -156,11 +157,11 @@ class Context(ctypes.Structure):
     )
 
 
-def read_array(address: int | None, element: type = c_int) -> list:
+def read_array(address: int | None, element: Any = c_int) -> list[Any]:
     """A TfLiteIntArray or TfLiteFloatArray: its length, then its elements."""
     if not address:
         return []
-    return (element * c_int.from_address(address).value).from_address(address + 4)[:]  # type: ignore[operator]
+    return list((element * c_int.from_address(address).value).from_address(address + 4))
 
 
 def int_array(values: Sequence[int]) -> ctypes.Array[c_int]:

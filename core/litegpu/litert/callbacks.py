@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..errors import Error
@@ -20,14 +21,52 @@ class Owner(Protocol):
     def _take(self, subgraph: Subgraph, /) -> Mapping[Subset, Partition]: ...
 
 
-_USER_DATA = abi.Node.user_data.offset
-_handles = itertools.count(1)
+class _Step(itertools.chain[int]):
+    """Reading `status` runs one of a partition's methods.
+
+    Python raises a pending Ctrl-C as a function starts, before any `try`, and ctypes then gives C an arbitrary
+    status, which may pass an old output for a new one. A generator resumes inside its `try`.
+    """
+
+    status = property(next)
+
+
+def _statuses(context: int, method: Callable[[], None]) -> Iterator[int]:
+    status = abi.FAILED
+    while True:
+        try:
+            while True:
+                yield status
+                method()
+                status = abi.OK
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            status = _fail(context, error)
+
+
+class _Kernel:
+    """A node's user data. It keeps the partition's owner alive, from LiteRT's `init` to its `free`."""
+
+    def __init__(self, context: int, partition: Partition, owner: Owner) -> None:
+        self.partition, self.owner = partition, owner
+        self.prepare = _Step(_statuses(context, partition.prepare))
+        self.invoke = _Step(_statuses(context, partition.invoke))
+        # Up to the first `yield`.
+        next(self.prepare)
+        next(self.invoke)
+
+
+class _NodeHead(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_uint8 * abi.Node.user_data.offset), ("user_data", ctypes.py_object))
+
+
 # By the address of the TfLiteDelegate.
 _owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
-# By the node's user data. Each keeps its owner alive, from LiteRT's `init` to its `free`.
-_partitions: dict[int, tuple[Partition, Owner]] = {}
+# By their address, which is all that LiteRT holds.
+_kernels: dict[int, _Kernel] = {}
 # On their way to `init`, by context and first node.
-_offered: dict[tuple[int, int], tuple[Partition, Owner]] = {}
+_offered: dict[tuple[int, int], _Kernel] = {}
 
 
 def register(owner: Owner) -> int:
@@ -59,7 +98,7 @@ def _apply(context: int, delegate: int) -> int:
         if owner is None:
             raise Error("LiteRT applies the Delegate again, but it has been collected; keep a reference to it")
         partitions = owner._take(subgraph)
-        offers = {(context, subset.nodes[0]): (partition, owner) for subset, partition in partitions.items()}
+        offers = {(context, subset.nodes[0]): _Kernel(context, each, owner) for subset, each in partitions.items()}
         _replace(subgraph, [node for subset in partitions for node in subset.nodes], offers, delegate)
     except BaseException as error:
         return _fail(context, error)
@@ -67,7 +106,7 @@ def _apply(context: int, delegate: int) -> int:
 
 
 def _replace(
-    subgraph: Subgraph, nodes: Sequence[int], offers: Mapping[tuple[int, int], tuple[Partition, Owner]], delegate: int
+    subgraph: Subgraph, nodes: Sequence[int], offers: Mapping[tuple[int, int], _Kernel], delegate: int
 ) -> None:
     _offered.update(offers)
     try:
@@ -81,36 +120,29 @@ def _replace(
 def _init(context: int, params: int, length: int) -> int | None:
     try:
         nodes = abi.read_array(abi.DelegateParams.from_address(params).nodes)
-        handle = next(_handles)
-        _partitions[handle] = _offered.pop((context, nodes[0]))
+        kernel = _offered[context, nodes[0]]
+        _kernels[id(kernel)] = kernel
+        del _offered[context, nodes[0]]
     except BaseException as error:
         # `_replace` finds the offer left over, and fails.
         _fail(context, error)
         return None
-    return handle
+    return id(kernel)
 
 
 def _free(context: int, handle: int | None, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     # At exit this module's names may be gone, and so may the drivers.
-    if not finalizing() and handle in _partitions:
-        partition, _ = _partitions.pop(handle)
-        partition.retire()
+    if not finalizing() and handle in _kernels:
+        _kernels.pop(handle).partition.retire()
 
 
-def _prepare(context: int, node: int) -> int:
-    try:
-        _partitions[ctypes.c_size_t.from_address(node + _USER_DATA).value][0].prepare()
-    except BaseException as error:
-        return _fail(context, error)
-    return abi.OK
-
-
-def _invoke(context: int, node: int) -> int:
-    try:
-        _partitions[ctypes.c_size_t.from_address(node + _USER_DATA).value][0].invoke()
-    except BaseException as error:
-        return _fail(context, error)
-    return abi.OK
+def _entry(step: str) -> Any:
+    """A C function of (context, node) that gives `node.user_data.<step>.status`, without a Python function between."""
+    getter = operator.attrgetter(f"contents.user_data.{step}.status")
+    # `context[node]` is a way to call `getter` with the second argument alone.
+    context = type("Context", (ctypes.c_void_p,), {"__getitem__": staticmethod(getter)})
+    function = ctypes.CFUNCTYPE(ctypes.c_int, context, ctypes.POINTER(_NodeHead))(operator.getitem)
+    return ctypes.cast(_immortal(function), abi.Step)
 
 
 def _immortal(callback: Any) -> Any:
@@ -124,8 +156,8 @@ _REGISTRATION = _immortal(
     abi.Registration(
         init=abi.Init(_init),
         free=abi.Free(_free),
-        prepare=abi.Step(_prepare),
-        invoke=abi.Step(_invoke),
+        prepare=_entry("prepare"),
+        invoke=_entry("invoke"),
         custom_name=b"litegpu",
         version=1,
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -108,6 +108,7 @@ class _Trial:
         # Tensors whose shapes in the file may be mere placeholders.
         self._unsure = {tensor for tensor in graph.inputs if tensor.shape_signature}
         self._unread = Counter(tensor for node in graph.nodes for tensor in node.present_inputs)
+        self._verdicts: dict[Hashable, str] = {(): ""}
 
     def folded(self, node: Node) -> bool:
         return all(self._known.get(tensor, tensor).is_constant for tensor in node.outputs)
@@ -149,10 +150,27 @@ class _Trial:
             return _refusal_at_any_shape(lowered)
         for tensor, result in zip(node.outputs, static.outputs, strict=False):
             self._known[tensor] = tensor.like(shape=result.shape, data=result.data)
+        form = tuple(map(_form, static.nodes))
+        if form not in self._verdicts:
+            self._verdicts[form] = self._ask_device(static)
+        return self._verdicts[form]
+
+    def _ask_device(self, static: Graph) -> str:
         # The passes may spell an operator out with others, but most need no such help.
-        if not static.nodes or not self._engine.plan(static, {}).on_cpu:
+        if not self._engine.plan(static, {}).on_cpu:
             return ""
         return next(iter(self._engine.plan(self._engine.prepare(static), {}).on_cpu.values()), "")
+
+
+def _form(node: Node) -> Hashable:
+    """What decides whether a node has kernels: all but its float constants' values. Models repeat their blocks."""
+
+    def of(tensor: Tensor) -> Hashable:
+        integers = tensor.data.tobytes() if tensor.data is not None and tensor.dtype.kind != "f" else None
+        scales = tensor.quant and (tensor.quant.scale.shape, tensor.quant.axis, tensor.quant.block_size)
+        return tensor.shape, tensor.dtype, tensor.is_constant, integers, scales
+
+    return node.op, repr(node.attrs), tuple(t and of(t) for t in node.inputs), tuple(map(of, node.outputs))
 
 
 def _refusal_at_any_shape(lowered: Graph) -> str:

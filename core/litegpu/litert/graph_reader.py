@@ -84,7 +84,7 @@ def _attrs(op: str, node: abi.Node, tensors: _TensorReader) -> Record:
 
 
 def bytes_at(address: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 class _TensorReader:
