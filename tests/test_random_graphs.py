@@ -41,6 +41,8 @@ def test_passes_keep_results_shapes_and_origins(seed):
     assert origins(graph) == origins(plain)
     for node in graph.nodes:
         assert node.subgraphs or list(OPS[node.op].infer(node)) == [tensor.shape for tensor in node.outputs]
+        # Else its falling back to the CPU would go unreported.
+        assert node.origins or node.op in ("RESHAPE", "TRANSPOSE", "SLICE")
     assert_close(run_graph(graph, inputs, {}), example.want[0])
 
 

@@ -34,7 +34,8 @@ class Sweep:
         self._positions: dict[Tensor, int] = {}
         # Replaced nodes stay in the list, after their replacements, until their origins are handed on.
         self._nodes: list[Node] = []
-        self._replaced: set[Node] = set()
+        # Each is mapped to the node that took over its work.
+        self._replaced: dict[Node, Node | None] = {}
 
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """The node that makes `tensor`, if it is one of `ops` or none are named."""
@@ -59,14 +60,16 @@ class Sweep:
         if isinstance(replacement, Tensor) and result not in self._outputs:
             self._aliases[result] = replacement
             self._uses[replacement] += self._uses.pop(result, 0)
-            result = replacement
+            result, successor = replacement, self.producer(replacement)
         else:
             # Callers tell the graph's outputs apart, so each keeps its own tensor.
-            for added in [reshape_node(replacement, result)] if isinstance(replacement, Tensor) else replacement:
+            nodes = [reshape_node(replacement, result)] if isinstance(replacement, Tensor) else replacement
+            for added in nodes:
                 self._uses.update(added.present_inputs)
                 self._append(added)
+            successor = next((added for added in nodes[::-1] if added.op not in ("RESHAPE", "TRANSPOSE")), nodes[-1])
         self._nodes.append(node.like(outputs=[result]))
-        self._replaced.add(self._nodes[-1])
+        self._replaced[self._nodes[-1]] = successor
         self._release(node.present_inputs)
 
     def _append(self, node: Node) -> None:
@@ -88,7 +91,7 @@ class Sweep:
         heirs: dict[Tensor, Node] = {}
         for node in reversed(self._nodes):
             heir = node if node in alive else next((heirs[t] for t in node.outputs if t in heirs), None)
-            successor = self.producer(node.output) if node in self._replaced else None
+            successor = self._replaced.get(node)
             # A custom operator may run on the CPU, and should not take others with it in the report.
             if successor and successor in alive and not (heir and successor.op.startswith(CUSTOM)):
                 heir = successor
