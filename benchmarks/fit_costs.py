@@ -9,6 +9,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -109,10 +110,15 @@ def fit(args: argparse.Namespace) -> None:
             continue
         matrix = np.array([row * emphasis for _, row, _, emphasis in samples])
         scale = np.maximum(np.linalg.norm(matrix, axis=0), 1e-12)
-        weights = nnls(matrix / scale, [micros * emphasis for _, _, micros, emphasis in samples])[0] / scale
+        target = np.array([micros * emphasis for _, _, micros, emphasis in samples])
+        # A sample far above the fit was mostly taken at an idle clock.
+        sound = np.ones(len(samples), bool)
+        for _ in range(4):
+            weights = nnls(matrix[sound] / scale, target[sound])[0] / scale
+            sound = target < 2.2 * (matrix @ weights)
         print(f'    "{kind.__name__}": {{')
         print("".join(f'        "{n}": {w:.3g},\n' for n, w in zip(names, weights, strict=True) if w), end="    },\n")
-        for size, row, micros, _ in samples:
+        for size, row, micros, _ in itertools.compress(samples, sound):
             predicted[size].append((row @ weights, micros))
     print("}")
     regrets = [min(pairs)[1] / min(micros for _, micros in pairs) for pairs in predicted.values()]

@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -32,14 +33,15 @@ from tables import Results, draw_chart, render
 import litegpu
 
 Arrays = list[np.ndarray]
+Row = dict[str, Any]
 
+WARM_UP = 1.5
 RIVALS = ("litert", "litert+fp16", "xnnpack")
 AGAINST_CUDNN = ("mobilenet_v2", "resnet50", "resnet50@32")
 
 
-def median_ms(call: Callable[[], object], seconds: float) -> float:
-    """After a warm-up a third as long, which also lets the device's clock rise."""
-    for length in (seconds / 3, seconds):
+def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> float:
+    for length in (warm_up or seconds / 4, seconds):
         times: list[float] = []
         end = time.perf_counter() + length
         while len(times) < 5 or time.perf_counter() < end:
@@ -49,37 +51,54 @@ def median_ms(call: Callable[[], object], seconds: float) -> float:
     return median(times) * 1e3
 
 
-def measure(contender: str, path: Path, calls: list[Arrays], seconds: float) -> tuple[dict[str, Any], list[Arrays]]:
-    """The figures, and the outputs for each of `calls`, of which the first is timed."""
-    data, traits, inputs = path.read_bytes(), contender.split("+"), calls[0]
-    row: dict[str, Any] = {}
-    model = invoke = None
+@dataclass
+class Loaded:
+    run: contenders.Run
+    row: Row = field(default_factory=dict)
+    # Other things to time, by their key in the row.
+    extras: dict[str, Callable[[], object]] = field(default_factory=dict)
+
+
+def load(contender: str, data: bytes) -> Loaded:
+    traits = contender.split("+")
     if traits[0] == "litert":
-        run = contenders.litert_gpu(data, "fp16" in traits)
-    elif traits[0] == "xnnpack":
-        run, _ = contenders.interpreter(data, num_threads=8)
-    elif traits[0] == "cudnn":
+        return Loaded(contenders.litert_gpu(data, "fp16" in traits))
+    if traits[0] == "xnnpack":
+        return Loaded(contenders.interpreter(data, num_threads=8)[0])
+    if traits[0] == "cudnn":
         from cudnn import cudnn
 
-        run = cudnn(data)
-    elif "delegate" in traits:
+        return Loaded(cudnn(data))
+    if "delegate" in traits:
         delegate = litegpu.Delegate(contenders.options_for(contender))
         run, invoke = contenders.interpreter(data, experimental_delegates=[delegate])
-    else:
-        model = litegpu.load(data, contenders.options_for(contender))
-        run = lambda inputs: model(*inputs)  # noqa: E731
-        row.update(dispatches=model.report.dispatches, device=model.report.device and model.report.device.name)
-        row["cpu_ops"] = [op.op for op in model.report.cpu_ops]
+        return Loaded(run, extras={"invoke_ms": invoke})
+    model = litegpu.load(data, contenders.options_for(contender))
+    report = model.report
+    row = {"dispatches": report.dispatches, "device": report.device and report.device.name}
+    row["cpu_ops"] = [op.op for op in report.cpu_ops]
+    floor = contenders.floor_of(model) if contender == "vk" else None
+    return Loaded(lambda inputs: model(*inputs), row, {"floor_ms": floor} if floor else {})
 
-    row["ms"] = median_ms(lambda: run(inputs), seconds)
-    if invoke is not None:
-        row["invoke_ms"] = median_ms(invoke, seconds)
-    outputs = [[np.array(output) for output in run(each)] for each in calls]
-    if model is not None:
-        if floor := contenders.floor_of(model):
-            row["floor_ms"] = median_ms(floor, seconds / 3)
-        model.close()
-    return row, outputs
+
+def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> list[tuple[Row, list[Arrays]]]:
+    """For each model, its figures and its outputs for each of its calls, of which the first is timed.
+
+    All are loaded first and then timed back to back after a long warm-up, since an idle card drops its clock.
+    """
+    ready: dict[Path, Loaded] = {}
+    results: dict[Path, tuple[Row, list[Arrays]]] = {}
+    for path, inputs in calls.items():
+        try:
+            loaded = load(contender, path.read_bytes())
+            results[path] = loaded.row, [[np.array(output) for output in loaded.run(each)] for each in inputs]
+            ready[path] = loaded
+        except Exception as error:
+            results[path] = {"failed": f"{type(error).__name__}: {error}"}, []
+    for position, path in enumerate(reversed(ready)):
+        ready[path].row["ms"] = median_ms(partial(ready[path].run, calls[path][0]), seconds, 0 if position else WARM_UP)
+        ready[path].row.update({key: median_ms(extra, seconds / 2) for key, extra in ready[path].extras.items()})
+    return list(results.values())
 
 
 def stage(name: str, folder: Path, scratch: Path) -> list[Arrays]:
@@ -128,16 +147,15 @@ def run_all(plan: dict[str, Sequence[str]], folder: Path, scratch: Path, seconds
     results: Results = {name: {} for name in names}
     outputs: dict[str, dict[str, list[Arrays]]] = {name: {} for name in names}
     for contender, each in plan.items():
-        pool = _pool(1)
-        for name in each:
+        with _pool(1) as pool:
             try:
-                job = pool.submit(measure, contender, scratch / name, calls[name], seconds)
-                results[name][contender], outputs[name][contender] = job.result()
-            except Exception as error:
-                results[name][contender] = {"failed": f"{type(error).__name__}: {error}"}
-                if isinstance(error, BrokenProcessPool):
-                    pool = _pool(1)
-        pool.shutdown()
+                measured = pool.submit(measure, contender, {scratch / n: calls[n] for n in each}, seconds).result()
+            except BrokenProcessPool:
+                measured = [({"failed": "its process died"}, []) for _ in each]
+        for name, (row, arrays) in zip(each, measured, strict=True):
+            results[name][contender] = row
+            if arrays:
+                outputs[name][contender] = arrays
         times = " ".join(f"{results[name][contender].get('ms', math.nan):.3f}" for name in each)
         print(f"{time.monotonic() - start:.0f} s: {contender}: {times}", file=sys.stderr, flush=True)
 

@@ -14,7 +14,8 @@ Kernels are written once, in the part of C that GLSL and OpenCL C share:
 - If `GpuInfo.subgroup_size` is set: `shuffle_xor(float, int)`.
 - If `GpuInfo.matrix_shape` is set: the types `MATRIX_A`, `MATRIX_B` and `MATRIX_C`, and these statements,
   which a whole subgroup executes together. `tile` names a shared `uvec4` array, whose elements hold eight halves
-  for the loads and the bits of four floats for the store; `offset` and `stride` count its elements. A has m rows of k, B has n.
+  for the loads and the bits of four floats for the store; `offset` and `stride` count its elements.
+  A has m rows of k, and B has n rows of k.
   `matrix_load_a(a, tile, offset, stride)`, `matrix_load_b(b, tile, offset, stride)`, `matrix_zero(c)`,
   `matrix_mad(c, a, b)`, `matrix_store(c, tile, offset, stride)`.
 """

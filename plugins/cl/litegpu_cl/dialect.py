@@ -23,6 +23,7 @@ _PROGRAM = """\
 __kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
 void {name}({parameters}) {{
 {shared}
+{pointers}
 {body}
 }}
 """
@@ -93,20 +94,11 @@ class ClDialect(Dialect):
             functions="\n".join([*helpers, functions]),
             threads=shader.threads,
             name=KERNEL_NAME,
-            parameters=", ".join(self._parameter(binding) for binding in shader.bindings),
+            parameters=", ".join(_parameter(binding) for binding in shader.bindings),
             shared=self.translate("\n".join(shared), shader),
+            pointers="\n".join(_pointer(binding) for binding in shader.bindings if takes_offset(binding)),
             body=body,
         )
-
-    def _parameter(self, binding: Binding) -> str:
-        resource = binding.resource
-        if isinstance(resource, GPUImage2DDescriptor):
-            return f"__read_only image2d_t {binding.name}"
-        if resource.data_type is DataType.FLOAT16:
-            element = "uint2" if resource.element_size == 4 else "uint"
-        else:
-            element = resource.data_type.scalar + ("4" if resource.element_size == 4 else "")
-        return f"{_space(resource)} {element}* restrict {binding.name}"
 
     def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
         if buffer.data_type is not DataType.FLOAT16:
@@ -130,6 +122,30 @@ def rename_definitions(text: str, suffix: str) -> str:
     """Renames a program's functions and macros, which may clash with another's or with OpenCL's own."""
     names = set(_DEFINITION.findall(text))
     return _WORD.sub(lambda word: word[0] + suffix if word[0] in names else word[0], text)
+
+
+def takes_offset(binding: Binding) -> bool:
+    """A global buffer is passed as its memory, and then the byte offset of the view."""
+    return isinstance(binding.resource, GPUBufferDescriptor) and binding.resource.memory_type is MemoryType.GLOBAL
+
+
+def _element(buffer: GPUBufferDescriptor) -> str:
+    if buffer.data_type is DataType.FLOAT16:
+        return f"{_space(buffer)} {'uint2' if buffer.element_size == 4 else 'uint'}"
+    return f"{_space(buffer)} {buffer.data_type.scalar}{'4' if buffer.element_size == 4 else ''}"
+
+
+def _parameter(binding: Binding) -> str:
+    name, resource = binding.name, binding.resource
+    if isinstance(resource, GPUImage2DDescriptor):
+        return f"__read_only image2d_t {name}"
+    if takes_offset(binding):
+        return f"{_element(resource)}* restrict {name}, uint {name}_offset"
+    return f"{_element(resource)}* restrict {name}"
+
+
+def _pointer(binding: Binding) -> str:
+    return f"{binding.name} += {binding.name}_offset / sizeof(*{binding.name});"
 
 
 def _space(buffer: GPUBufferDescriptor) -> str:

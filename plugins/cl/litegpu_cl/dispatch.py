@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_size_t, c_uint64, c_void_p, sizeof
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -27,6 +27,9 @@ class ClRecording(Recording):
 
     def __init__(self, queue: Queue, job: Job) -> None:
         self._queue = queue
+        # Sub-buffers let a checker see each view's bounds. But NVIDIA's driver crashes on releasing many that
+        # overlap, so elsewhere kernels get offsets.
+        self._checked = "Oclgrind" in queue.context.devices[0].name
         self._owned = ExitStack()
         self._regions: dict[BufferView, cl.Buffer] = {}
         # The last command of the latest submission.
@@ -68,9 +71,15 @@ class ClRecording(Recording):
         assert isinstance(program, ClProgram)
         kernel = program.create_kernel()
         self._owned.callback(lib.clReleaseKernel, kernel)
-        for position, binding in enumerate(dispatch.bindings):
-            memory = handle(self._memory(binding))
-            check(lib.clSetKernelArg(kernel, position, c_size_t(sizeof(memory)), byref(memory)), "bind a buffer")
+        arguments: list[Any] = []
+        for binding, takes_offset in zip(dispatch.bindings, program.takes_offsets, strict=True):
+            if takes_offset and not self._checked:
+                assert isinstance(binding, BufferView) and isinstance(binding.buffer, ClBuffer)
+                arguments += [handle(binding.buffer.memory), c_uint32(binding.offset)]
+            else:
+                arguments += [handle(self._memory(binding)), *[c_uint32(0)] * takes_offset]
+        for position, value in enumerate(arguments):
+            check(lib.clSetKernelArg(kernel, position, c_size_t(sizeof(value)), byref(value)), "bind a buffer")
         columns, rows = dispatch.groups
         sizes = c_size_t * 2
         return kernel, 2, None, sizes(columns * program.threads, rows), sizes(program.threads, 1)

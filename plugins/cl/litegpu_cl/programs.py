@@ -17,7 +17,7 @@ import pyopencl as cl
 from litegpu.plugin import DeviceError, Program, ProgramSource
 
 from .api import check, create, failure, handle, lib, query
-from .dialect import KERNEL_NAME, rename_definitions
+from .dialect import KERNEL_NAME, rename_definitions, takes_offset
 
 # No relaxed maths: it loses NaN and infinity. Some compilers print their warnings, hence -w.
 OPTIONS = b"-cl-std=CL1.2 -w"
@@ -52,6 +52,7 @@ class ClProgram(Program):
         self._module: Module | None = module
         self._name = (KERNEL_NAME + _suffix(source.text)).encode()
         self.threads, self.from_binary = source.shader.threads, from_binary
+        self.takes_offsets = [takes_offset(binding) for binding in source.shader.bindings]
         # Some drivers build from any binary, and refuse only when asked for its kernel.
         lib.clReleaseKernel(self.create_kernel())
         check(lib.clRetainProgram(module.handle), "keep a kernel")

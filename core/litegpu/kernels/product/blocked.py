@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...codegen.dialect import SharedArray
 from ...codegen.fuse_staged import STAGED_READ
 from ..template import ceil_div, fill
-from .operands import RightOperand, locate, within
+from .operands import Ending, RightOperand, locate
 from .problem import Product
 
 # Where a thread takes its operands from.
@@ -154,38 +154,34 @@ _TILED_RIGHT = """
     vec4 b3 = b_tile[place + 3 * {tile_n4}];
 """
 
-_WRITE_OWN = """
-    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
-      int m = first_m + ty + i / {vectors} * {down};
-      int n = (first_n4 + tx + i % {vectors} * {across}) * 4;
-      {within}
-      vec4 total = sums[i];
-      {finish}
-    }
+_TAKE_OWN = """
+    int m = first_m + ty + turn / {vectors} * {down};
+    int n = (first_n4 + tx + turn % {vectors} * {across}) * 4;
+    vec4 total = sums[turn];
 """
 
-_WRITE_JOINED = """
+_JOIN = """
     UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
       int item = (ty + i / {vectors} * {down}) * {tile_n4} + tx + i % {vectors} * {across};
       {partials}[tk * {partial_pitch} + item] = sums[i];
     }
     BARRIER;
-    UNROLL for (int turn = 0; turn < {join_turns}; turn++) {
-      int item = turn * {threads} + LOCAL_ID;
-      int m = first_m + item / {tile_n4};
-      int n = (first_n4 + item % {tile_n4}) * 4;
-      if ({threads} <= {tile_m} * {tile_n4} || item < {tile_m} * {tile_n4}) {
-        {within}
-        vec4 total = {partials}[item];
-        UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
-        {finish}
-      }
+    if (LOCAL_ID < {tile_m} * {tile_n4}) {
+      {write_out}
     }
+"""
+
+_TAKE_JOINED = """
+    int item = turn * {threads} + LOCAL_ID;
+    int m = first_m + item / {tile_n4};
+    int n = (first_n4 + item % {tile_n4}) * 4;
+    vec4 total = {partials}[item];
+    UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
 """
 
 
 def blocked_kernel(
-    product: Product, blocking: Blocking, right: RightOperand, finish: str
+    product: Product, blocking: Blocking, right: RightOperand, ending: Ending
 ) -> tuple[str, int, int, list[SharedArray]]:
     """The code, its groups and threads, and its shared arrays."""
     mode, rows, vectors, across, deep, down, unroll, split = blocking
@@ -214,11 +210,9 @@ def blocked_kernel(
         "load_a": product.load_a,
         "fetch_a": product.fetch_a,
         "k_exists": f"k < {product.depth}" if ragged else "true",
-        "within": within(product, tile_m, tile_n4 * 4),
-        "finish": finish,
         "a_pitch": a_pitch,
         "partial_pitch": partial_pitch,
-        "join_turns": ceil_div(tile_m * tile_n4, threads),
+        "partials": "b_tile" if mode == TILED else "partials",
     }
 
     sizes = {"partials": deep * partial_pitch} if deep > 1 else {}
@@ -242,8 +236,9 @@ def blocked_kernel(
         multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
         main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
 
-    write_out = fill(
-        _WRITE_JOINED if deep > 1 else _WRITE_OWN, partials="b_tile" if mode == TILED else "partials", **parts
-    )
+    take = fill(_TAKE_JOINED if deep > 1 else _TAKE_OWN, **parts)
+    write_out = ending.for_each(ceil_div(rows * vectors, deep), take, tile_m, tile_n4 * 4)
+    if deep > 1:
+        write_out = fill(_JOIN, write_out=write_out, **parts)
     code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
     return code, groups, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()]

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from ...codegen.selectors import selectors_used
 from ..lowering import HALF_MAX, Lowering
-from ..template import ceil_div, fill
+from ..template import ceil_div, digits, fill
 from .blocked import STAGED, Blocking, blocked_kernel
 from .matrix_units import matrix_kernel, packed_weights
-from .operands import finish, right_operand
+from .operands import Ending, finish, right_operand
 from .problem import Product
 from .variants import Size, ranked
 
 _JOIN = """
     int item = GROUP_ID * {threads} + LOCAL_ID;
     if (item < {items}) {
-      int n = item % {columns4} * 4;
-      int m = item / {columns4} % {rows};
-      int g = item / ({columns4} * {rows});
-      bool wanted = true;
-      vec4 total = args.parts.Read4(item * 4);
-      UNROLL for (int part = 1; part < {split}; part++) total += args.parts.Read4((part * {items} + item) * 4);
-      {finish}
+      {write_out}
     }
+"""
+
+_TAKE_JOINED = """
+    int g = {0};
+    int m = {1};
+    int n = {2} * 4;
+    vec4 total = args.parts.Read4(item * 4);
+    UNROLL for (int part = 1; part < {split}; part++) total += args.parts.Read4((part * {items} + item) * 4);
 """
 
 # Below these, a fragment would be mostly padding.
@@ -64,23 +66,22 @@ def emit_product(ctx: Lowering, product: Product) -> None:
         producer.choice = key
 
     right = right_operand(ctx, product) if isinstance(variant, Blocking) else None
-    ending, ending_args = finish(ctx, product, right.scales if right else None)
-    store, store_args = ending, ending_args
+    ending = first_ending = finish(ctx, product, right.scales if right else None)
     items = product.batches * product.rows * product.columns4
     if variant.split > 1:
         parts = ctx.scratch((variant.split * items * 4,))
         index = f"((part * {product.batches} + g) * {product.rows} + m) * {product.columns4 * 4} + n"
-        store, store_args = f"if (wanted) args.parts.Write4(total, {index});", {"parts": ctx.write(parts)}
+        first_ending = Ending(product, {"parts": ctx.write(parts)}, f"if (wanted) args.parts.Write4(total, {index});")
 
-    args = {**product.args, **store_args}
+    args = {**product.args, **first_ending.args}
     if isinstance(variant, Blocking):
         assert right is not None
-        code, groups, threads, shared = blocked_kernel(product, variant, right, store)
+        code, groups, threads, shared = blocked_kernel(product, variant, right, first_ending)
         args.update(right.args)
         if variant.mode == STAGED and product.matrix is not None:
             args["staged"] = ctx.read(product.matrix)
     else:
-        code, groups, threads, shared = matrix_kernel(product, variant, ctx.info, store)
+        code, groups, threads, shared = matrix_kernel(product, variant, ctx.info, first_ending)
         args["weights"] = packed_weights(product)
     used = selectors_used(code)
     args = {name: arg for name, arg in args.items() if name in used}
@@ -88,8 +89,9 @@ def emit_product(ctx: Lowering, product: Product) -> None:
 
     if variant.split > 1:
         threads = ctx.threads_for(items)
-        sizes = {"items": items, "rows": product.rows, "columns4": product.columns4, "split": variant.split}
-        code = fill(_JOIN, threads=threads, finish=ending, **sizes)
-        args = {"parts": ctx.read(parts), **ending_args}
+        coordinates = digits("item", (product.batches, product.rows, product.columns4))
+        take = fill(_TAKE_JOINED, *coordinates, split=variant.split, items=items)
+        code = fill(_JOIN, threads=threads, items=items, write_out=ending.for_each(1, take, 1, 4))
+        args = {"parts": ctx.read(parts), **ending.args}
         last = ctx.emit(f"{product.name}_join", code, args, ceil_div(items, threads), threads, lanes=product.lanes)
     last.write_if = "exists"

@@ -11,7 +11,7 @@ from ...codegen.dialect import SharedArray
 from ...codegen.functions import define_function
 from ...descriptors import BufferDescriptor
 from ..template import ceil_div, fill
-from .operands import locate, padded, within
+from .operands import Ending, locate, padded
 from .problem import Product
 
 
@@ -121,20 +121,20 @@ _WRITE_OUT = """
         matrix_store(sums[slab * {slab_rows} * {columns} + i], tile, place, {slab_pitch});
       }
       BARRIER;
-      UNROLL for (int turn = 0; turn < {slab_turns}; turn++) {
-        int row = turn * ({threads} / {tile_n4}) + LOCAL_ID / {tile_n4};
-        if ({threads} <= {slab_m} * {tile_n4} || row < {slab_m}) {
-          int m = first_m + slab * {slab_m} + row;
-          int n = first_n + LOCAL_ID % {tile_n4} * 4;
-          {within}
-          int place = row * {slab_pitch} + LOCAL_ID % {tile_n4};
-          vec4 total = as_floats(tile[place]);
-          UNROLL for (int other = 1; other < {deep}; other++) {
-            total += as_floats(tile[other * {slab_m} * {slab_pitch} + place]);
-          }
-          {finish}
-        }
+      if (LOCAL_ID < {slab_m} * {tile_n4}) {
+        {write_slab}
       }
+    }
+"""
+
+_TAKE = """
+    int row = turn * ({threads} / {tile_n4}) + LOCAL_ID / {tile_n4};
+    int m = first_m + slab * {slab_m} + row;
+    int n = first_n + LOCAL_ID % {tile_n4} * 4;
+    int place = row * {slab_pitch} + LOCAL_ID % {tile_n4};
+    vec4 total = as_floats(tile[place]);
+    UNROLL for (int other = 1; other < {deep}; other++) {
+      total += as_floats(tile[other * {slab_m} * {slab_pitch} + place]);
     }
 """
 
@@ -163,7 +163,7 @@ def packed_weights(product: Product) -> BufferDescriptor:
 
 
 def matrix_kernel(
-    product: Product, fragments: Fragments, info: GpuInfo, finish: str
+    product: Product, fragments: Fragments, info: GpuInfo, ending: Ending
 ) -> tuple[str, int, int, list[SharedArray]]:
     """The code, its groups and threads, and its shared arrays."""
     assert info.matrix_shape is not None
@@ -207,10 +207,9 @@ def matrix_kernel(
         "slab_rows": slab_rows,
         "slab_m": slab_m,
         "slab_pitch": slab_pitch,
-        "slab_turns": ceil_div(slab_m * tile_n // 4, threads),
-        "within": within(product, tile_m, tile_n),
-        "finish": finish,
     }
+    turns = ceil_div(slab_m * tile_n // 4, threads)
+    parts["write_slab"] = ending.for_each(turns, fill(_TAKE, **parts), tile_m, tile_n, unroll=False)
     parts["fetch"] = fill(_FETCH, **parts)
     code = fill(_KERNEL, trip=fill(_TRIP, **parts), write_out=fill(_WRITE_OUT, **parts), **parts)
     return code, groups, threads, [SharedArray("uvec4", "tile", max(tiles, deep * slab_m * slab_pitch))]

@@ -16,15 +16,34 @@ from .problem import Product
 
 # From this many, int8 weights are worth widening in the kernel rather than on the host.
 _KEEP_PACKED = 1 << 20
+_TOGETHER = 8
 
-# Only the stores are conditional, so that the compiler may issue the followers' loads for many results at once.
+# Compilers do not move a load above a store. So a few results are completed, with all that their followers
+# load, before any is stored; else each would wait for memory in turn.
+_FOR_EACH = """
+    {unroll} for (int first_turn = 0; first_turn < {count}; first_turn += {together}) {
+      vec4 done[{together}];
+      int done_at[{together}];
+      UNROLL for (int held = 0; held < {together}; held++) {
+        int turn = first_turn + held;
+        {take}
+        {within}
+        {complete}
+      }
+      UNROLL for (int held = 0; held < {together}; held++) {
+        {store}
+      }
+    }
+"""
+
 _FINISH_VECTOR = """
     {place_row}
     {adjust}
     bool exists = wanted && row_exists;
     int out_index = exists ? row_index + n : 0;
     $inplace_update:total$
-    if (exists) args.dst.Write4(total, out_index);
+    done[held] = total;
+    done_at[held] = exists ? out_index : -1;
 """
 
 _FINISH_SCALARS = """
@@ -47,16 +66,35 @@ def locate(product: Product, tile_m: int, tile_n: int, split: int) -> tuple[str,
     return "\n".join(f"int {name} = {value};" for name, value in pairs), math.prod(counts)
 
 
-def within(product: Product, tile_m: int, tile_n: int) -> str:
-    """Statements that declare `bool wanted` for (m, n) of a tile, and keep both in range."""
-    tests, clamps = ["true"], []
-    if product.rows % tile_m:
-        tests.append(f"m < {product.rows}")
-        clamps.append(f"m = min(m, {product.rows - 1});")
-    if product.columns4 * 4 % tile_n:
-        tests.append(f"n < {product.columns}")
-        clamps.append(f"n = min(n, {product.columns4 * 4 - 4});")
-    return "\n".join([f"bool wanted = {' && '.join(tests)};", *clamps])
+@dataclass
+class Ending:
+    """What becomes of `vec4 total`, the sums for (g, m, n : n + 4)."""
+
+    product: Product
+    args: Arguments
+    # Statements for each result, and those that follow after several.
+    complete: str
+    store: str = ""
+
+    def for_each(self, count: int, take: str, tile_m: int, tile_n: int, unroll: bool = True) -> str:
+        """A thread's `count` results in a tile; `take` declares `m`, `n` and `total` for the one at `turn`."""
+        product, tests, clamps = self.product, ["true"], []
+        if product.rows % tile_m:
+            tests.append(f"m < {product.rows}")
+            clamps.append(f"m = min(m, {product.rows - 1});")
+        if product.columns4 * 4 % tile_n:
+            tests.append(f"n < {product.columns}")
+            clamps.append(f"n = min(n, {product.columns4 * 4 - 4});")
+        return fill(
+            _FOR_EACH,
+            unroll="UNROLL" if unroll else "",
+            count=count,
+            together=math.gcd(count, _TOGETHER),
+            take=take,
+            within="\n".join([f"bool wanted = {' && '.join(tests)};", *clamps]),
+            complete=self.complete,
+            store=self.store,
+        )
 
 
 def padded(values: np.ndarray, *multiples: int) -> np.ndarray:
@@ -125,8 +163,8 @@ def _symmetric_bytes(b: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
     return packed.data, np.broadcast_to(quant.scale.reshape(-1), b.shape[2])
 
 
-def finish(ctx: Lowering, product: Product, scales: np.ndarray | None = None) -> tuple[str, Arguments]:
-    """Statements that complete and write `vec4 total`, the sums for (g, m, n : n + 4), if `wanted`."""
+def finish(ctx: Lowering, product: Product, scales: np.ndarray | None = None) -> Ending:
+    """Adds the bias, runs the followers and writes the output."""
     args: Arguments = {"dst": ctx.write(product.output)}
     adjust, bias, channel = [], product.bias, f"{product.first_channel} + n"
     if scales is not None:
@@ -147,4 +185,5 @@ def finish(ctx: Lowering, product: Product, scales: np.ndarray | None = None) ->
         columns=product.columns,
         most=min(product.columns, 4),
     )
-    return code, args
+    store = "if (done_at[held] >= 0) args.dst.Write4(done[held], done_at[held]);"
+    return Ending(product, args, code, store if product.lanes == 4 else "")
