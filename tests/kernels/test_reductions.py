@@ -138,3 +138,13 @@ def test_int64_never_wraps(name, fits, too_large, backend):
         with pytest.raises(litegpu.InputError, match="32 bits"):
             model(np.array(too_large, np.int64))
         assert_close(model(*b.samples), judge(data, b.samples, 1)[0])
+
+
+def test_half_precision_does_not_shuffle_a_ranking(backend):
+    b = GraphBuilder()
+    # The scores differ by less than halves can tell apart.
+    weights = 1 + b.rng.permutation(64).astype(np.float32)[:, None] * np.full(4, 1e-5, np.float32)
+    scores = b.op("FULLY_CONNECTED", b.input(np.ones((1, 4), np.float32)), weights)
+    data = b.build(b.op("TOPK_V2", scores, 8, dtype=[np.float32, np.int32])[1])
+    with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=True) as model:
+        assert_close(model(*b.samples), judge(data, b.samples, 1)[0])

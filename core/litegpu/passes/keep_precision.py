@@ -54,6 +54,13 @@ def keep_precision(graph: Graph) -> Graph:
     return graph.with_nodes(nodes, marked)
 
 
+def ranks_floats(graph: Graph) -> bool:
+    """Whether the graph uses the order of floats. Rounding anything before, weights too, would shuffle close ones."""
+    used = {*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)}
+    rankings = [node for node in graph.nodes if node.op == "TOPK_V2" and node.input(0).dtype.kind == "f"]
+    return any(node.outputs[1] in used for node in rankings)
+
+
 def _leaves_range(node: Node) -> bool:
     if node.op == "CAST":
         return node.input(0).dtype.kind in "iuc" and node.input(0).dtype.itemsize > 1

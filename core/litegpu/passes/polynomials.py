@@ -122,7 +122,7 @@ class Algebra:
         if value is None or value.rows is None or (value.elements and tensor.size != math.prod(shape)):
             return None
         rows = value.rows.broadcast(tensor.shape, shape)
-        return rows and replace(value, rows=rows)
+        return replace(value, rows=rows) if rows else None
 
     def _elementwise(self, node: Node) -> Value | None:
         if node.op not in ("ADD", "SUB", "MUL", "DIV", "NEG", "POW", "SQUARE", "SQUARED_DIFFERENCE", "SQRT", "RSQRT"):

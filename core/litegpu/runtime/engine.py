@@ -16,6 +16,7 @@ from ..graph import Graph, Node, Origin
 from ..kernels.external import Port, without_results
 from ..kernels.lowering import Chooser, Lowering
 from ..options import Options
+from ..passes.keep_precision import ranks_floats
 from ..passes.optimization import optimize
 from .cache import BinaryCache
 from .context import Context, open_context, out_of_memory
@@ -142,7 +143,7 @@ class Engine:
         side_by_side = self.options.inference_priority != "min_memory_usage"
         refused: dict[Node, str] = {}
         while True:
-            ctx = Lowering(info, self.half, chooser, own_kernels)
+            ctx = Lowering(info, self.half and not ranks_floats(graph), chooser, own_kernels)
             try:
                 return make_plan(graph, ctx, self.variables, external, self.optimized, side_by_side, refused)
             except Replan as late:
