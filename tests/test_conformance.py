@@ -69,6 +69,15 @@ def test_within_the_limits_of_a_raspberry_pi_5(backend, name, select):
     assert (info.kind, info.subgroup_size, info.matrix_shape) == ("integrated", 0, None)
 
 
+@pytest.mark.sweep
+def test_within_the_least_limits_that_a_plugin_may_declare(one_backend, name):
+    """Operators may go to the CPU here, but none may fail. So few work groups fold most grids."""
+    least = {"max_work_group_size": 128, "shared_memory_bytes": 16384, "max_storage_buffers": 4, "max_work_groups": 16}
+    absent = {"max_textures": 0, "max_constant_buffers": 0, "subgroup_size": 0, "fp16_storage": False}
+    result = run_conformance(register_limited(one_backend, name, kind="discrete", **least, **absent))
+    assert {check.name: check.detail for check in result.checks if check.status == "failed"} == {}
+
+
 _ON_ES = """
 import sys
 sys.modules["pytest"] = sys.modules["ai_edge_litert"] = None

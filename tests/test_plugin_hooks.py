@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import litegpu
 from litegpu import plugin
 from litegpu.backend.choice import find_devices
+from litegpu.ops import OPS
 from litegpu.plugin import Backend, GpuInfo, SharedArray, Unsupported, hookimpl, register_backend, unregister_backend
 from litegpu.testing import GraphBuilder, assert_close
 
@@ -106,6 +108,16 @@ def test_an_own_kernel_of_several_dispatches_with_constants_and_shared_memory(ex
     with litegpu.load(data, backend=extended(kernels={"ABS": gives_up})) as model:
         assert_close(model(x), [np.abs(x)], 0)
         assert model.report.dispatches == 1
+
+
+def test_an_own_kernel_for_a_custom_operator(extended):
+    b = GraphBuilder()
+    with mock.patch.dict(OPS):
+        litegpu.register_op("Flip", lambda inputs, options: [-inputs[0]])
+        data = b.build(b.op("CUSTOM:Flip", b.input(b.random(9)), shape=(9,)))
+        name = extended(kernels={"CUSTOM:Flip": from_manual("negate")})
+        with litegpu.load(data, backend=name, cpu_fallback=False) as model:
+            assert_close(model(*b.samples), [-b.samples[0]], 0)
 
 
 def test_the_manual_names_the_whole_api():

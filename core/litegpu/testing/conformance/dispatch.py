@@ -37,7 +37,7 @@ def _numbers(rig: Rig) -> np.ndarray:
 def _job(rig: Rig, steps: int, program: Program | None = None) -> Job:
     """Uploads a row, takes it to and fro between two buffers, and downloads it."""
     rows = [_row(), _row()]
-    program = program or rig.compile([rig.source(_step(*rows))])[0]
+    program = program or rig.compile([rig.source(_step(rows[0], rows[1]))])[0]
     path = [rows[k % 2] for k in range(steps + 1)]
     dispatches = tuple(rig.dispatch(_step(*pair), program, barrier=k > 0) for k, pair in enumerate(pairwise(path)))
     return Job((rig.place_of(path[0]),), dispatches, (rig.place_of(path[-1]),))

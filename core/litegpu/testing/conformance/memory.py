@@ -15,7 +15,7 @@ from .registry import check, needs, require
 from .rig import POISON, Rig, output, per_index, raw, tensor
 
 # What OpenGL ES 3.1 guarantees; the kernels count on no more.
-_MINIMUMS = {"max_work_group_size": 128, "shared_memory_bytes": 16384, "max_storage_buffers": 4, "max_work_groups": 1}
+_MINIMUMS = {"max_work_group_size": 128, "shared_memory_bytes": 16384, "max_storage_buffers": 4}
 
 
 @check("buffers/info")

@@ -40,7 +40,9 @@ def _shared_value(b: GraphBuilder) -> list[Tensor]:
     return [made, gate, b.op("MUL", made, gate)]
 
 
-def _fusion(define: Callable[[GraphBuilder], list[Tensor]], followers: int, rig: Rig) -> None:
+def _fusion(define: Callable[[GraphBuilder], list[Tensor]], rig: Rig) -> None:
+    """Each model has two followers. With few bindings, a convolution may have room for neither."""
+    saved = 2 if rig.info.max_storage_buffers >= 8 else 1
     b = GraphBuilder()
     data = b.build(*define(b))
     fused, unfused = (rig.load(data, optimized, cpu_fallback=False) for optimized in (True, False))
@@ -48,11 +50,11 @@ def _fusion(define: Callable[[GraphBuilder], list[Tensor]], followers: int, rig:
     assert_close(got, on_host(data, b.samples)[0])
     assert_close(got, unfused(*b.samples), 1e-5, name="fused output")
     counts = fused.report.dispatches, unfused.report.dispatches
-    require(counts[0] <= counts[1] - followers, f"{counts[0]} dispatches fused, {counts[1]} unfused")
+    require(counts[0] <= counts[1] - saved, f"{counts[0]} dispatches fused, {counts[1]} unfused")
 
 
 for _define in (_chain, _residual, _shared_value):
-    check(f"fusion/{_define.__name__[1:]}")(partial(_fusion, _define, 2))
+    check(f"fusion/{_define.__name__[1:]}")(partial(_fusion, _define))
 
 
 @check("fusion/binding_limit")
