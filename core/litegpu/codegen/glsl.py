@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from ..descriptors.base import vector_of
 from .dialect import Binding, Dialect, Shader
+from .unroll import unroll
 
 _PROGRAM = """\
 {header}
@@ -46,6 +47,10 @@ class GlslDialect(Dialect):
     def header(self, shader: Shader) -> str:
         """The #version line, and any extensions, precisions and macros."""
 
+    def unrolls(self, shader: Shader) -> bool:
+        """Whether to write out the UNROLL loops over local arrays, for a compiler that would leave them rolled."""
+        return False
+
     def slot(self, shader: Shader, position: int) -> str:
         """The layout qualifier that places `shader.bindings[position]`."""
         return f"binding = {position}"
@@ -72,7 +77,8 @@ class GlslDialect(Dialect):
     def program(self, shader: Shader) -> str:
         declarations = [self.declare(binding, self.slot(shader, i)) for i, binding in enumerate(shader.bindings)]
         declarations += [f"shared {array.type} {array.name}[{array.length}];" for array in shader.shared]
-        functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
+        body = self.translate(unroll(shader.body) if self.unrolls(shader) else shader.body, shader)
+        functions = self.translate(shader.functions, shader)
         helpers = [source for name, source in _HELPERS.items() if f"{name}(" in functions + body]
         return _PROGRAM.format(
             header=self.header(shader),

@@ -24,7 +24,7 @@ _COMMENT = re.compile(r" *//.*")
 def literal(value: int | float | np.generic) -> str:
     """A number in the kernel language, exact as an int32 or float32."""
     if not isinstance(value, float | np.floating):
-        number = int(value)  # type: ignore[arg-type]
+        number = int(value)
         return "(-2147483647 - 1)" if number == -(2**31) else f"({number})" if number < 0 else str(number)
     with np.errstate(over="ignore"):
         single = np.float32(value)

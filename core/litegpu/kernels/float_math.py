@@ -57,11 +57,21 @@ define_function("""
       result *= result * ((count & 2) != 0 ? x : 1.0f);
       return result * result * ((count & 1) != 0 ? x : 1.0f);
     }""")
+# A large logarithm has few bits after its point, so the base's exponent is raised apart from its mantissa.
+define_function("""
+    float positive_power(float x, float y) {
+      int twos = (floatBitsToInt(x) - 1060439283) >> 23;
+      float scaled = y * float(twos);
+      if (x < 1e-37f || x > 1e38f || !(abs(scaled) < 126.0f)) return exp(y * logarithm(x));
+      float whole = roundEven(scaled);
+      float mantissa = intBitsToFloat(floatBitsToInt(x) - twos * 8388608);
+      return exp(y * logarithm(mantissa) + (scaled - whole) * 0.69314718f) * intBitsToFloat((int(whole) + 127) << 23);
+    }""")
 define_function("""
     float real_power(float x, float y) {
       if (floor(y) == y && y >= 0.0f && y < 32.0f) return small_power(x, int(y));
       if (x == 1.0f) return 1.0f;
-      float size = abs(x) == 1.0f && !isnan(y) ? 1.0f : exp(y * logarithm(abs(x)));
+      float size = abs(x) == 1.0f && !isnan(y) ? 1.0f : positive_power(abs(x), y);
       if (floor(y) != y) return x < 0.0f && is_finite(x) ? not_a_number() : size;
       return floor(0.5f * y) != 0.5f * y ? with_sign_of(size, x) : size;
     }""")

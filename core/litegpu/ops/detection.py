@@ -16,6 +16,7 @@ from .registry import InvalidNode, op, require
 
 # Far above any real model; keeps damaged options from exhausting memory.
 _MAX_DETECTIONS = 1 << 20
+_BLOCK = 48
 
 
 @dataclass(frozen=True)
@@ -59,34 +60,43 @@ def detection_options(data: bytes) -> DetectionOptions:
     return DetectionOptions(**values)
 
 
-def _overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Intersection over union. A box is (ymin, xmin, ymax, xmax); one without area overlaps nothing."""
-    area = (box[2] - box[0]) * (box[3] - box[1])
-    areas = (others[:, 2] - others[:, 0]) * (others[:, 3] - others[:, 1])
-    sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
-    shared = sides[:, 0] * sides[:, 1]
+def _overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Intersection over union, of a box or of each row of `boxes`, with each of `others`.
+
+    A box is (ymin, xmin, ymax, xmax); one without area overlaps nothing.
+    """
+    (top, left, bottom, right), (tops, lefts, bottoms, rights) = boxes.T[..., None], others.T
+    area, areas = (bottom - top) * (right - left), (bottoms - tops) * (rights - lefts)
+    height = np.maximum(np.minimum(bottom, bottoms) - np.maximum(top, tops), 0)
+    shared = height * np.maximum(np.minimum(right, rights) - np.maximum(left, lefts), 0)
     return np.where((areas > 0) & (area > 0), shared / (area + areas - shared), 0)
 
 
 def _suppress(boxes: np.ndarray, scores: np.ndarray, limit: int, options: DetectionOptions) -> list[int]:
-    """The best boxes that overlap no better one, best first."""
+    """The best boxes that overlap no better one, best first. The first block of candidates mostly suffices."""
     candidates = np.flatnonzero(scores >= np.float32(options.nms_score_threshold))
     candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
     chosen: list[int] = []
-    while candidates.size and len(chosen) < limit:
-        best, candidates = candidates[0], candidates[1:]
-        chosen.append(best)
-        covered = _overlaps(boxes[best], boxes[candidates]) > np.float32(options.nms_iou_threshold)
-        candidates = candidates[~covered]
+    for start in range(0, candidates.size, _BLOCK):
+        block, earlier = candidates[start : start + _BLOCK].tolist(), len(chosen)
+        covers = _overlaps(boxes[chosen + block], boxes[block]) > np.float32(options.nms_iou_threshold)
+        covered = covers[:earlier].any(0)
+        for position, anchor in enumerate(block):
+            if len(chosen) >= limit:
+                return chosen
+            if not covered[position]:
+                chosen.append(anchor)
+                covered |= covers[earlier + position]
     return chosen
 
 
 def _decode(encodings: np.ndarray, anchors: np.ndarray, options: DetectionOptions) -> np.ndarray:
+    # One coordinate a row: NumPy is slow on rows of two.
     scales = np.array([options.y_scale, options.x_scale, options.h_scale, options.w_scale], np.float64)
-    scaled = encodings[:, :4] / scales
-    centres = (scaled[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(np.float32)
-    halves = (0.5 * np.exp(scaled[:, 2:]) * anchors[:, 2:]).astype(np.float32)
-    return np.concatenate([centres - halves, centres + halves], axis=1)
+    scaled, anchors = encodings[:, :4].T.copy() / scales[:, None], anchors.T.copy()
+    centres = (scaled[:2] * anchors[2:] + anchors[:2]).astype(np.float32)
+    halves = (0.5 * np.exp(scaled[2:]) * anchors[2:]).astype(np.float32)
+    return np.concatenate([centres - halves, centres + halves]).T
 
 
 # Output slot, anchor and class.

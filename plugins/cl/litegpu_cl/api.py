@@ -30,6 +30,22 @@ else:
 for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary", "clLinkProgram"):
     getattr(lib, _name).restype = c_void_p
 
+# pyopencl's destructors call the driver, which crashes once it is being unloaded and in a forked child. So its
+# objects wait here for their release, in a table that even the interpreter's exit leaves alone.
+_HELD: dict[int, Any] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_HELD))
+
+
+def hold(wrapper: Any) -> Any:
+    _HELD[id(wrapper)] = wrapper
+    return wrapper
+
+
+def let_go(*wrappers: Any) -> None:
+    for wrapper in wrappers:
+        _HELD.pop(id(wrapper), None)
+
+
 _OUT_OF_MEMORY = "out of memory; close other models or use a smaller batch"
 _CAUSES: dict[int, str] = {
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE: _OUT_OF_MEMORY,

@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from litegpu.plugin import Buffer, Texture
 
-from .api import check, handle, lib, translated
+from .api import check, handle, hold, let_go, lib, translated
 from .queue import Queue
 
 
@@ -19,7 +19,7 @@ class ClBuffer(Buffer):
     def __init__(self, queue: Queue, size: int) -> None:
         self.size, self._queue = size, queue
         with translated(f"allocate {size} bytes"):
-            self.memory: Any = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 4))
+            self.memory: Any = hold(cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(size, 4)))
         try:
             # Drivers allocate on first use, which would report a full device in the middle of a run.
             self._transfer(lib.clEnqueueWriteBuffer, 0, np.zeros(4, np.uint8), f"allocate {size} bytes")
@@ -45,6 +45,7 @@ class ClBuffer(Buffer):
             check(function(self._queue.handle, handle(self.memory), True, *span, 0, None, None), action)
 
     def release(self) -> None:
+        let_go(self.memory)
         self.memory = None
 
 
@@ -60,8 +61,10 @@ class ClTexture(Texture):
                 shape=(width, height),
                 hostbuf=np.ascontiguousarray(texels),
             )
+        hold(self.memory)
 
     def release(self) -> None:
+        let_go(self.memory)
         self.memory = None
 
 
@@ -75,11 +78,12 @@ class Staging:
             queue.drain()
             access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             mapped: Any = cl.enqueue_map_buffer(queue.wrapper, memory, access, 0, (size,), np.dtype(np.uint8))
-        self.bytes: np.ndarray = mapped[0]
+        self.bytes: np.ndarray = hold(mapped[0])
 
     def release(self) -> None:
         # The unmapping is queued, so copies that an interrupt left in flight still find their memory.
         mapping: Any = self.bytes.base
+        let_go(self.bytes)
         with suppress(cl.Error):
             mapping.release()
             self._queue.wrapper.flush()

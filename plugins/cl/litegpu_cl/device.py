@@ -24,7 +24,7 @@ from litegpu.plugin import (
     Texture,
 )
 
-from .api import translated
+from .api import hold, let_go, translated
 from .buffers import ClBuffer, ClTexture
 from .dialect import ClDialect
 from .dispatch import ClRecording
@@ -67,6 +67,7 @@ class ClDevice(Device):
             self._queue = Queue(context, software)
             is_pocl = software and device.platform.name == "Portable Computing Language"
             self._compiler = (PoclCompiler if is_pocl else Compiler)(context, software)
+        hold(self._queue)
         self._process: int | None = os.getpid()
         atexit.register(self._settle)
 
@@ -93,4 +94,5 @@ class ClDevice(Device):
             self._settle()
             self._process = None
             atexit.unregister(self._settle)
+            let_go(self._queue)
             del self._queue, self._compiler

@@ -14,7 +14,7 @@ import pyopencl as cl
 
 from litegpu.plugin import BufferView, Dispatch, Job, Recording, Texture, copy_bytes
 
-from .api import Call, check, failure, handle, lib, translated
+from .api import Call, check, failure, handle, hold, let_go, lib, translated
 from .buffers import ClBuffer, ClTexture, Staging
 from .programs import ClProgram
 from .queue import Queue
@@ -90,7 +90,7 @@ class ClRecording(Recording):
         assert isinstance(binding, BufferView) and isinstance(binding.buffer, ClBuffer)
         if binding not in self._regions:
             with translated("bind a part of a buffer"):
-                self._regions[binding] = binding.buffer.memory.get_sub_region(binding.offset, binding.size)
+                self._regions[binding] = hold(binding.buffer.memory.get_sub_region(binding.offset, binding.size))
         return self._regions[binding]
 
     def submit(self, inputs: Sequence[np.ndarray]) -> None:
@@ -136,6 +136,7 @@ class ClRecording(Recording):
         self._drop_event()
         self._calls, self._launches, self._inputs, self._outputs = [], [], [], []
         self._owned.close()
+        let_go(*self._regions.values())
         self._regions.clear()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from litegpu.plugin import Binding, GlslDialect, GPUImage2DDescriptor, MemoryType, Shader
 
 from . import enums as GL
-from .unroll import unroll
 
 
 def target_of(binding: Binding) -> int:
@@ -21,8 +20,8 @@ class GlDialect(GlslDialect):
         self._es = es
         self._unrolls = unrolls
 
-    def translate(self, code: str, shader: Shader) -> str:
-        return super().translate(unroll(code) if self._unrolls else code, shader)
+    def unrolls(self, shader: Shader) -> bool:
+        return self._unrolls
 
     def header(self, shader: Shader) -> str:
         lines = ["#version 310 es" if self._es else "#version 430"]

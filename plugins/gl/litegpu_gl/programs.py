@@ -78,6 +78,9 @@ class GlProgram(Program):
     def _delete(self) -> None:
         self._delete_shader()
         name, self.name = self.name, 0
+        # A program that is in use outlives its deletion. A borrowed context is left with the caller's own.
+        if not self._context.borrowed:
+            self._context.gl.UseProgram(0)
         self._context.gl.DeleteProgram(name)
 
     def _delete_shader(self) -> None:

@@ -36,6 +36,9 @@ class VulkanDialect(GlslDialect):
     def __init__(self, info: GpuInfo) -> None:
         self._matrix_shape = info.matrix_shape
 
+    def unrolls(self, shader: Shader) -> bool:
+        return bool(_MATRIX_TYPES & shader.words)
+
     def header(self, shader: Shader) -> str:
         lines = ["#version 450"]
         if "UNROLL" in shader.words:

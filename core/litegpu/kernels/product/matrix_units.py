@@ -96,10 +96,6 @@ _TRIP = """
 
 _FETCH = """
     int k8 = (part * {trips} + coming) * {step_k8} + own_k8;
-    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
-      int n = {b_batch} * {all_n} + min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
-      next_b[slot * {b_turns} + turn] = args.weights.Read(n * {depth8} + {clamped_k8});
-    }
     UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
       int m = min(first_m + turn * {turn_rows} + own_row, {last_m});
       int k = k8 * 8;
@@ -108,6 +104,10 @@ _FETCH = """
         {fetch_a8}
       }
       next_a[slot * {a_turns} + turn] = a;
+    }
+    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+      int n = {b_batch} * {all_n} + min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
+      next_b[slot * {b_turns} + turn] = args.weights.Read(n * {depth8} + {clamped_k8});
     }
 """
 

@@ -7,7 +7,7 @@ The estimate is a weighted sum of the terms below, each in proportion to a cost 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -44,7 +44,7 @@ class Size(NamedTuple):
     matrix_units: bool
 
 
-def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
+def _table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
     return np.array(rows, np.float64).T
 
 

@@ -3,8 +3,8 @@
     UNROLL for (int i = 0; i < 2; i++) a[i] = 0.0f;
     ->  { { int i = 0; a[i] = 0.0f; } { int i = 1; a[i] = 0.0f; } }
 
-NVIDIA's compiler declares an array in local memory if a loop over it stays rolled. It ignores
-`#pragma unroll`, lacks `[[unroll]]`, and takes `#pragma optionNV(unroll all)` for every loop of the shader.
+An array goes to slow local memory if a loop over it stays rolled. NVIDIA's OpenGL compiler has no hint for
+one loop, and its Vulkan compiler ignores `[[unroll]]` on the large loops of the matrix-unit kernel.
 Other loops are left to the compiler, whose time grows with the text.
 """
 
@@ -21,7 +21,7 @@ _LOOP = re.compile(
     r"\bUNROLL\s+for\s*\(\s*int\s+(?P<name>\w+)\s*=(?P<start>[^;]+);\s*(?P=name)\s*<(?P<equal>=?)(?P<stop>[^;]+);"
     r"\s*(?:(?P=name)\+\+|\+\+(?P=name)|(?P=name)\s*\+=\s*(?P<step>[1-9]\d*))\s*\)"
 )
-_ARRAYS = re.compile(r"\b(?:float|u?int|bool|[iu]?vec4)\s+(\w+\s*\[[^;]*);")
+_ARRAYS = re.compile(r"\b(?:float|u?int|bool|[iu]?vec4|MATRIX_[ABC])\s+(\w+\s*\[[^;]*);")
 _INDEXED = re.compile(r"\b(\w+)\s*(?=\[)")
 _ASSIGNED = re.compile(r"\b(\w+)\s*=(?!=)([^;]*)")
 _HEAD = re.compile(r"\s*(?:UNROLL\s+)?(for|if|while)\s*(?=\()")
