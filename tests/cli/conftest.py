@@ -27,7 +27,7 @@ class Outcome:
         errors = [line for line in self.err.splitlines() if line.startswith("error: ")]
         assert (self.code, self.out, len(errors)) == (2, "", 1), self
         assert "Traceback" not in self.err
-        assert all(word in errors[0] for word in words), errors[0]
+        assert all(word in self.err[self.err.index(errors[0]) :] for word in words), self.err
 
 
 @pytest.fixture(autouse=True)

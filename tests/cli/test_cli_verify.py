@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from litegpu.kernels.registry import KERNELS
 from litegpu.runtime import engine
 from litegpu.runtime.executable import Executable
 from litegpu.testing import GraphBuilder, quantization
+from litegpu.testing.cases import CASES
 
 
 @pytest.fixture
@@ -104,6 +106,13 @@ def test_quantised_operators_are_held_to_steps(cli, quantized, break_kernel):
     break_kernel("ADD", "{0} + {1} + 0.5f")
     wrong = cli("verify", quantized, "--json").json["first_wrong"]
     assert (wrong["op"], wrong["measure"]) == ("ADD", "steps")
+
+
+def test_pooling_indices_are_judged_by_what_is_made_of_them(cli):
+    Path("pool.tflite").write_bytes(CASES["max_unpooling"].make()[0])
+    done = cli("verify", "pool.tflite", "--json")
+    assert (done.code, done.json["reference"]) == (0, "LiteRT")
+    assert "MaxPoolingWithArgmax2D" in [each["op"] for each in done.json["operators"][-1]["operators"]]
 
 
 def test_fp16_is_safe_for_a_tame_model(cli, chain):

@@ -25,7 +25,8 @@ _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 for _command in (devices, run, check, verify, bench, profile, conformance):
-    app.command()(_command)
+    # The list of commands would cut a longer first line short.
+    app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 
 
 def _print_version(wanted: bool) -> None:

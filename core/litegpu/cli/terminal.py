@@ -42,7 +42,9 @@ def warn(text: str) -> None:
 
 
 def complain(text: str) -> None:
-    _console(stderr=True).print(Text.assemble(("error: ", "bold red"), printable(text)), soft_wrap=True)
+    """Further lines are indented, so that none can pass for a message of its own."""
+    lines = "\n  ".join(map(printable, text.rstrip().split("\n")))
+    _console(stderr=True).print(Text.assemble(("error: ", "bold red"), lines), soft_wrap=True)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()) -> None:
