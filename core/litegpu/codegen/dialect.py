@@ -31,7 +31,9 @@ from functools import cached_property
 from ..descriptors import GPUBufferDescriptor, GPUImage2DDescriptor
 from .tokens import replace_words, rewrite_calls, words_in
 
-_PRIMITIVE = re.compile(r"\b(READ_BUFFER|WRITE_BUFFER|READ_IMAGE|BUFFER_POINTER|float|u?int|[iu]?vec4)\(")
+_ACCESSES = "READ_BUFFER|WRITE_BUFFER|READ_IMAGE|BUFFER_POINTER"
+_ACCESS = re.compile(rf"\b({_ACCESSES})\(")
+_ACCESS_OR_CONSTRUCTOR = re.compile(rf"\b({_ACCESSES}|float|u?int|[iu]?vec4)\(")
 
 
 @dataclass(frozen=True)
@@ -117,4 +119,5 @@ class Dialect(ABC):
                 return accesses[call[1]](args[0], resources[args[0]], *args[1:])  # type: ignore[operator]
             return self.construct(call[1], args)
 
-        return replace_words(rewrite_calls(code, _PRIMITIVE, write), self.words)
+        calls = _ACCESS if type(self).construct is Dialect.construct else _ACCESS_OR_CONSTRUCTOR
+        return replace_words(rewrite_calls(code, calls, write), self.words)

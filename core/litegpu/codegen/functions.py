@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Set
 from textwrap import dedent
 
 from .tokens import words_in
@@ -17,8 +18,8 @@ def define_function(source: str) -> None:
     _FUNCTIONS[match[1]] = dedent(source).strip()
 
 
-def functions_for(code: str) -> str:
-    wanted, found = words_in(code), []
+def functions_for(words: Set[str]) -> str:
+    wanted, found = set(words), []
     for name in reversed(_FUNCTIONS):
         if name in wanted:
             found.append(_FUNCTIONS[name])

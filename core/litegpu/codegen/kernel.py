@@ -59,7 +59,8 @@ class Kernel:
     serial: int = field(default_factory=itertools.count().__next__)
 
     def tensors(self, access: Access) -> list[TensorDescriptor]:
-        return [arg for arg in self.args.values() if isinstance(arg, TensorDescriptor) and access in arg.access]
+        allowed = (access, Access.READ_WRITE)
+        return [arg for arg in self.args.values() if type(arg) is TensorDescriptor and arg.access in allowed]
 
     @property
     def reads(self) -> list[Storage]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from textwrap import dedent
 
 import numpy as np
 
@@ -15,10 +14,10 @@ from .functions import functions_for
 from .kernel import Kernel
 from .tokens import rewrite_calls, words_in
 
-_SELECTOR = re.compile(r"\bargs\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
-_SCALAR = re.compile(r"\bargs\.(\w+)")
+_SELECTOR = re.compile(r"args(?<!\wargs)\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
+_SCALAR = re.compile(r"args(?<!\wargs)\.(\w+)")
 _RESOURCE = re.compile(r"@(\w+)")
-_COMMENT = re.compile(r" *//.*")
+_COMMENT = re.compile(r"//.*")
 
 
 def literal(value: int | float | np.generic) -> str:
@@ -74,7 +73,7 @@ def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjec
         return literal(value)
 
     body = _SCALAR.sub(scalar, rewrite_calls(code, _SELECTOR, select))
-    body = _with_group_id(dedent(body).strip(), kernel.groups, max_work_groups)
+    body = _with_group_id(_indented(body), kernel.groups, max_work_groups)
 
     # Drivers drop resources that the code never touches, so those are not declared either.
     named, bindings, descriptors = words_in(body), [], []
@@ -84,7 +83,16 @@ def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjec
             if f"{name}_{local}" in named:
                 bindings.append(Binding(f"{name}_{local}", resource))  # type: ignore[arg-type]
                 descriptors.append(descriptor)
-    return Shader(tuple(bindings), kernel.shared, functions_for(body), body, kernel.threads), descriptors
+    return Shader(tuple(bindings), kernel.shared, functions_for(named), body, kernel.threads), descriptors
+
+
+def _indented(code: str) -> str:
+    """Templates nest at any depth, so the layout is made anew from the braces."""
+    lines, depth = [], 0
+    for line in filter(None, map(str.strip, code.splitlines())):
+        lines.append("  " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines)
 
 
 def _with_group_id(body: str, groups: int, limit: int) -> str:

@@ -14,7 +14,10 @@ def words_in(code: str) -> set[str]:
 
 
 def replace_words(code: str, words: Mapping[str, str]) -> str:
-    return WORD.sub(lambda match: words.get(match[0], match[0]), code)
+    present = [word for word in words if word in code]
+    if not present:
+        return code
+    return re.sub(rf"(?<![\w.@])(?:{'|'.join(present)})\b", lambda match: words[match[0]], code)
 
 
 def rewrite_calls(code: str, head: re.Pattern[str], write: Callable[[re.Match[str], list[str]], str]) -> str:
@@ -24,7 +27,7 @@ def rewrite_calls(code: str, head: re.Pattern[str], write: Callable[[re.Match[st
         args, end = _arguments(code, match.end())
         pieces += [
             code[position : match.start()],
-            write(match, [rewrite_calls(a, head, write) for a in args]),
+            write(match, [rewrite_calls(a, head, write) if "(" in a else a for a in args]),
         ]
         position = end
     return "".join([*pieces, code[position:]])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .tensor import Tensor
+from .tensor import Tensor, copy_with
 
 # Prefix of a custom operator's name, so that it can never be taken for a builtin.
 CUSTOM = "CUSTOM:"
@@ -59,7 +59,7 @@ class Node:
 
     def like(self, **changes: Any) -> Node:
         """A new node with the same fields, but for `changes`."""
-        return replace(self, **changes)
+        return copy_with(self, changes)
 
 
 @dataclass(eq=False)

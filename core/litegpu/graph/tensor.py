@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
+
+
+def copy_with(original: T, changes: dict[str, Any]) -> T:
+    """As `dataclasses.replace`, which is several times slower. Passes copy every node and tensor many times."""
+    assert changes.keys() <= vars(original).keys()
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +74,7 @@ class Tensor:
 
     def like(self, **changes: Any) -> Tensor:
         """A new tensor with the same fields, but for `changes`."""
-        return replace(self, **changes)
+        return copy_with(self, changes)
 
 
 def constant(value: Any, dtype: Any = None, name: str = "constant") -> Tensor:

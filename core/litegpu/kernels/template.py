@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from textwrap import dedent
 
 from ..codegen.selectors import literal
@@ -14,15 +15,20 @@ from ..descriptors.layout import digit
 _PART = re.compile(r"\{(\w+)\}")
 
 
+@lru_cache(maxsize=512)
+def _pieces(template: str) -> list[str]:
+    """Text, and between each two pieces of it the name of a part."""
+    return _PART.split(dedent(template))
+
+
 def fill(template: str, *numbered: str, **named: str | int | float) -> str:
     """Puts the parts in place of `{name}` and `{0}`; numbers become literals."""
-    parts = {**{str(position): part for position, part in enumerate(numbered)}, **named}
-
-    def part(match: re.Match[str]) -> str:
-        value = parts[match[1]]
-        return value.strip() if isinstance(value, str) else literal(value)
-
-    return _PART.sub(part, dedent(template))
+    pieces = _pieces(template).copy()
+    for position in range(1, len(pieces), 2):
+        name = pieces[position]
+        value = numbered[int(name)] if name.isdigit() else named[name]
+        pieces[position] = value.strip() if isinstance(value, str) else literal(value)
+    return "".join(pieces)
 
 
 def ceil_div(count: int, step: int) -> int:

@@ -120,12 +120,12 @@ class Engine:
             return Executable(graph, steps, {}, self.variables, Report(None, [], op_reports(reasons)))
 
         external = external or {}
-        graph = self.prepare(graph)
+        graph, executable = self.prepare(graph), None
         if self.options.inference_priority == "min_latency":
             # Trial runs must change neither the state nor the caller's memory.
             with self.variables.preserved():
-                self.tuner.tune(lambda chooser: self._load(graph, {}, chooser))
-        executable = self._load(graph, external, self.tuner.best if self.tuner.used else None)
+                executable = self.tuner.tune(lambda chooser: self._load(graph, {}, chooser), keep=not external)
+        executable = executable or self._load(graph, external, self.tuner.best if self.tuner.used else None)
         self._executables = {each for each in self._executables if not each.closed} | {executable}
         return executable
 

@@ -68,7 +68,8 @@ class Tuner:
     def entries(self) -> list[tuple[str, bytes]]:
         return [(f"tuning {key}", name.encode()) for key, name in sorted(self._best.items())]
 
-    def tune(self, load: Callable[[Chooser], Executable]) -> None:
+    def tune(self, load: Callable[[Chooser], Executable], keep: bool) -> Executable | None:
+        """With `keep`, returns the first load if there was nothing to time."""
         self.used = True
         unknown: dict[str, list[str]] = {}
         rounds: list[Executable] = []
@@ -88,9 +89,11 @@ class Tuner:
                 crowded = (len(rounds) + 1) * rounds[0].report.arena_bytes > (memory or 4 << 30) // 4
                 if crowded or len(rounds) >= max(map(len, unknown.values()), default=0):
                     break
-            times = time_choices(rounds) if unknown else []
+            if not unknown:
+                return rounds.pop() if keep else None
+            times = time_choices(rounds)
         except UnsupportedError:
-            return
+            return None
         finally:
             for executable in rounds:
                 executable.close()
@@ -100,6 +103,7 @@ class Tuner:
             won[key] = names[seconds.index(min(seconds))]
         self._best.update(won)
         self._cache.put({f"tuning {key}": name.encode() for key, name in won.items()})
+        return None
 
 
 def _progress(rounds: int) -> Iterator[int]:
