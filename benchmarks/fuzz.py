@@ -13,6 +13,7 @@ import math
 import multiprocessing
 import os
 import random
+import re
 import resource
 import signal
 import struct
@@ -41,6 +42,7 @@ SEED_BYTES = 32 << 10
 # A mutation can make a valid model that is simply huge, or a loop that only the trip limit ends.
 RUN_ELEMENTS = 1 << 18
 LOOP_TRIPS = 200
+_NO_ROOM = re.compile(r"out of (\w+ )?memory|MiB of memory")
 
 NUMBERS = (0, 1, -1, 2, 3, 4, 5, 7, 16, 127, 255, 256, 4096, 65535, 65536, 1 << 20, 1 << 24, 2**31 - 1, -(2**31))
 REALS = (0.0, -1.0, 1e-30, 1e30, math.inf, math.nan)
@@ -218,7 +220,7 @@ def attempt(arguments, index):
         return "ran"
     except litegpu.Error as error:
         # Any other failure of the device means that litegpu gave it something wrong.
-        if isinstance(error, litegpu.DeviceError) and "memory" not in str(error):
+        if isinstance(error, litegpu.DeviceError) and not _NO_ROOM.search(str(error)):
             raise
         return type(error).__name__
 
