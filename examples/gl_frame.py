@@ -6,6 +6,7 @@ Only the last picture is read back, to be saved. In an application it would be a
 """
 
 import sys
+from typing import Any
 
 import moderngl
 import numpy as np
@@ -56,13 +57,13 @@ def edge_model() -> bytes:
     """A Laplacian of each colour. Any .tflite file with float images in and out works the same way."""
     b = GraphBuilder()
     frame = b.input(np.zeros((1, SIZE, SIZE, 3), np.float32))
-    laplacian = np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]]).reshape(1, 3, 3, 1).repeat(3, axis=3)
+    laplacian = np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32).reshape(1, 3, 3, 1).repeat(3, axis=3)
     edges = b.op("DEPTHWISE_CONV_2D", frame, laplacian, np.zeros(3, np.float32), depth_multiplier=1)
     return b.build(b.op("ABS", edges))
 
 
 def main(path: str = "edges.png") -> None:
-    headless = {"backend": "egl"} if sys.platform == "linux" else {}
+    headless: dict[str, Any] = {"backend": "egl"} if sys.platform == "linux" else {}
     gl = moderngl.create_context(require=430, standalone=True, **headless)
     frame, edges = gl.buffer(reserve=SIZE * SIZE * 16), gl.buffer(reserve=SIZE * SIZE * 8)
     draw, show = gl.compute_shader(DRAW), gl.program(vertex_shader=COVER, fragment_shader=SHOW)
@@ -87,6 +88,7 @@ def main(path: str = "edges.png") -> None:
         report = interpreter.report
 
     Image.frombytes("RGB", (SIZE, SIZE), screen.read()).save(path)
+    assert report.device is not None
     print(f"Saved {path}, made on {report.device.id} ({report.device.name}).", *report.notes, sep="\n")
 
 

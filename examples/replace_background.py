@@ -61,8 +61,10 @@ def read_frames(path: Path) -> Frames:
             stream = video.streams.video[0]
             usual = float(1 / stream.average_rate) if stream.average_rate else USUAL_SECONDS
             for frame, following in itertools.pairwise(itertools.chain(video.decode(stream), [None])):
-                timed = following is not None and following.time is not None and frame.time is not None
-                seconds = following.time - frame.time if timed else 0
+                assert frame is not None
+                seconds = 0.0
+                if following is not None and following.time is not None and frame.time is not None:
+                    seconds = following.time - frame.time
                 # Phones store upright video sideways, with a note of the angle.
                 yield frame.to_image().rotate(frame.rotation, expand=True), seconds if seconds > 0 else usual
 
@@ -73,8 +75,8 @@ def write_frames(frames: Iterable[tuple[Image.Image, float]], path: Path) -> Non
         for number, (frame, _) in enumerate(frames):
             frame.save(path / f"{number:06}.png")
     elif path.suffix.lower() == ".gif":
-        pictures, seconds = zip(*frames, strict=True)
-        pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[s * 1000 for s in seconds], loop=0)
+        pictures, times = zip(*frames, strict=True)
+        pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[s * 1000 for s in times], loop=0)
     else:
         import av
 

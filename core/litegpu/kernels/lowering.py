@@ -316,6 +316,6 @@ def _stored_constant(data: np.ndarray, stored: DataType) -> np.ndarray:
 
 
 def _fold(ctx: Lowering, node: Node) -> None:
-    arrays = [t and (np.zeros(t.shape, t.dtype) if t.data is None else t.data) for t in node.inputs]
+    arrays = [None if t is None else np.zeros(t.shape, t.dtype) if t.data is None else t.data for t in node.inputs]
     for tensor, value in zip(node.outputs, evaluate(node, arrays), strict=True):
         ctx.views[tensor] = ctx.view(constant(value))

@@ -155,10 +155,10 @@ def _space_to_batch(node: Node, x: np.ndarray, sizes: np.ndarray, margins: np.nd
     block = ints(sizes)
     x = np.pad(x, [(0, 0), *_pairs(ints(margins)), *[(0, 0)] * (x.ndim - 1 - len(block))])
     phases = [
-        x[(slice(None), *(slice(start, None, size) for start, size in zip(phase, block, strict=True)))]
+        (slice(None), *(slice(start, None, size) for start, size in zip(phase, block, strict=True)))
         for phase in np.ndindex(block)
     ]
-    return np.concatenate(phases)
+    return np.concatenate([x[phase] for phase in phases])
 
 
 def _infer_batch_to_space(node: Node) -> list[Shape]:

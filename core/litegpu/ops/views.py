@@ -182,7 +182,8 @@ def _slice(node: Node, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> np
     if sizes is None:
         raise InputError(f"SLICE: a slice of size {ints(size)} at {starts} reaches outside {x.shape}")
     index: list[Any] = [slice(b, b + s) for b, s in zip(starts, sizes, strict=True)]
-    return x[(*index, ...)]
+    index.append(...)
+    return x[tuple(index)]
 
 
 def masked(node: Node, mask: str, entry: int) -> bool:
@@ -257,7 +258,8 @@ def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray
     except InvalidNode as problem:
         raise InputError(f"STRIDED_SLICE: {problem}") from None
     index: list[Any] = [_as_slice(taken) if isinstance(taken, range) else taken for taken in selection]
-    return x[(*index, ...)]
+    index.append(...)
+    return x[tuple(index)]
 
 
 def _parts(node: Node, position: int, count: int) -> None:

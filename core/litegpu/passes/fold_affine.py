@@ -43,14 +43,14 @@ def fold_affine(graph: Graph, half: bool = False) -> Graph:
 def _fold(sweep: Sweep, node: Node, half: bool) -> Replacement:
     if node.op in _ARITHMETIC:
         affine = _affine(node, half)
-        layer = affine and sweep.private_producer(affine.source, *_LAYERS)
-        folded = affine and layer and _fold_after(layer, affine)
+        layer = sweep.private_producer(affine.source, *_LAYERS) if affine else None
+        folded = _fold_after(layer, affine) if affine and layer else None
         return [folded.like(outputs=node.outputs)] if folded else None
     result = node
     while result.op in _LAYERS:
         before = sweep.private_producer(result.input(_LAYERS[node.op][0]), *_ARITHMETIC)
-        affine = before and _affine(before, half)
-        folded = affine and _fold_before(result, affine, half)
+        affine = _affine(before, half) if before else None
+        folded = _fold_before(result, affine, half) if affine else None
         if folded is None:
             break
         result = folded
