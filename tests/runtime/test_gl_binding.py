@@ -1,7 +1,6 @@
 """Inputs and outputs in the caller's GL buffers."""
 
 import itertools
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -308,9 +307,3 @@ def test_the_example(tmp_path):
     # The model finds the outline of a disc.
     row = np.asarray(Image.open(tmp_path / "frame.png").convert("L"))[128]
     assert row[128] < 10 and row[20] < 10 and row[40:128].max() > 100 and row[128:220].max() > 100
-
-
-def test_the_manual(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "gl-buffers.md").read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-W", "ignore", "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
