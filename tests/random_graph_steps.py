@@ -326,7 +326,9 @@ def control_flow(b):
         inner = Body(b.between(0, 2**30), arguments)
         inner.take_steps(b.between(1, 2))
         counter = [inner.op("SUB", inner.arguments[0], 1)] if loops else []
-        return inner.graph(*counter, *map(inner.result_like, inner.arguments[-2:]))
+        first, second = map(inner.result_like, inner.arguments[-2:])
+        # LiteRT leaves one result unwritten if a subgraph returns a tensor twice.
+        return inner.graph(*counter, first, inner.op("MUL", second, 1.0) if second is first else second)
 
     types = {"shape": [tensor.shape for tensor in arguments], "dtype": [tensor.dtype for tensor in arguments]}
     if loops:
