@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps, ImageSequence
@@ -34,7 +35,7 @@ def replace(model: litegpu.Model, frames: Frames, background: Image.Image | None
         person = outputs[0].squeeze()
         if person.ndim != 2 or person.dtype.kind != "f":
             raise litegpu.InputError("this example needs a model whose first output is a mask of floats")
-        mask = Image.fromarray(np.uint8(person.clip(0, 1) * 255)).resize(frame.size, Image.Resampling.BILINEAR)
+        mask = Image.fromarray((person.clip(0, 1) * 255).astype(np.uint8)).resize(frame.size, Image.Resampling.BILINEAR)
         if background is None:
             behind = frame.filter(ImageFilter.GaussianBlur(frame.width / 40))
         else:
@@ -50,8 +51,8 @@ def read_frames(path: Path) -> Frames:
             yield read_picture(file), USUAL_SECONDS
     elif path.suffix.lower() == ".gif":
         with Image.open(path) as animation:
-            for frame in ImageSequence.Iterator(animation):
-                yield frame.convert("RGB"), frame.info.get("duration", 0) / 1000 or USUAL_SECONDS
+            for still in ImageSequence.Iterator(animation):
+                yield still.convert("RGB"), still.info.get("duration", 0) / 1000 or USUAL_SECONDS
     else:
         import av
 
@@ -72,8 +73,8 @@ def read_frames(path: Path) -> Frames:
 def write_frames(frames: Iterable[tuple[Image.Image, float]], path: Path) -> None:
     if not path.suffix:
         path.mkdir(parents=True)
-        for number, (frame, _) in enumerate(frames):
-            frame.save(path / f"{number:06}.png")
+        for number, (picture, _) in enumerate(frames):
+            picture.save(path / f"{number:06}.png")
     elif path.suffix.lower() == ".gif":
         pictures, times = zip(*frames, strict=True)
         pictures[0].save(path, save_all=True, append_images=pictures[1:], duration=[s * 1000 for s in times], loop=0)
@@ -81,11 +82,13 @@ def write_frames(frames: Iterable[tuple[Image.Image, float]], path: Path) -> Non
         import av
 
         with av.open(path, "w") as video:
-            stream, clock, tick = None, 0.0, Fraction(1, 60000)
+            stream: av.VideoStream | None = None
+            clock, tick = 0.0, Fraction(1, 60000)
             for picture, seconds in frames:
                 if stream is None:
                     rate = Fraction(1 / seconds).limit_denominator(1001)
-                    stream = video.add_stream("libvpx-vp9" if path.suffix.lower() == ".webm" else "h264", rate)
+                    codec = "libvpx-vp9" if path.suffix.lower() == ".webm" else "h264"
+                    stream = cast(av.VideoStream, video.add_stream(codec, rate))
                     # Encoders want even sizes.
                     stream.width, stream.height = (side + side % 2 for side in picture.size)
                     stream.codec_context.time_base = tick

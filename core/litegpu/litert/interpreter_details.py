@@ -49,7 +49,7 @@ def _quantization(record: Record | None, tensors: Sequence[Tensor]) -> dict[str,
     elif record and record["scale"] is not None and record["scale"].size:
         scales, zero_points, axis = record["scale"].copy(), record["zero_point"], record["quantized_dimension"]
         if zero_points is not None and zero_points.size == 1:
-            zero_points = np.repeat(zero_points, scales.size)
+            zero_points = np.repeat(zero_points, scales.size).ravel()
     return {"scales": scales, "zero_points": _ints(zero_points), "quantized_dimension": axis, "block_size": block_size}
 
 

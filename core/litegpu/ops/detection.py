@@ -80,7 +80,7 @@ def _suppress(boxes: np.ndarray, scores: np.ndarray, limit: int, options: Detect
     for start in range(0, candidates.size, _BLOCK):
         block, earlier = candidates[start : start + _BLOCK].tolist(), len(chosen)
         covers = _overlaps(boxes[chosen + block], boxes[block]) > np.float32(options.nms_iou_threshold)
-        covered = covers[:earlier].any(0)
+        covered = np.logical_or.reduce(covers[:earlier])
         for position, anchor in enumerate(block):
             if len(chosen) >= limit:
                 return chosen
