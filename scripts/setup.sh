@@ -4,6 +4,8 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# The tests start many processes, and without bytecode each would compile all of litegpu.
+unset PYTHONDONTWRITEBYTECODE
 
 vk_packages=(libvulkan1 mesa-vulkan-drivers)
 gl_packages=(libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri libgles2 libopengl0)
@@ -87,7 +89,8 @@ install_python_packages() {
     editable+=(-e "${plugin%/*}")
   done
   python -m pip install --quiet "${editable[@]}"
-  echo "$wanted" >"$stamp"
+  # An install with extras also serves as one without.
+  echo "$wanted" | tee "$venv/litegpu-installed" >"$stamp"
 }
 
 working_backends() {
