@@ -14,7 +14,7 @@ MAX_NESTING = 32
 # Operators, counting a subgraph's anew for each operator that calls it.
 MAX_INLINED_OPERATORS = 1_000_000
 # Of one WHILE in one call.
-MAX_LOOP_TRIPS = 1_000_000
+MAX_LOOP_TRIPS = 100_000
 # Sparse and sub-byte constants may unpack to this many bytes, plus a multiple of the file's size.
 MAX_UNPACKED_BYTES = 2**28
 MAX_UNPACKED_RATIO = 64

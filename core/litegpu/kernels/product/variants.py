@@ -107,6 +107,10 @@ def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuIn
     }
 
 
+def _fitting(table: np.ndarray, terms: Terms, fits: np.ndarray) -> tuple[np.ndarray, Terms]:
+    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+
+
 def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     """The blockings that suit the product and fit the device, one a column, and their terms."""
     table = _blockings().copy()
@@ -178,7 +182,7 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "stage_turns": fills * stage_turns * size.staged_reads,
         "stage_reads": each * staged * tile_m * depth4 * size.staged_reads,
     }
-    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
 
 
 def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
@@ -235,7 +239,7 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "joining_traffic": warps * rows * columns,
         "narrow_writes": each * tile_m * (tile_n <= unit_n),
     }
-    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
 
 
 TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] = {
