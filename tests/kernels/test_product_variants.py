@@ -48,6 +48,10 @@ def odd_matmul(b):
     return b.op("BATCH_MATMUL", b.input(b.random(2, 131, 35)), b.input(b.random(2, 131, 39)), adj_x=True)
 
 
+def constant_matmul(b):
+    return b.op("BATCH_MATMUL", b.input(b.random(2, 19, 28)), b.random(28, 20))
+
+
 KINDS = {
     "direct": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (DIRECT, 1),
     "staged": lambda v: isinstance(v, Blocking) and v.mode == STAGED,
@@ -81,7 +85,7 @@ def test_variant_gives_litert_result(monkeypatch, backend, problem, kind, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("problem", [conv, odd_conv, separable, transposed])
+@pytest.mark.parametrize("problem", [conv, odd_conv, separable, transposed, constant_matmul])
 def test_matrix_units(monkeypatch, matrix_device, problem, seed):
     got, want, _ = run_variant(monkeypatch, problem, "matrix", seed, device=matrix_device, precision_loss_allowed=True)
     assert_close(got, want, 3e-3)

@@ -100,7 +100,7 @@ class Ending:
 def padded(values: np.ndarray, *multiples: int) -> np.ndarray:
     """With zeros after each axis, up to a multiple."""
     widths = [(0, -size % multiple) for size, multiple in zip(values.shape, multiples, strict=True)]
-    return np.pad(values, widths) if any(after for _, after in widths) else np.ascontiguousarray(values)
+    return np.ascontiguousarray(np.pad(values, widths) if any(after for _, after in widths) else values)
 
 
 @dataclass
