@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from models import SUITE, default_folder, model_bytes
@@ -19,6 +20,9 @@ from suite import WARM_UP, median_ms
 
 import litegpu
 from litegpu.testing import GraphBuilder
+
+# Each in a new process; the median counts.
+WARM_RUNS = 3
 
 
 def chain(blocks: int, seed: int = 0) -> bytes:
@@ -61,12 +65,13 @@ def main() -> None:
     models |= {f"{3 * blocks} operators": chain(blocks, blocks) for blocks in (30, 300)}
     runs = []
     with tempfile.TemporaryDirectory() as cache:
-        for _ in ("cold", "warm"):
+        for _ in range(1 + WARM_RUNS):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 runs.append(pool.submit(first_results, args.backend, cache, list(models.values())).result())
     print("| load to first result | cold s | kernels compiled | warm s | kernels compiled |\n" + "| --- " * 5 + "|")
-    for name, (cold, built), (warm, rebuilt) in zip(models, *runs, strict=True):
-        print(f"| {name} | {cold:.2f} | {built} | {warm:.2f} | {rebuilt} |")
+    for name, (cold, built), *again in zip(models, *runs, strict=True):
+        warm, rebuilt = median(seconds for seconds, _ in again), max(count for _, count in again)
+        print(f"| {name} | {cold:.2f} | {built} | {warm:.3f} | {rebuilt} |")
 
     print("\n| model@batch | ms | ms in map | arena MB |\n| --- | --- | --- | --- |")
     names = [f"{network}@{batch}" for network in ("resnet50", "mobilenet_v2") for batch in (10, 1)]
@@ -76,7 +81,7 @@ def main() -> None:
         ms = median_ms(lambda model=model, inputs=inputs: model(*inputs), 0.3, 0 if position else WARM_UP)
         arrivals = [time.perf_counter() for _ in model.map([tuple(inputs)] * 100)]
         print(
-            f"| {name} | {ms:.3f} | {np.median(np.diff(arrivals)) * 1e3:.3f} | {model.report.arena_bytes / 1e6:.2f} |"
+            f"| {name} | {ms:.3f} | {np.median(np.diff(arrivals)) * 1e3:.3f} | {model.report.arena_bytes / 1e6:.3f} |"
         )
 
 

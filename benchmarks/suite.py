@@ -59,7 +59,7 @@ class Loaded:
     extras: dict[str, Callable[[], object]] = field(default_factory=dict)
 
 
-def load(contender: str, data: bytes) -> Loaded:
+def load(contender: str, data: bytes, inputs: Arrays) -> Loaded:
     traits = contender.split("+")
     if traits[0] == "litert":
         return Loaded(contenders.litert_gpu(data, "fp16" in traits))
@@ -72,7 +72,8 @@ def load(contender: str, data: bytes) -> Loaded:
     if "delegate" in traits:
         delegate = litegpu.Delegate(contenders.options_for(contender))
         run, invoke = contenders.interpreter(data, experimental_delegates=[delegate])
-        return Loaded(run, extras={"invoke_ms": invoke})
+        alone = litegpu.load(data, contenders.options_for(contender))
+        return Loaded(run, extras={"invoke_ms": invoke, "alone_ms": partial(alone, *inputs)})
     model = litegpu.load(data, contenders.options_for(contender))
     report = model.report
     row = {"dispatches": report.dispatches, "device": report.device and report.device.name}
@@ -90,7 +91,7 @@ def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> 
     results: dict[Path, tuple[Row, list[Arrays]]] = {}
     for path, inputs in calls.items():
         try:
-            loaded = load(contender, path.read_bytes())
+            loaded = load(contender, path.read_bytes(), inputs[0])
             results[path] = loaded.row, [[np.array(output) for output in loaded.run(each)] for each in inputs]
             ready[path] = loaded
         except Exception as error:
@@ -173,7 +174,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=SUITE)
     parser.add_argument("--contenders", nargs="+", default=[*RIVALS, "vk", "cl", "gl"], help="such as vk+fp16+tuned")
     parser.add_argument("--full", action="store_true", help="add tuning, fp16, the delegate, six more models and cuDNN")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 2, 1), help="for compiling")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path, help="needs matplotlib")

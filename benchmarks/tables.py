@@ -60,7 +60,7 @@ def render(results: Results) -> str:
     notes = [f"devices: {', '.join(sorted({row['device'] for _, _, row in rows if row.get('device')}))}"]
     for name, contender, row in rows:
         if "invoke_ms" in row:
-            notes.append(f"{name}, {contender}: invoke alone takes {row['invoke_ms']:.3f} ms")
+            notes.append(f"{name}, {contender}: invoke {row['invoke_ms']:.3f} ms, model(x) {row['alone_ms']:.3f} ms")
         notes += [
             f"{name}, {contender}: {key}: {row[key]}"[:240] for key in ("wrong", "failed", "cpu_ops") if row.get(key)
         ]

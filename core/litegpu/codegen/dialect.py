@@ -32,7 +32,7 @@ from ..descriptors import GPUBufferDescriptor, GPUImage2DDescriptor
 from .tokens import replace_words, rewrite_calls, words_in
 
 _ACCESSES = "READ_BUFFER|WRITE_BUFFER|READ_IMAGE|BUFFER_POINTER"
-_ACCESS = re.compile(rf"\b({_ACCESSES})\(")
+_ACCESS = re.compile(rf"({_ACCESSES})\(")
 _ACCESS_OR_CONSTRUCTOR = re.compile(rf"\b({_ACCESSES}|float|u?int|[iu]?vec4)\(")
 
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import re
+import string
 from collections.abc import Callable, Mapping
 
-WORD = re.compile(r"(?<![\w.@])[A-Za-z_]\w*")
+_SPACED = str.maketrans(dict.fromkeys(set(string.punctuation) - {"_"}, " "))
 _PUNCTUATION = re.compile(r"[()\[\],]")
 
 
 def words_in(code: str) -> set[str]:
-    return set(WORD.findall(code))
+    return set(code.translate(_SPACED).split())
 
 
 def replace_words(code: str, words: Mapping[str, str]) -> str:
     present = [word for word in words if word in code]
     if not present:
         return code
-    return re.sub(rf"(?<![\w.@])(?:{'|'.join(present)})\b", lambda match: words[match[0]], code)
+    # Looking behind after each word, rather than before all, lets the search skip ahead.
+    pattern = "|".join(rf"{word}(?<![\w.@]{word})\b" for word in present)
+    return re.sub(pattern, lambda match: words[match[0]], code)
 
 
 def rewrite_calls(code: str, head: re.Pattern[str], write: Callable[[re.Match[str], list[str]], str]) -> str:

@@ -53,7 +53,7 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         args["weights"] = ctx.read(weights, (taps, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel)"
     else:
-        args["weights"] = ctx.weights(padded(weights.data.reshape(taps, units), 1, 4))
+        args["weights"] = ctx.weights(padded(ctx.weight_values(weights).reshape(taps, units), 1, 4))
         weight = constant_read("weights", f"tap * {ceil_div(units, 4)} + channel / 4")
     start = f"{value_type}(0.0f)"
     if bias is not None and bias.data is None:

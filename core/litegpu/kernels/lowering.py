@@ -213,6 +213,12 @@ class Lowering:
                 descriptor.memory_type = MemoryType.CONSTANT
         return descriptor
 
+    def weight_values(self, tensor: Tensor) -> np.ndarray:
+        """A constant's values, as the file's own halves if it has them: converting is slow."""
+        assert tensor.data is not None
+        halves = tensor.packed.data if tensor.packed is not None and self.info.fp16_storage else None
+        return halves if halves is not None and halves.dtype == np.float16 else tensor.data
+
     def weights(self, values: np.ndarray) -> BufferDescriptor:
         """Packed float weights, read 4-wide. They are halves where that is allowed or loses nothing."""
         self._check_size(values.nbytes)

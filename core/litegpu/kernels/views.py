@@ -35,11 +35,11 @@ def rearrange(ctx: Lowering, source: Tensor, shape: Shape, order: Sequence[int],
     if source.data is None:
         return ctx.alias(transpose(ctx, source, order, shape), result)
     packed = source.packed
-    if packed is not None and packed.data is not None and packed.quant is not None:
-        quant = packed.quant
-        stays_last = quant.axis == 0 and result[-1] == source.shape[0] and order[-1] <= 1
-        if not quant.block_size and (quant.per_tensor or stays_last):
-            data = packed.data.reshape(shape).transpose(order).reshape(result)
+    if packed is not None and packed.data is not None:
+        quant, data = packed.quant, packed.data.reshape(shape).transpose(order).reshape(result)
+        if quant is None or quant.per_tensor:
+            packed = packed.like(shape=result, data=data)
+        elif not quant.block_size and quant.axis == 0 and result[-1] == source.shape[0] and order[-1] <= 1:
             packed = packed.like(shape=result, data=data, quant=replace(quant, axis=len(result) - 1))
         else:
             packed = None

@@ -51,8 +51,9 @@ class Sweep:
         return self._positions.get(tensor, -1)
 
     def visit(self, original: Node, rule: Rule) -> None:
-        node = original.like(inputs=[t and self._aliases.get(t, t) for t in original.inputs])
-        applies = len(node.outputs) == 1 and all(t.size for t in node.present_inputs + node.outputs)
+        inputs = [t and self._aliases.get(t, t) for t in original.inputs]
+        node = original if inputs == original.inputs else original.like(inputs=inputs)
+        applies = len(node.outputs) == 1 and not any(t and 0 in t.shape for t in [*inputs, node.output])
         replacement = rule(self, node) if applies else None
         if replacement is None:
             return self._append(node)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_REPAIRS = 12
+
 
 class Usage(NamedTuple):
     """`size` bytes, alive from step `first` to step `last`."""
@@ -43,17 +45,30 @@ def plan_memory(usages: Sequence[Usage], alignment: int, buffer_limit: int) -> M
             breadth[step] += usage.size
     peak = max(breadth.values(), default=0)
 
-    best: MemoryPlan | None = None
-    for order in _orders(usages, breadth):
+    def attempt(order: Sequence[int]) -> MemoryPlan:
         places = [divmod(address, span) for address in _place(usages, order, span)]
         sizes = [0] * (1 + max((buffer for buffer, _ in places), default=-1))
         for (buffer, offset), usage in zip(places, usages, strict=True):
             sizes[buffer] = min(max(sizes[buffer], offset + usage.size), span)
-        if best is None or sum(sizes) < best.nbytes:
-            best = MemoryPlan(places, sizes, peak)
+        return MemoryPlan(places, sizes, peak)
+
+    tried: list[tuple[MemoryPlan, list[int]]] = []
+    for order in _orders(usages, breadth):
+        tried.append((attempt(order), order))
+        if tried[-1][0].nbytes <= peak:
+            break
+    best, order = min(tried, key=lambda pair: pair[0].nbytes)
+    plan = best
+    # Then whatever ended above the peak goes first, in the hope that the rest fits around it.
+    for _ in range(_REPAIRS):
         if best.nbytes <= peak:
             break
-    assert best is not None
+        ends = [
+            buffer * span + offset + usage.size for (buffer, offset), usage in zip(plan.places, usages, strict=True)
+        ]
+        order = [i for i in order if ends[i] > peak] + [i for i in order if ends[i] <= peak]
+        plan = attempt(order)
+        best = min(best, plan, key=lambda each: each.nbytes)
     return best
 
 

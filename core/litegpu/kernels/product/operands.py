@@ -120,7 +120,7 @@ def right_operand(ctx: Lowering, product: Product) -> RightOperand:
     if b.data is not None:
         small = _symmetric_bytes(b)
         if small is None:
-            weights = ctx.weights(padded(b.data, 1, 4, 4))
+            weights = ctx.weights(padded(ctx.weight_values(b), 1, 4, 4))
         else:
             weights, scales = BufferDescriptor(padded(small[0], 1, 4, 4)), small[1]
         args: Arguments = {"weights": weights}

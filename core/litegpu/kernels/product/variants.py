@@ -24,6 +24,8 @@ Terms = dict[str, np.ndarray]
 
 # Taken for a device that does not say how many compute units it has.
 _UNITS = {"discrete": 40, "integrated": 8, "software": 2}
+# A product with more partial sums than this fills the device without splitting, and they would swell the arena.
+_SPLIT_BYTES = 6 << 20
 # Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
 _TRIPS_PER_STEP = 48
 
@@ -45,7 +47,7 @@ class Size(NamedTuple):
 
 
 def _table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
-    return np.array(rows, np.float64).T
+    return np.array(rows, np.float64).T.copy()
 
 
 @cache
@@ -90,7 +92,7 @@ def _occupancy(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Groups that fall to one compute unit, and how many times it must fill up to run them."""
     each = np.ceil(groups / _units(info))
-    room = np.minimum(np.minimum(65536 // (registers * threads), 2048 // threads), 200_000 // (shared + 1024))
+    room = np.floor(np.minimum(np.minimum(65536 / (registers * threads), 2048 / threads), 200_000 / (shared + 1024)))
     return each, np.ceil(each / np.maximum(room, 1))
 
 
@@ -108,12 +110,27 @@ def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuIn
 
 
 def _fitting(table: np.ndarray, terms: Terms, fits: np.ndarray) -> tuple[np.ndarray, Terms]:
-    return table[:, fits], {name: values[fits] for name, values in terms.items()}
+    kept = np.flatnonzero(fits)
+    return table.take(kept, axis=1), {name: values.take(kept) for name, values in terms.items()}
+
+
+def _suitable_blockings(size: Size, info: GpuInfo) -> np.ndarray:
+    """Those whose tiles are not mostly padding."""
+    mode, rows, vectors, across, deep, down, _, split = table = _blockings()
+    depth4, threads = ceil_div(size.depth, 4), across * deep * down
+    suitable = (
+        (threads <= info.max_work_group_size)
+        & ((mode != STAGED) | (size.staged_reads > 0))
+        & (deep * split < np.where(split == 1, 2 * depth4, depth4 / 3))
+        & (vectors * across < 2 * ceil_div(size.columns, 4))
+        & ((rows * down < 2 * size.rows) | ((threads == 64) & (rows == 1)))
+    )
+    return table.compress(suitable, axis=1)
 
 
 def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     """The blockings that suit the product and fit the device, one a column, and their terms."""
-    table = _blockings().copy()
+    table = _suitable_blockings(size, info)
     mode, rows, vectors, across, deep, down, unroll, split = table
     depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
     staged, tiled = mode == STAGED, mode == TILED
@@ -121,7 +138,7 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
 
     # A direct loop is unrolled as far as its loads fit in registers, in trips of equal length.
     steps = np.ceil(depth4 / (deep * split))
-    most = np.maximum(40 // (rows * np.where(staged, 0.5, 1) + 4 * vectors), 1)
+    most = np.maximum(np.floor(40 / (rows * np.where(staged, 0.5, 1) + 4 * vectors)), 1)
     most = np.where((size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20), depth4, most)
     unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
     trips = np.ceil(steps / unroll)
@@ -130,13 +147,13 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     shared = 16 * np.where(tiled, tiles, partials + staged * tile_m * (depth4 + 1))
     stage_turns = staged * np.ceil(tile_m * depth4 / threads)
     fits = (
-        (threads <= info.max_work_group_size)
-        & (shared <= info.shared_memory_bytes)
-        & (~staged | ((size.staged_reads > 0) & (stage_turns * size.staged_reads <= 160)))
-        & ((deep * split < 2 * depth4) & ((split == 1) | (steps >= 4)))
-        & ((tile_n4 < 2 * columns4) & ((tile_m < 2 * size.rows) | ((threads == 64) & (rows == 1))))
+        (shared <= info.shared_memory_bytes)
+        & (stage_turns * size.staged_reads <= 160)
         & (~tiled | (steps >= unroll))
-        & ((split == 1) | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, 1 << 25)))
+        & (
+            (split == 1)
+            | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, _SPLIT_BYTES))
+        )
     )
 
     groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(columns4 / tile_n4) * split
@@ -150,7 +167,7 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     constant_taps = direct & (deep * split * trips == 1)
     a_reads = np.where(tiled, trips * np.ceil(tile_m * deep * unroll / threads), ~staged * steps * rows)
     # Cache lines that one warp's load touches: rows of A lie apart, and so do B's rows of different threads.
-    a_lines = np.clip(32 / (across * deep), 1, 32) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
+    a_lines = np.maximum(32 / (across * deep), 1) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
     b_lines = np.minimum(deep, 32 / across) * np.maximum(across * size.b_bytes / 32, 1)
     terms = {
         **_common_terms(size, split, staged, info),
@@ -208,7 +225,7 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         & (registers <= 232)
         & (ahead <= trips)
         & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
-        & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns <= 1 << 22)))
+        & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= _SPLIT_BYTES)))
         & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
         & ((tile_m < 2 * size.rows) | (tile_m == unit_m))
     )
