@@ -11,9 +11,9 @@ from litegpu.testing import networks
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-from accuracy import check_model, sample_inputs  # noqa: E402
+from accuracy import check_outputs, truth_of  # noqa: E402
 
-__all__ = ["GENERAL", "SUITE", "check_model", "default_folder", "model_bytes", "sample_inputs"]
+__all__ = ["GENERAL", "SUITE", "check_outputs", "default_folder", "model_bytes", "truth_of"]
 
 SUITE = (
     "mp_face_detection_short_range",

@@ -16,7 +16,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ from typing import Any
 
 import contenders
 import numpy as np
-from models import GENERAL, SUITE, check_model, default_folder, model_bytes, sample_inputs
+from models import GENERAL, SUITE, check_outputs, default_folder, model_bytes, truth_of
 from tables import Results, draw_chart, render
 
 import litegpu
@@ -102,11 +102,14 @@ def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> 
     return list(results.values())
 
 
-def stage(name: str, folder: Path, scratch: Path) -> list[Arrays]:
-    """Writes the model where the contenders read it, and returns the inputs that it is judged on."""
-    data = model_bytes(name, folder)
-    (scratch / name).write_bytes(data)
-    return sample_inputs(name, data, folder)
+def stage(name: str, folder: Path, scratch: Path) -> None:
+    """Writes the model where the contenders read it."""
+    (scratch / name).write_bytes(model_bytes(name, folder))
+
+
+def expected(name: str, folder: Path, scratch: Path) -> Any:
+    """The inputs that a model is judged on, and LiteRT's results for them."""
+    return truth_of(name, (scratch / name).read_bytes(), folder)
 
 
 def warm(contender: str, path: Path) -> None:
@@ -114,17 +117,11 @@ def warm(contender: str, path: Path) -> None:
     litegpu.load(path, contenders.options_for(contender)).close()
 
 
-def judge(name: str, path: Path, folder: Path, outputs: dict[str, list[Arrays]]) -> dict[str, dict[str, Any]]:
-    verdicts: dict[str, dict[str, Any]] = {}
-    for contender, results in outputs.items():
-        try:
-            error = check_model(
-                name, path.read_bytes(), lambda _, left=results: left.pop(0), folder, "fp16" in contender
-            )
-            verdicts[contender] = {"error": error}
-        except AssertionError as problem:
-            verdicts[contender] = {"wrong": str(problem)}
-    return verdicts
+def judge(name: str, contender: str, outputs: list[Arrays], truth: Any) -> Row:
+    try:
+        return {"error": check_outputs(name, outputs, truth, "fp16" in contender)}
+    except AssertionError as problem:
+        return {"wrong": str(problem)}
 
 
 def _quiet() -> None:
@@ -135,37 +132,35 @@ def _pool(workers: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quiet)
 
 
-def run_all(plan: dict[str, Sequence[str]], folder: Path, scratch: Path, seconds: float, jobs: int) -> Results:
+def run_all(
+    plan: dict[str, Sequence[str]], folder: Path, scratch: Path, seconds: float, jobs: int
+) -> Iterator[Results]:
+    """The results so far after each contender, so that a run that is cut short loses nothing."""
     start = time.monotonic()
     names = list(dict.fromkeys(name for each in plan.values() for name in each))
     ours = [(c, name) for c, each in plan.items() for name in each if c.split("+")[0] not in (*RIVALS, "cudnn")]
     with _pool(jobs) as pool:
-        calls = dict(zip(names, pool.map(partial(stage, folder=folder, scratch=scratch), names), strict=True))
-        for contender, name in sorted(ours, key=lambda job: ("tuned" not in job[0], "resnet" not in job[1])):
+        list(pool.map(partial(stage, folder=folder, scratch=scratch), names))
+        pending = {name: pool.submit(expected, name, folder, scratch) for name in reversed(names)}
+        for contender, name in sorted(ours, key=lambda job: "tuned" not in job[0]):
             pool.submit(warm, contender, scratch / name)
+    truths = {name: future.result() for name, future in pending.items()}
     print(f"{time.monotonic() - start:.0f} s: compiled", file=sys.stderr, flush=True)
 
     results: Results = {name: {} for name in names}
-    outputs: dict[str, dict[str, list[Arrays]]] = {name: {} for name in names}
     for contender, each in plan.items():
+        calls = {scratch / name: truths[name].inputs for name in each}
         with _pool(1) as pool:
             try:
-                measured = pool.submit(measure, contender, {scratch / n: calls[n] for n in each}, seconds).result()
+                measured = pool.submit(measure, contender, calls, seconds).result()
             except BrokenProcessPool:
                 measured = [({"failed": "its process died"}, []) for _ in each]
-        for name, (row, arrays) in zip(each, measured, strict=True):
-            results[name][contender] = row
-            if arrays:
-                outputs[name][contender] = arrays
-        times = " ".join(f"{results[name][contender].get('ms', math.nan):.3f}" for name in each)
+        for name, (row, outputs) in zip(each, measured, strict=True):
+            results[name][contender] = row | judge(name, contender, outputs, truths[name]) if outputs else row
+        rows = [results[name][contender] for name in each]
+        times = " ".join(f"{row.get('ms', math.nan):.3f}{' (wrong)' * ('wrong' in row)}" for row in rows)
         print(f"{time.monotonic() - start:.0f} s: {contender}: {times}", file=sys.stderr, flush=True)
-
-    with _pool(jobs) as pool:
-        verdicts = {name: pool.submit(judge, name, scratch / name, folder, outputs[name]) for name in names}
-    for name, verdict in verdicts.items():
-        for contender, found in verdict.result().items():
-            results[name][contender].update(found)
-    return results
+        yield results
 
 
 def main() -> int:
@@ -187,9 +182,9 @@ def main() -> int:
         plan["vk+fp16"] = (*SUITE, "resnet50@32")
         plan |= dict.fromkeys(["vk+fp16+tuned", "cl+fp16", "cudnn+fp16"], AGAINST_CUDNN)
     with tempfile.TemporaryDirectory() as scratch:
-        results = run_all(plan, args.data, Path(scratch), args.seconds, args.jobs)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
+        for results in run_all(plan, args.data, Path(scratch), args.seconds, args.jobs):
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
     print(render(results))
     if args.chart:
         draw_chart(results, args.chart)

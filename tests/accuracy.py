@@ -72,9 +72,14 @@ def check_model(name, data, run, shared, fp16=False, shapes=None):
 
     A model with state must be fresh or reset: it is judged over consecutive calls.
     """
-    name = Path(name).stem
-    truth = _truth(name, data, shared, shapes)
+    truth = truth_of(name, data, shared, shapes)
     got = [[np.array(output) for output in run([x.copy() for x in inputs])] for inputs in truth.inputs]
+    return check_outputs(name, got, truth, fp16)
+
+
+def check_outputs(name, got, truth, fp16=False):
+    """As `check_model`, given the outputs for each of `truth.inputs`."""
+    name = Path(name).stem
     for outputs, wanted in zip(got, truth.want, strict=True):
         _check_form(name, outputs, wanted)
     if truth.detects:
@@ -191,7 +196,8 @@ class _Truth:
 _TRUTHS = {}
 
 
-def _truth(name, data, shared, shapes):
+def truth_of(name, data, shared, shapes=None):
+    name = Path(name).stem
     key = (name, hashlib.sha1(data).digest(), shared, shapes and tuple(map(tuple, shapes)))
     if key not in _TRUTHS:
         inputs = sample_inputs(name, data, shared, shapes)
