@@ -196,6 +196,42 @@ def test_variable_tensors(name):
     compare(script, data)
 
 
+@pytest.mark.parametrize("device", [True, False])
+def test_variable_tensors_follow_a_new_batch(device, monkeypatch):
+    if not device:
+        monkeypatch.setattr("litegpu.runtime.engine.start_device", lambda *arguments: None)
+    data, (x,) = CASES["lstm_sequence"].make()
+    states = [tensor for tensor in read_model(data).subgraphs[0].tensors if tensor.is_variable]
+
+    def script(it):
+        for factor in (1, 2, 1):
+            it.resize_tensor_input(0, [len(x) * factor, *x.shape[1:]])
+            for state in states:
+                it.resize_tensor_input(state.index, [state.shape[0] * factor, state.shape[1]])
+            it.allocate_tensors()
+            for _ in range(2):
+                it.set_tensor(0, np.concatenate([x, -x][:factor]))
+                it.invoke()
+            yield [it.get_tensor(index) for index in [it.get_output_details()[0]["index"], states[0].index]]
+
+    compare(script, data)
+
+
+def test_variable_tensors_stay_on_the_device(backend, monkeypatch):
+    data, inputs = CASES["lstm_sequence"].make()
+    with litegpu.Interpreter(model_content=data, options=litegpu.Options(backend=backend)) as it:
+        it.allocate_tensors()
+        it.set_tensor(0, inputs[0])
+        it.invoke()
+        first = it.get_tensor(it.get_output_details()[0]["index"])
+        for crossing in ("read", "write"):
+            monkeypatch.delattr(type(it._engine.variables), crossing)
+        it.invoke()
+        assert not np.allclose(it.get_tensor(it.get_output_details()[0]["index"]), first)
+        (replay,) = it._main.runner.latest.replays
+        assert len(replay.job.uploads) == len(replay.job.downloads) == 1
+
+
 def test_resource_variables_outlive_a_reset():
     data, inputs = CASES["variables"].make()
 

@@ -13,12 +13,12 @@ from ..errors import Error, InputError, ModelError
 from ..graph import Graph, Shape, Tensor
 from ..passes import DynamicShape, lower, specialize
 from ..passes.inference import check_tensor_size
-from ..passes.thread_variables import initial_value
 from ..runtime.engine import Engine
 from ..runtime.executable import Executable
 from ..runtime.gl_binding import GlBindings
 from ..runtime.runner import Runner
 from .interpreter_errors import InputRuntimeError, InputTypeError, StateError, running
+from .interpreter_state import VariableTensors
 
 
 class _Loan:
@@ -36,7 +36,7 @@ def as_index(value: Any, what: str = "a tensor index") -> int:
 
 
 class Subgraph:
-    """Inputs, outputs and variable tensors lie on the host, where callers may read and write them in place."""
+    """Inputs and outputs lie on the host, where callers may read and write them in place."""
 
     def __init__(self, engine: Engine, graph: Graph, bindings: GlBindings, preserve_all: bool) -> None:
         self.graph = graph
@@ -64,16 +64,19 @@ class Subgraph:
 
     @cached_property
     def _lowered(self) -> Graph:
-        """Variable tensors follow the inputs, and their new values the outputs."""
         return self._lower_for(self._outputs)
 
     @cached_property
     def _fed(self) -> list[int]:
         return [tensor.index for tensor in self._lowered.inputs]
 
+    @cached_property
+    def _state(self) -> VariableTensors:
+        return VariableTensors(self._engine.variables, self.graph.tensors, self._lowered)
+
     def _lower_for(self, outputs: list[Tensor]) -> Graph:
         graph = self.graph
-        return lower(Graph(graph.nodes, graph.inputs, outputs, graph.name, graph.tensors), expose_variables=True)
+        return lower(Graph(graph.nodes, graph.inputs, outputs, graph.name, graph.tensors))
 
     def tensor(self, index: Any) -> Tensor:
         number, tensors = as_index(index), self.graph.tensors
@@ -132,13 +135,17 @@ class Subgraph:
             if self._ready:
                 return
             outputs = [tensor.index for tensor in self._outputs]
+            if self._state.declare(self._shapes) and self.runner is not None:
+                self.runner.close()
+                self.runner = None
             # Until one allocation succeeds, buffers can still be bound.
             runner = self.runner or self._bindings.runner(self._engine, self._lowered, self._fed, outputs)
             compiled = self._prepare(runner)
         self.runner, self._ready, self._inner_shapes_due = runner, True, True
         self._bindings.freeze()
         tensors = self.graph.tensors
-        self._values = {i: self._values[i] if i in self._values else self._blank(tensors[i]) for i in self._fed}
+        kept = [*self._fed, *self._state.keys]
+        self._values = {i: self._values[i] if i in self._values else self._blank(tensors[i]) for i in kept}
         self._results = None
         if isinstance(compiled, Executable):
             self._results = [np.zeros(t.shape, t.dtype) for t in compiled.graph.outputs]
@@ -160,7 +167,7 @@ class Subgraph:
 
     def _publish(self, results: list[np.ndarray]) -> None:
         for tensor, result in zip(self._outputs, results, strict=False):
-            if not tensor.is_constant and tensor.index not in self._fed:
+            if not tensor.is_constant and tensor.index not in self._fed and tensor.index not in self._state.keys:
                 self._values[tensor.index], self._shapes[tensor.index] = result, result.shape
 
     def invoke(self) -> None:
@@ -168,20 +175,19 @@ class Subgraph:
             self._engine.check_usable()
             if not self._ready or self.runner is None:
                 raise StateError("Invoke called on model that is not ready: call allocate_tensors() first")
+            self._state.before_call(self._values)
             results = self.runner.run([self._values[index] for index in self._fed], self._results)
+            self._state.after_call(self._values)
         if self._results is None:
             self._publish(results)
             for index, shape in self._bindings.written.items():
                 self._shapes[index] = shape
-        for index, state in zip(self._fed[len(self.graph.inputs) :], results[len(self._outputs) :], strict=True):
-            self._values[index][...] = state
 
     def reset_variables(self) -> None:
-        for index, values in self._values.items():
-            if (tensor := self.graph.tensors[index]).is_variable:
-                values[...] = initial_value(tensor.like(shape=()))
+        if self._values:
+            self._state.reset(self._values)
 
-    def get(self, tensor: Tensor) -> np.ndarray:
+    def get(self, tensor: Tensor, writes: bool = False) -> np.ndarray:
         """The tensor's own memory, unless it lies in a GL buffer."""
         if tensor.data is not None:
             return tensor.data
@@ -190,10 +196,16 @@ class Subgraph:
                 return self._bindings.read(tensor, self.shape(tensor))
         if tensor.index not in self._values:
             raise InputError(f"Tensor data is null for {_named(tensor)}: {self._why_absent(tensor)}")
+        self._touch(tensor, writes)
         return self._values[tensor.index]
 
+    def _touch(self, tensor: Tensor, writes: bool) -> None:
+        if tensor.is_variable:
+            with running:
+                self._state.touch(tensor.index, self._values, writes)
+
     def lend(self, tensor: Tensor) -> np.ndarray:
-        array = self.get(tensor)
+        array = self.get(tensor, writes=True)
         if tensor.index in self._bindings:
             raise InputError(f"{_named(tensor)} lies in a GL buffer, so there is no view of it; use get_tensor")
         if array.dtype == object:
@@ -220,6 +232,7 @@ class Subgraph:
                 "reshape the value, or call resize_tensor_input"
             )
         if tensor.index in self._values:
+            self._touch(tensor, writes=True)
             self._values[tensor.index][...] = array
         elif array.size:
             raise InputError(f"{problem}: Tensor is unallocated: {self._why_absent(tensor)}")

@@ -30,7 +30,7 @@ def thread_variables(graph: Graph, expose: bool) -> Graph:
             latest[tensor] = exposed[tensor] = tensor if tensor.data is None else tensor.like(data=None)
         elif tensor not in latest:
             latest[tensor] = _version(tensor)
-            attrs = {"variable": _key(tensor, origins), "initial": initial_value(tensor)}
+            attrs = {"variable": _key(tensor, origins), "tensor": tensor.index, "initial": initial_value(tensor)}
             nodes.append(Node("READ_VARIABLE", [], [latest[tensor]], attrs, origins=origins))
         return latest[tensor]
 
@@ -44,7 +44,7 @@ def thread_variables(graph: Graph, expose: bool) -> Graph:
                 continue
             latest[state] = value
             if not expose:
-                attrs = {"variable": _key(state, node.origins)}
+                attrs = {"variable": _key(state, node.origins), "tensor": state.index}
                 nodes.append(Node("ASSIGN_VARIABLE", [value], [], attrs, origins=node.origins))
     outputs = [read(tensor, ()) for tensor in graph.outputs] + [latest[tensor] for tensor in exposed]
     return Graph(nodes, [*graph.inputs, *exposed.values()], outputs, graph.name)

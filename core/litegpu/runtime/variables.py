@@ -30,6 +30,15 @@ class Variables:
         run_graph(Graph([node], [], []), [], self._initial)
         self.host.update(self._initial | self.host)
 
+    def declare(self, key: str, initial: np.ndarray) -> bool:
+        """Sets a variable's shape and reset value. If it had another shape, nothing compiled for that may run."""
+        changed = self.shapes.get(key, initial.shape) != initial.shape
+        self.shapes[key], self._initial[key] = initial.shape, initial
+        storage = self._storages.pop(key, None) if changed else None
+        if storage is not None and storage in self._buffers and self._context is not None:
+            self._context.release(self._buffers.pop(storage))
+        return changed
+
     def view(self, node: Node, value: Tensor) -> View:
         key = node.attrs["variable"]
         if node.attrs.get("initial") is not None:
@@ -60,10 +69,10 @@ class Variables:
             self._buffers[storage] = buffer
         return self._buffers[storage].view(0, storage.nbytes)
 
-    def _initialise(self, storage: Storage, buffer: Buffer) -> None:
+    def _initialise(self, storage: Storage, buffer: Buffer, value: np.ndarray | None = None) -> None:
         assert self._context is not None
         values = np.zeros(storage.nbytes // 4, storage.data_type.dtype)
-        values[: storage.size] = np.reshape(self._initial.get(storage.name, 0), -1)
+        values[: storage.size] = np.reshape(self._initial.get(storage.name, 0) if value is None else value, -1)
         with self._context.guard():
             buffer.write(0, values)
 
@@ -77,6 +86,14 @@ class Variables:
         with self._context.guard():
             self._buffers[storage].read(0, values)
         return values.reshape(self.shapes[key])
+
+    def write(self, key: str, value: np.ndarray) -> None:
+        storage = self._storages.get(key)
+        if storage is not None and storage.size:
+            self._initialise(storage, self.place(storage).buffer, value)
+        else:
+            # Should a later stage put it on the device, it starts there with this value.
+            self.host[key] = self._initial[key] = value.copy()
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
