@@ -7,6 +7,7 @@ from pathlib import Path
 from litegpu.graph import CUSTOM
 from litegpu.kernels.registry import KERNELS, MOVABLE, NUMBERS
 from litegpu.ops import OPS
+from litegpu.ops.custom import register_op
 from litegpu.tflite.schema import OPERATORS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
@@ -91,7 +92,8 @@ def _types(types: frozenset[str]) -> str:
 
 def page() -> str:
     # Passes make operators of their own, which no file holds.
-    known = sorted(op for op in OPS if op in OPERATORS or op.startswith(CUSTOM))
+    own = [op for op in OPS if OPS[op].run.__module__ != register_op.__module__]
+    known = sorted(op for op in own if op in OPERATORS or op.startswith(CUSTOM))
     entries = _REWRITTEN | {op: (each.types, each.limits) for op, each in KERNELS.items()}
     on_gpu = [op for op in known if op in entries]
     return _TEMPLATE.format(
