@@ -18,6 +18,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -27,7 +28,9 @@ from models import GENERAL, SUITE, default_folder, model_bytes
 
 import litegpu
 from litegpu.backend.info import GpuInfo
+from litegpu.kernels import winograd
 from litegpu.kernels.product import emit
+from litegpu.kernels.product.chains import Chained, timed_chains
 from litegpu.kernels.product.variants import TERMS, Size, Variant, ranked
 from litegpu.passes import lower, specialize
 from litegpu.runtime.engine import Engine
@@ -45,7 +48,7 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
     assert engine.context is not None
     graph = engine.prepare(specialize(lower(graph), [tensor.shape for tensor in graph.inputs], {}))
     tried: dict[str, set[int]] = defaultdict(set)
-    picks: dict[str, tuple[int, Variant]] = {}
+    picks: dict[str, tuple[int, Variant | Chained]] = {}
     counts: Counter[str] = Counter()
 
     def choose(key: str, variants: Sequence[Any]) -> int:
@@ -57,16 +60,24 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
         counts[key] += 1
         return picks.get(key, (0,))[0]
 
+    def chains(first: Size, second: Size, info: GpuInfo) -> list[Chained]:
+        return [chain for _, chain in timed_chains(first, second, info, args.among)] if random.random() < 0.4 else []
+
     end = time.monotonic() + args.seconds
     while time.monotonic() < end:
         picks.clear()
         counts.clear()
-        with mock.patch.object(emit, "ranked", lambda size, info: ranked(size, info, args.among)):
+        with (
+            mock.patch.multiple(emit, ranked=partial(ranked, count=args.among), ranked_pairs=chains),
+            mock.patch.object(winograd, "ranked_forms", return_value=[]),
+        ):
             executable = engine._load(graph, {}, choose)
         with lock, args.samples.open("a") as file:
+            dispatched = Counter(dispatch.choice for replay in executable.replays for dispatch in replay.dispatches)
             for key, seconds in time_choices([executable], 5, 0.08)[0].items():
-                if key in picks:
-                    size, variant = json.loads(key.removeprefix("product")), picks[key][1]
+                variant = picks[key][1] if key in picks else None
+                if variant and (not isinstance(variant, Chained) or dispatched[key] == counts[key]):
+                    size = json.loads(key.partition(" ")[2])
                     print(json.dumps([size, type(variant).__name__, variant, seconds / counts[key] * 1e6]), file=file)
         executable.close()
 

@@ -12,13 +12,13 @@ from ..backend.info import GpuInfo
 from ..descriptors import TensorDescriptor
 from .fuse_inplace import MARKER, within_binding_limits
 from .kernel import Kernel
+from .tokens import prefix_arguments
 from .transformer import KernelGraph, NodeTransformation, TransformStatus
 
 # How a kernel that stages its argument `staged` must read it.
 STAGED_READ = "value_0 = args.staged.Read4(out_index);"
 
 _ELEMENT = re.compile(r"// element\n(.*)// end of element", re.DOTALL)
-_ARGUMENT = re.compile(r"\bargs\.(\w+)")
 
 
 class FuseStagedInput(NodeTransformation):
@@ -45,7 +45,7 @@ class FuseStagedInput(NodeTransformation):
         args.update({f"staged_{name}": arg for name, arg in producer.args.items() if name != "dst"})
         if not within_binding_limits(args, self._info) or "args.dst." in element[1]:
             return TransformStatus.DECLINED
-        node.code = node.code.replace(STAGED_READ, _ARGUMENT.sub(r"args.staged_\1", MARKER.sub("", element[1])))
+        node.code = node.code.replace(STAGED_READ, prefix_arguments(MARKER.sub("", element[1]), "staged_"))
         node.args, node.name = args, f"{producer.name}+{node.name}"
         node.origins = producer.origins + node.origins
         graph.removed.add(producer)

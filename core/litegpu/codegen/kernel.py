@@ -50,6 +50,8 @@ class Kernel:
     inline: Inline | None = None
     # Loads a thread makes, if each thread makes its own `lanes` elements and needs no other thread.
     element_reads: int = 0
+    # The kernel whose groups make the very rows that this one's groups stage.
+    head: Kernel | None = None
     origins: tuple[Origin, ...] = ()
     # The key of the tuning choice that this kernel's time counts for.
     choice: str | None = None

@@ -17,6 +17,7 @@ from .product.operands import padded
 from .registry import Unsupported, kernel
 from .template import ceil_div, digits
 from .views import rearrange
+from .winograd import emit_winograd
 
 # Multiplications from which a first layer repays a dispatch that pads its channels.
 _WORTH_WIDENING = 40_000_000
@@ -44,7 +45,7 @@ def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: s
 
 def _windowed(
     ctx: Lowering, name: str, image: Tensor, window: Window, b: Tensor, node: Node, place_row: str, grouped: bool
-) -> None:
+) -> Product:
     batches, all_depth, columns = b.shape
     depth = all_depth // math.prod(window.size)
 
@@ -62,7 +63,7 @@ def _windowed(
         lanes = [(f"a.{lane}", f"k + {i}") for i, lane in enumerate("xyzw")]
         fetch_a = "\n".join(f"if ({k} < {all_depth}) {load(target, k, 'Read')}" for target, k in lanes)
         load_a = f"a = vec4(0.0f);\n{fetch_a}"
-    product = Product(
+    return Product(
         name,
         batches,
         image.shape[0] * math.prod(window.output),
@@ -80,7 +81,6 @@ def _windowed(
         gather=3 if depth % 4 == 0 else 12,
         needs_fp32=image.needs_fp32,
     )
-    emit_product(ctx, product)
 
 
 def _padded_by(ctx: Lowering, tensor: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
@@ -127,7 +127,9 @@ def convolution(ctx: Lowering, node: Node) -> None:
         emit_matmul(ctx, "pointwise", image, b, node.optional(2), node.output)
     else:
         place_row = f"int row_index = m * {units} + g * {units // groups};\nbool row_exists = true;"
-        _windowed(ctx, "conv", image, window, b, node, place_row, groups > 1)
+        product = _windowed(ctx, "conv", image, window, b, node, place_row, groups > 1)
+        if not emit_winograd(ctx, product, image, window):
+            emit_product(ctx, product)
 
 
 @kernel("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE", limits="constant weights if dilated")
@@ -151,7 +153,7 @@ def transposed_convolution(ctx: Lowering, node: Node) -> None:
 
     ones = (1,) * len(taps)
     backwards = Window(taps, ones, (-1,) * len(taps), tuple(-start for start in first), counts)
-    _windowed(ctx, "transposed_conv", image, backwards, b, node, "\n".join(lines), False)
+    emit_product(ctx, _windowed(ctx, "transposed_conv", image, backwards, b, node, "\n".join(lines), False))
 
 
 def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, Shape]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ from ..descriptors import (
     View,
 )
 from ..descriptors.base import vector_of
-from ..graph import Node, Shape, Tensor, constant
+from ..graph import Graph, Node, Shape, Tensor, constant
 from ..ops import evaluate
 from .registry import KERNELS, Build, Unsupported
 from .template import ceil_div, fill, suffix
@@ -84,19 +84,32 @@ class Lowering:
         half: bool = False,
         chooser: Chooser | None = None,
         own_kernels: Mapping[str, Build] | None = None,
+        priority: str = "auto",
     ) -> None:
         self.info = info
         # Weights and activations may be halves.
         self.half = half and info.fp16_storage
+        self.priority = priority
         self.batch = Batch()
         self.views: dict[Tensor, View] = {}
         # How often each tensor of the graph is read, counting graph outputs.
         self.uses: Counter[Tensor] = Counter()
+        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        # What a family has settled, while lowering one node, for the node that makes this tensor.
+        self.promises: dict[Tensor, Any] = {}
         self._made_by: dict[Storage, tuple[Kernel, Node | None]] = {}
         self._chooser = chooser
         self._own_kernels = own_kernels or {}
         self._node: Node | None = None
         self._choice: str | None = None
+
+    def survey(self, graph: Graph) -> None:
+        """Notes who reads what, before the graph's nodes are lowered."""
+        self.uses.update(graph.outputs)
+        for node in graph.nodes:
+            self.uses.update(node.present_inputs)
+            for tensor in node.present_inputs:
+                self.readers[tensor].append(node)
 
     def lower(self, node: Node) -> None:
         """Adds the node's kernels, or raises Unsupported and adds nothing. A family may lower parts with it."""
@@ -241,8 +254,11 @@ class Lowering:
 
     def choose(self, key: str, variants: Sequence[Variant]) -> Variant:
         """One of `variants`, which come likeliest first. The node's kernels from here on are timed for `key`."""
-        self._choice = key
+        self.time_for(key)
         return variants[self._chooser(key, variants) if self._chooser else 0]
+
+    def time_for(self, key: str) -> None:
+        self._choice = key
 
     def emit(
         self,

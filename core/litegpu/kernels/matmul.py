@@ -15,7 +15,7 @@ from .views import rearrange
 _WORTH_A_COPY = 1 << 17
 
 
-def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
+def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> Product:
     """`b` has shape (batches, depth, columns); `a` may have any shape that gives (batches, rows, depth)."""
     batches, depth, columns = b.shape
     rows = a.size // (batches * depth)
@@ -25,7 +25,7 @@ def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | N
     if depth % 4:
         lanes = [f"k + {i} < {depth} ? args.src.Read(g, m, min(k + {i}, {depth - 1})) : 0.0f" for i in range(4)]
         load_a = f"a = vec4({', '.join(lanes)});"
-    product = Product(
+    return Product(
         name,
         batches,
         rows,
@@ -43,7 +43,10 @@ def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | N
         gather=1 if depth % 4 == 0 and ctx.view(a).layout.aligned(4) else 4,
         needs_fp32=a.needs_fp32,
     )
-    emit_product(ctx, product)
+
+
+def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
+    emit_product(ctx, matmul_product(ctx, name, a, b, bias, output))
 
 
 @kernel("FULLY_CONNECTED")

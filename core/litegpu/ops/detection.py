@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import heapq
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -16,7 +18,9 @@ from .registry import InvalidNode, op, require
 
 # Far above any real model; keeps damaged options from exhausting memory.
 _MAX_DETECTIONS = 1 << 20
-_BLOCK = 48
+_BLOCK = 32
+
+POSTPROCESS = CUSTOM + "TFLite_Detection_PostProcess"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,17 @@ class DetectionOptions:
     @property
     def slots(self) -> int:
         return self.max_detections * self.max_classes_per_detection
+
+
+class _Detection(NamedTuple):
+    slot: int
+    box: np.ndarray
+    label: int
+    score: float
+
+
+# Gives the boxes of some anchors.
+_Decode = Callable[[np.ndarray], np.ndarray]
 
 
 @functools.lru_cache(maxsize=16)
@@ -72,59 +87,71 @@ def _overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.where((areas > 0) & (area > 0), shared / (area + areas - shared), 0)
 
 
-def _suppress(boxes: np.ndarray, scores: np.ndarray, limit: int, options: DetectionOptions) -> list[int]:
-    """The best boxes that overlap no better one, best first. The first block of candidates mostly suffices."""
-    candidates = np.flatnonzero(scores >= np.float32(options.nms_score_threshold))
-    candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
-    chosen: list[int] = []
-    for start in range(0, candidates.size, _BLOCK):
-        block, earlier = candidates[start : start + _BLOCK].tolist(), len(chosen)
-        covers = _overlaps(boxes[chosen + block], boxes[block]) > np.float32(options.nms_iou_threshold)
+def _best_first(scores: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
+    """Blocks of the indices whose scores pass. The first few mostly suffice, so the rest are sorted only if asked."""
+    candidates = np.flatnonzero(scores >= np.float32(threshold))
+    passing = scores[candidates]
+    cut = np.partition(passing, -_BLOCK)[-_BLOCK] if passing.size > _BLOCK else -np.inf
+    for part in (candidates[passing >= cut], candidates[passing < cut]):
+        ordered = part[np.argsort(-scores[part], kind="stable")]
+        yield from (ordered[start : start + _BLOCK] for start in range(0, ordered.size, _BLOCK))
+
+
+def _suppress(decode: _Decode, scores: np.ndarray, limit: int, options: DetectionOptions) -> dict[int, np.ndarray]:
+    """The best boxes that overlap no better one, best first, by anchor."""
+    chosen: dict[int, np.ndarray] = {}
+    for block in _best_first(scores, options.nms_score_threshold) if limit else ():
+        boxes, earlier = decode(block), len(chosen)
+        covers = _overlaps(np.vstack([*chosen.values(), boxes]), boxes) > np.float32(options.nms_iou_threshold)
         covered = np.logical_or.reduce(covers[:earlier])
-        for position, anchor in enumerate(block):
-            if len(chosen) >= limit:
-                return chosen
+        for position, anchor in enumerate(block.tolist()):
             if not covered[position]:
-                chosen.append(anchor)
+                chosen[anchor] = boxes[position]
+                if len(chosen) == limit:
+                    return chosen
                 covered |= covers[earlier + position]
     return chosen
 
 
-def _decode(encodings: np.ndarray, anchors: np.ndarray, options: DetectionOptions) -> np.ndarray:
-    # One coordinate a row: NumPy is slow on rows of two.
+def _decode(encodings: np.ndarray, anchors: np.ndarray, options: DetectionOptions, wanted: np.ndarray) -> np.ndarray:
     scales = np.array([options.y_scale, options.x_scale, options.h_scale, options.w_scale], np.float64)
-    scaled, anchors = encodings[:, :4].T.copy() / scales[:, None], anchors.T.copy()
-    centres = (scaled[:2] * anchors[2:] + anchors[:2]).astype(np.float32)
-    halves = (0.5 * np.exp(scaled[2:]) * anchors[2:]).astype(np.float32)
-    return np.concatenate([centres - halves, centres + halves]).T
+    scaled, anchors = encodings[0, wanted, :4] / scales, anchors[wanted]
+    centres = (scaled[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(np.float32)
+    halves = (0.5 * np.exp(scaled[:, 2:]) * anchors[:, 2:]).astype(np.float32)
+    return np.concatenate([centres - halves, centres + halves], 1)
 
 
-# Output slot, anchor and class.
-_Detection = tuple[int, int, int]
-
-
-def _fast(boxes: np.ndarray, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
+def _fast(decode: _Decode, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
     """One suppression, by each anchor's best score; a survivor then reports its best classes."""
-    anchors = _suppress(boxes, scores.max(1), options.max_detections, options)
+    chosen = _suppress(decode, scores.max(1), options.max_detections, options)
     per_anchor = options.max_classes_per_detection
     found = [
-        (position * per_anchor + rank, anchor, label)
-        for position, anchor in enumerate(anchors)
+        _Detection(position * per_anchor + rank, box, label, scores[anchor, label])
+        for position, (anchor, box) in enumerate(chosen.items())
         for rank, label in enumerate(np.argsort(-scores[anchor], kind="stable")[:per_anchor])
     ]
-    return found, len(anchors)
+    return found, len(chosen)
 
 
-def _regular(boxes: np.ndarray, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
+def _regular(decode: _Decode, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
     """One suppression for each class; the best survivors of all are kept."""
     limit = min(options.detections_per_class, options.max_detections)
-    best: list[tuple[int, int]] = []
+    best: list[_Detection] = []
     for label, column in enumerate(scores.T):
-        if best and len(best) == options.max_detections and column.max() <= scores[best[-1]]:
+        if best and len(best) == options.max_detections and column.max() <= best[-1].score:
             continue
-        best += [(anchor, label) for anchor in _suppress(boxes, column, limit, options)]
-        best = sorted(best, key=lambda pair: -scores[pair])[: options.max_detections]
-    return [(slot, anchor, label) for slot, (anchor, label) in enumerate(best)], len(best)
+        chosen = _suppress(decode, column, limit, options)
+        best += [_Detection(0, box, label, column[anchor]) for anchor, box in chosen.items()]
+        best = sorted(best, key=lambda each: -each.score)[: options.max_detections]
+    return [each._replace(slot=slot) for slot, each in enumerate(best)], len(best)
+
+
+def _results(found: list[_Detection], count: int, options: DetectionOptions) -> list[np.ndarray]:
+    boxes = np.zeros((1, options.slots, 4), np.float32)
+    labels, scores = np.zeros((2, 1, options.slots), np.float32)
+    for slot, box, label, score in found:
+        boxes[0, slot], labels[0, slot], scores[0, slot] = box, label, score
+    return [boxes, labels, scores, np.array([count])]
 
 
 def _infer_postprocess(node: Node) -> list[Shape]:
@@ -145,17 +172,24 @@ def _infer_postprocess(node: Node) -> list[Shape]:
     return [(1, options.slots, 4), (1, options.slots), (1, options.slots), (1,)]
 
 
-@op(CUSTOM + "TFLite_Detection_PostProcess", infer=_infer_postprocess, inputs=3)
+@op(POSTPROCESS, infer=_infer_postprocess, inputs=3)
 def _postprocess(node: Node, encodings: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> list[np.ndarray]:
     options = detection_options(bytes(node.attrs["custom_options"]))
-    boxes = _decode(encodings[0], anchors, options)
+    decode = functools.partial(_decode, encodings, anchors, options)
     # A background class comes first.
     scores = logits[0, :, -options.num_classes :]
-    found, count = (_regular if options.use_regular_nms else _fast)(boxes, scores, options)
-    table = np.zeros((1, options.slots, 6), np.float32)
-    for slot, anchor, label in found:
-        table[0, slot] = (*boxes[anchor], label, scores[anchor, label])
-    return [table[..., :4].copy(), table[..., 4].copy(), table[..., 5].copy(), np.array([count])]
+    return _results(*(_regular if options.use_regular_nms else _fast)(decode, scores, options), options)
+
+
+@op("DETECT_BEST", infer=lambda node: [tensor.shape for tensor in node.outputs], inputs=4)
+def _detect_best(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
+    """No file holds it: the fast form with one class a box, given each anchor's best score and its class."""
+    encodings, scores, labels, anchors = arrays
+    options = detection_options(bytes(node.attrs["custom_options"]))
+    decode = functools.partial(_decode, encodings, anchors, options)
+    chosen = _suppress(decode, scores[0], options.max_detections, options)
+    found = [_Detection(slot, box, labels[0, at], scores[0, at]) for slot, (at, box) in enumerate(chosen.items())]
+    return _results(found, len(found), options)
 
 
 def _infer_suppression(node: Node) -> list[Shape]:

@@ -46,7 +46,7 @@ def keep_precision(graph: Graph) -> Graph:
     wide |= unbounded
     # A view has no storage of its own, and a copy cannot restore what its source has lost.
     for node in reversed(graph.nodes):
-        if OPS[node.op].moves_data and not wide.isdisjoint(node.outputs):
+        if (OPS[node.op].moves_data or node.op == "REDUCE_MAX") and not wide.isdisjoint(node.outputs):
             wide.update(node.present_inputs)
 
     marked = {t: t.like(needs_fp32=True) for node in graph.nodes for t in node.outputs if t in wide}
@@ -74,7 +74,7 @@ def _is_sensitive(node: Node) -> bool:
     if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
         integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
         return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
-    return node.op in _SENSITIVE
+    return node.op in _SENSITIVE or node.op == "DETECT_BEST"
 
 
 def _has_extreme_constant(node: Node) -> bool:

@@ -140,10 +140,11 @@ class Engine:
         assert self.context is not None
         info = self.context.info
         own_kernels = self.context.entry._plugin.hooks.litegpu_kernels(info=info)
-        side_by_side = self.options.inference_priority != "min_memory_usage"
+        priority = self.options.inference_priority
+        side_by_side = priority != "min_memory_usage"
         refused: dict[Node, str] = {}
         while True:
-            ctx = Lowering(info, self.half and not ranks_floats(graph), chooser, own_kernels)
+            ctx = Lowering(info, self.half and not ranks_floats(graph), chooser, own_kernels, priority)
             try:
                 return make_plan(graph, ctx, self.variables, external, self.optimized, side_by_side, refused)
             except Replan as late:

@@ -12,7 +12,7 @@ from ..graph import Graph, Tensor
 from ..kernels.lowering import Batch
 from ..ops.control import truth
 from ..tflite.limits import MAX_LOOP_TRIPS
-from .host import run_graph
+from .host import run_static
 from .partition import Branch, HostStep, Loop, Step
 from .replay import Replay, Values
 from .report import Report
@@ -83,10 +83,8 @@ class Executable:
             if isinstance(step, Batch):
                 self._replays[step].run(values, {})
             elif isinstance(step, HostStep):
-                inputs = list({t: None for t in step.node.present_inputs if not t.is_constant})
-                graph = Graph([step.node], inputs, step.node.outputs)
-                results = run_graph(graph, [_value(t, values) for t in inputs], self._variables.host)
-                values.update(zip(graph.outputs, results, strict=True))
+                arrays = [None if tensor is None else _value(tensor, values) for tensor in step.node.inputs]
+                values.update(zip(step.node.outputs, run_static(step.node, arrays, self._variables.host), strict=True))
             elif isinstance(step, Branch):
                 self._run(step.then if truth(_value(step.flag, values)) else step.otherwise, values)
             else:

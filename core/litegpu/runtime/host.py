@@ -23,6 +23,17 @@ def run_graph(graph: Graph, inputs: Sequence[np.ndarray], variables: Variables) 
     return [np.array(result, order="C") for result in _run(graph, arrays, variables)]
 
 
+def run_static(node: Node, arrays: Sequence[np.ndarray | None], variables: Variables) -> Arrays:
+    """As `run_graph` for one node whose shapes are known, which spares working them out in every call."""
+    if node.op in _CONTROL:
+        with blame(node):
+            results = _CONTROL[node.op](node, [array for array in arrays if array is not None], variables)
+    else:
+        with blame(node, InputError):
+            results = compute(node, arrays)
+    return [np.array(result, order="C") for result in results]
+
+
 def _run(graph: Graph, inputs: Arrays, variables: Variables) -> Arrays:
     values = dict(zip(graph.inputs, inputs, strict=True))
     last_reader = {tensor: node for node in graph.nodes for tensor in node.present_inputs}

@@ -85,7 +85,7 @@ class Partitioner:
         return self._finish()
 
     def _add_nodes(self, graph: Graph) -> None:
-        self._ctx.uses.update([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self._ctx.survey(graph)
         self._producers.update(graph.producers())
         for node in graph.nodes:
             try:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ..codegen.fuse_chained import FuseChainedProducts
 from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from ..codegen.fuse_staged import FuseStagedInput
 from ..codegen.kernel import Kernel
@@ -53,6 +54,7 @@ def make_plan(
         if fuse:
             kernels.apply(FuseInplaceUpdate(ctx.info))
             kernels.apply(FuseStagedInput(ctx.info, kernels))
+            kernels.apply(FuseChainedProducts(ctx.info))
         kernels.apply(RemoveUnusedInplaceUpdates())
         batch.kernels = kernels.kernels
     if ctx.half:

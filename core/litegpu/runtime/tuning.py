@@ -12,10 +12,11 @@ from typing import Any
 from ..backend.interfaces import Job
 from ..errors import UnsupportedError
 from ..kernels.lowering import Chooser
+from ..kernels.product.variants import OFFERED, launch_micros
 from .cache import BinaryCache
 from .executable import Executable
 
-ROUNDS = 12
+ROUNDS = OFFERED
 _REPEATS = 7
 _WARM_UP_SECONDS = 0.4
 # Timer noise should not displace a variant that the heuristics prefer.
@@ -38,16 +39,18 @@ def _warm_up(executable: Executable, seconds: float) -> None:
 def time_choices(
     executables: Sequence[Executable], repeats: int = _REPEATS, warm_up: float = _WARM_UP_SECONDS
 ) -> list[dict[str, float]]:
-    """For each executable, seconds of device time by tuning key. They take turns, so that drift hits all alike."""
+    """For each executable, seconds by tuning key. They take turns, so that drift hits all alike."""
     _warm_up(executables[0], warm_up)
     runs = [[[t for replay in each.replays for t in replay.profile()] for each in executables] for _ in range(repeats)]
+    holdings = executables[0].holdings
+    launch = launch_micros(holdings.context.info) * 1e-6 if holdings else 0.0
     found = []
     for executable, profiles in zip(executables, zip(*runs, strict=True), strict=True):
         totals: dict[str, float] = defaultdict(float)
         dispatches = [dispatch for replay in executable.replays for dispatch in replay.dispatches]
         for dispatch, times in zip(dispatches, zip(*profiles, strict=True), strict=True):
             if dispatch.choice is not None:
-                totals[dispatch.choice] += median(times)
+                totals[dispatch.choice] += median(times) + launch
         found.append(totals)
     return found
 
@@ -77,9 +80,11 @@ class Tuner:
         def choose(key: str, variants: Sequence[Any]) -> int:
             if key not in self._best and (stored := self._cache.get(f"tuning {key}")) is not None:
                 self._best[key] = stored.decode()
-            if key in self._best or len(variants) == 1:
+            names = [repr(variant) for variant in variants[:ROUNDS]]
+            # A stored winner that is no longer offered was found by another release.
+            if self._best.get(key) in names or len(names) == 1:
                 return self.best(key, variants)
-            unknown[key] = [repr(variant) for variant in variants[:ROUNDS]]
+            unknown[key] = names
             return min(len(rounds), len(unknown[key]) - 1)
 
         try:

@@ -84,6 +84,7 @@ _DIRECT_LEFT = """
 """
 
 _STAGE = """
+    // staging
     UNROLL for (int turn = 0; turn < {stage_turns}; turn++) {
       int item = turn * {threads} + LOCAL_ID;
       if ((turn + 1) * {threads} <= {tile_m} * {depth4} || item < {tile_m} * {depth4}) {
@@ -94,6 +95,7 @@ _STAGE = """
         a_tile[row * ({a_pitch} - {depth4}) + item] = value_0;
       }
     }
+    // end of staging
     BARRIER;
 """
 
@@ -181,9 +183,9 @@ _TAKE_JOINED = """
 
 
 def blocked_kernel(
-    product: Product, blocking: Blocking, right: RightOperand, ending: Ending
+    product: Product, blocking: Blocking, right: RightOperand, ending: Ending, hands_over: bool = False
 ) -> tuple[str, int, int, list[SharedArray]]:
-    """The code, its groups and threads, and its shared arrays."""
+    """The code, its groups and threads, and its shared arrays. With `hands_over`, it can head a chain."""
     mode, rows, vectors, across, deep, down, unroll, split = blocking
     threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
@@ -237,6 +239,8 @@ def blocked_kernel(
         main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
 
     take = fill(_TAKE_JOINED if deep > 1 else _TAKE_OWN, **parts)
+    if hands_over:
+        take += f"int handed_at = n < {product.columns} ? (m - first_m) * {product.columns4 | 1} + n / 4 : -1;"
     write_out = ending.for_each(ceil_div(rows * vectors, deep), take, tile_m, tile_n4 * 4)
     if deep > 1:
         write_out = fill(_JOIN, write_out=write_out, **parts)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from ...codegen.kernel import Kernel
 from ...codegen.selectors import selectors_used
+from ...graph import Tensor
 from ..lowering import HALF_MAX, Lowering
 from ..template import ceil_div, digits, fill
 from .blocked import STAGED, Blocking, blocked_kernel
+from .chains import Apart, Chained, next_layer, ranked_pairs
 from .matrix_units import matrix_kernel, packed_weights
 from .operands import Ending, finish, right_operand
 from .problem import Product
-from .variants import Size, ranked
+from .variants import Size, Variant, ranked
 
 _JOIN = """
     int item = GROUP_ID * {threads} + LOCAL_ID;
@@ -30,41 +35,67 @@ _TAKE_JOINED = """
 _MATRIX_ROWS, _MATRIX_DEPTH, _MATRIX_COLUMNS = 16, 16, 8
 
 
-def _suits_matrix_units(ctx: Lowering, product: Product) -> bool:
-    weights, info = product.b.data, ctx.info
-    return (
-        ctx.half
-        and info.matrix_shape is not None
-        and info.subgroup_size > 0
+class _Promise(NamedTuple):
+    """What the first of two products has chosen for the second."""
+
+    key: str
+    pair: Chained | Apart
+    head: Kernel
+
+
+def _may_use_matrix_units(ctx: Lowering, rows: int, depth: int, columns: int) -> bool:
+    large = rows >= _MATRIX_ROWS and depth >= _MATRIX_DEPTH and columns >= _MATRIX_COLUMNS
+    return large and ctx.half and ctx.info.matrix_shape is not None and ctx.info.subgroup_size > 0
+
+
+def size_of(ctx: Lowering, product: Product, staged_reads: int = 0) -> Size:
+    shape, weights, width = (product.rows, product.depth, product.columns), product.b.data, 2 if ctx.half else 4
+    matrix_units = (
+        _may_use_matrix_units(ctx, *shape)
         and weights is not None
-        and product.rows >= _MATRIX_ROWS
-        and product.depth >= _MATRIX_DEPTH
-        and product.columns >= _MATRIX_COLUMNS
         and not product.needs_fp32
         and max(weights.max(), -weights.min()) <= HALF_MAX
     )
+    return Size(product.batches, *shape, product.gather, staged_reads, width, width, bool(matrix_units))
+
+
+def _next_product(ctx: Lowering, product: Product, size: Size) -> tuple[Tensor, Size] | None:
+    """The output and the size of a product that might be chained to this one."""
+    # A chain holds its input and its output at once.
+    if product.batches > 1 or product.lanes != 4 or ctx.priority == "min_memory_usage":
+        return None
+    node = next_layer(ctx, product.output, product.columns)
+    if node is None or node.output in ctx.promises:
+        return None
+    shape = product.rows, product.columns, node.output.shape[-1]
+    return node.output, Size(1, *shape, 1, 0, size.a_bytes, size.b_bytes, _may_use_matrix_units(ctx, *shape))
 
 
 def emit_product(ctx: Lowering, product: Product) -> None:
     stageable = product.matrix is not None and product.batches == 1 and product.depth % 4 == 0
     producers = ctx.private_producers(product.matrix) if stageable and product.matrix else []
-    width = 2 if ctx.half else 4
-    size = Size(
-        product.batches,
-        product.rows,
-        product.depth,
-        product.columns,
-        product.gather,
-        producers[0].element_reads if producers else 0,
-        width,
-        width,
-        _suits_matrix_units(ctx, product),
-    )
-    key = f"product {[int(value) for value in size]}"
-    variant = ctx.choose(key, ranked(size, ctx.info))
+    size = size_of(ctx, product, producers[0].element_reads if producers else 0)
+
+    if promise := ctx.promises.pop(product.output, None):
+        key = promise.key
+        ctx.time_for(key)
+        if isinstance(promise.pair, Chained):
+            emit_variant(ctx, product, promise.pair.second).head = promise.head
+        else:
+            emit_variant(ctx, product, ranked(size, ctx.info)[: promise.pair.rank + 1][-1])
+    elif (later := _next_product(ctx, product, size)) and (pairs := ranked_pairs(size, later[1], ctx.info)):
+        key = f"products {[list(map(int, each)) for each in (size, later[1])]}"
+        pair = ctx.choose(key, pairs)
+        ctx.promises[later[0]] = _Promise(key, pair, emit_variant(ctx, product, pair.first, isinstance(pair, Chained)))
+    else:
+        key = f"product {list(map(int, size))}"
+        emit_variant(ctx, product, ctx.choose(key, ranked(size, ctx.info)))
     for producer in producers:
         producer.choice = key
 
+
+def emit_variant(ctx: Lowering, product: Product, variant: Variant, hands_over: bool = False) -> Kernel:
+    """Returns the kernel that writes the output."""
     right = right_operand(ctx, product) if isinstance(variant, Blocking) else None
     ending = first_ending = finish(ctx, product, right.scales if right else None)
     items = product.batches * product.rows * product.columns4
@@ -76,7 +107,7 @@ def emit_product(ctx: Lowering, product: Product) -> None:
     args = {**product.args, **first_ending.args}
     if isinstance(variant, Blocking):
         assert right is not None
-        code, groups, threads, shared = blocked_kernel(product, variant, right, first_ending)
+        code, groups, threads, shared = blocked_kernel(product, variant, right, first_ending, hands_over)
         args.update(right.args)
         if variant.mode == STAGED and product.matrix is not None:
             args["staged"] = ctx.read(product.matrix)
@@ -95,3 +126,4 @@ def emit_product(ctx: Lowering, product: Product) -> None:
         args = {"parts": ctx.read(parts), **ending.args}
         last = ctx.emit(f"{product.name}_join", code, args, ceil_div(items, threads), threads, lanes=product.lanes)
     last.write_if = "exists"
+    return last

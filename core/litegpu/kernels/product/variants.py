@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,11 +21,19 @@ from .weights import WEIGHTS
 
 Variant = Blocking | Fragments
 Terms = dict[str, np.ndarray]
+# Microseconds, and what takes them.
+Estimate = tuple[float, Variant]
+OptionT = TypeVar("OptionT")
+
+# How many variants of a problem are offered for tuning.
+OFFERED = 12
 
 # Taken for a device that does not say how many compute units it has.
 _UNITS = {"discrete": 40, "integrated": 8, "software": 2}
 # A product with more partial sums than this fills the device without splitting, and they would swell the arena.
 _SPLIT_BYTES = 6 << 20
+# Half of a launch through OpenCL or OpenGL, since some of it hides behind earlier kernels.
+_LAUNCH = 3.0
 # Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
 _TRIPS_PER_STEP = 48
 
@@ -46,7 +54,7 @@ class Size(NamedTuple):
     matrix_units: bool
 
 
-def _table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
+def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
     return np.array(rows, np.float64).T.copy()
 
 
@@ -67,14 +75,14 @@ def _blockings() -> np.ndarray:
         if rows >= 4 and 8 <= across <= 16 and 4 <= down <= 32 and threads >= 128:
             unrolls = [unroll for unroll in (1, 2, 4) if 4 <= unroll * deep <= 16]
             found += [(TILED, rows, vectors, across, deep, down, u, s) for u in unrolls for s in (1, 2, 4, 8)]
-    return _table(found)
+    return as_table(found)
 
 
 @cache
 def _fragments() -> np.ndarray:
     tiles = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
     options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 3), (1, 2, 4, 8))
-    return _table(
+    return as_table(
         [
             (rows, columns, steps, down, across, deep, ahead, split)
             for (rows, columns), steps, down, across, deep, ahead, split in options
@@ -83,22 +91,27 @@ def _fragments() -> np.ndarray:
     )
 
 
-def _units(info: GpuInfo) -> int:
+def compute_units(info: GpuInfo) -> int:
     return info.compute_units or _UNITS[info.kind]
+
+
+def launch_micros(info: GpuInfo) -> float:
+    """What a dispatch costs the host. No device timestamp shows it."""
+    return 0.0 if info.replays_recording else _LAUNCH
 
 
 def _occupancy(
     groups: np.ndarray, threads: np.ndarray, registers: np.ndarray, shared: np.ndarray, info: GpuInfo
 ) -> tuple[np.ndarray, np.ndarray]:
     """Groups that fall to one compute unit, and how many times it must fill up to run them."""
-    each = np.ceil(groups / _units(info))
+    each = np.ceil(groups / compute_units(info))
     room = np.floor(np.minimum(np.minimum(65536 / (registers * threads), 2048 / threads), 200_000 / (shared + 1024)))
     return each, np.ceil(each / np.maximum(room, 1))
 
 
 def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuInfo) -> Terms:
-    outputs = size.batches * size.rows * size.columns / _units(info)
-    producer = size.rows * size.depth / 4 * size.staged_reads / _units(info)
+    outputs = size.batches * size.rows * size.columns / compute_units(info)
+    producer = size.rows * size.depth / 4 * size.staged_reads / compute_units(info)
     return {
         "start": np.ones_like(split),
         "outputs": np.full_like(split, outputs),
@@ -128,9 +141,18 @@ def _suitable_blockings(size: Size, info: GpuInfo) -> np.ndarray:
     return table.compress(suitable, axis=1)
 
 
-def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
-    """The blockings that suit the product and fit the device, one a column, and their terms."""
-    table = _suitable_blockings(size, info)
+def shared_bytes(table: np.ndarray, size: Size) -> np.ndarray:
+    """For each blocking, a column of `table`."""
+    mode, rows, vectors, across, deep, down, unroll, _ = table
+    tile_m, tile_n4 = rows * down, vectors * across
+    partials = (deep > 1) * deep * (tile_m * tile_n4 + (across < 8) * across)
+    tiles = tile_m * (deep * unroll + 1) + np.maximum(deep * unroll * 4 * tile_n4, partials)
+    return 16 * np.where(mode == TILED, tiles, partials + (mode == STAGED) * tile_m * (ceil_div(size.depth, 4) + 1))
+
+
+def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -> tuple[np.ndarray, Terms]:
+    """The blockings, of `table` or of all that suit the product, that fit the device, and their terms."""
+    table = _suitable_blockings(size, info) if table is None else table
     mode, rows, vectors, across, deep, down, unroll, split = table
     depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
     staged, tiled = mode == STAGED, mode == TILED
@@ -142,9 +164,7 @@ def blocking_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     most = np.where((size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20), depth4, most)
     unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
     trips = np.ceil(steps / unroll)
-    partials = (deep > 1) * deep * (tile_m * tile_n4 + (across < 8) * across)
-    tiles = tile_m * (deep * unroll + 1) + np.maximum(deep * unroll * 4 * tile_n4, partials)
-    shared = 16 * np.where(tiled, tiles, partials + staged * tile_m * (depth4 + 1))
+    shared = shared_bytes(table, size)
     stage_turns = staged * np.ceil(tile_m * depth4 / threads)
     fits = (
         (shared <= info.shared_memory_bytes)
@@ -246,7 +266,7 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "gathers": issuing * trips * a_turns * (size.gather - 1),
         "lone_gathers": fills * trips * a_turns * (size.gather - 1),
         "lone_fetches": fills * trips * turns,
-        "all_traffic": groups * trips * step_k * (tile_m + tile_n) / _units(info),
+        "all_traffic": groups * trips * step_k * (tile_m + tile_n) / compute_units(info),
         "short_rows": each * trips * (tile_m + tile_n),
         "trips": fills * trips,
         "waits": fills * np.ceil(trips / ahead),
@@ -265,19 +285,40 @@ TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] 
 }
 
 
+def weighted(terms: Terms, weights: dict[str, float]) -> np.ndarray:
+    return np.sum([weight * terms[name] for name, weight in weights.items()], axis=0)
+
+
+def _timed(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
+    table, terms = TERMS[kind](size, info)
+    return table, weighted(terms, WEIGHTS[kind.__name__]) + launch_micros(info) * (terms["join"] + terms["producer"])
+
+
+@lru_cache(maxsize=4)
+def timed_blockings(size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
+    """All that fit, one a column, and the estimate for each."""
+    return _timed(Blocking, size, info)
+
+
 @lru_cache(maxsize=4096)
-def ranked(size: Size, info: GpuInfo, count: int = 12) -> list[Variant]:
-    """The likeliest variants, best first."""
-    if info.kind == "software":
-        return _for_processors(size, info)
-    best: list[tuple[float, Variant]] = []
-    for kind, terms_of in TERMS.items():
-        if kind is Blocking or size.matrix_units:
-            table, terms = terms_of(size, info)
-            times = np.sum([weight * terms[name] for name, weight in WEIGHTS[kind.__name__].items()], axis=0)
+def estimates(size: Size, info: GpuInfo, count: int = OFFERED) -> list[Estimate]:
+    """The likeliest variants, best first. There are none for a software device, which the weights do not fit."""
+    best: list[Estimate] = []
+    for kind in TERMS:
+        if info.kind != "software" and (kind is Blocking or size.matrix_units):
+            table, times = timed_blockings(size, info) if kind is Blocking else _timed(kind, size, info)
             best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
-    best.sort(key=lambda pair: pair[0])
-    return [variant for _, variant in best[:count]] or _for_processors(size, info)
+    return sorted(best, key=lambda pair: pair[0])[:count]
+
+
+def ranked(size: Size, info: GpuInfo, count: int = OFFERED) -> list[Variant]:
+    return [variant for _, variant in estimates(size, info, count)] or _for_processors(size, info)
+
+
+def shortlist(favoured: Sequence[OptionT], others: Sequence[OptionT], count: int) -> list[OptionT]:
+    """Mostly one form of a problem, but enough of another that tuning can overrule the estimate."""
+    others = others[: count // 3]
+    return [*favoured[: count - len(others)], *others]
 
 
 def _for_processors(size: Size, info: GpuInfo) -> list[Variant]:

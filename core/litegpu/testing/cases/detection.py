@@ -25,12 +25,14 @@ _OPTIONS = {
     "h_scale": 5.0,
     "w_scale": 4.0,
 }
+_MANY = {"num_classes": 5, "max_detections": 50, "nms_iou_threshold": 0.7}
 
 
-def _postprocess(changes: dict[str, Any], b: GraphBuilder) -> list[Tensor]:
+def _postprocess(changes: dict[str, Any], b: GraphBuilder, computed: bool = False) -> list[Tensor]:
     anchors = np.concatenate([b.rng.random((_BOXES, 2)), b.rng.uniform(0.3, 0.5, (_BOXES, 2))], axis=1)
     # Sixteenths, so that scores tie as quantised ones do.
     scores = b.input(b.rng.integers(0, 16, (1, _BOXES, 5)) / 16)
+    scores = b.op("ABS", scores) if computed else scores
     options = bytes(flexbuffers.Dumps(_OPTIONS | changes))
     name = CUSTOM + "TFLite_Detection_PostProcess"
     return b.op(name, floats(b, 1, _BOXES, 4), scores, anchors, dtype=[np.float32] * 4, custom_options=options)
@@ -38,6 +40,8 @@ def _postprocess(changes: dict[str, Any], b: GraphBuilder) -> list[Tensor]:
 
 case("detection_fast")(partial(_postprocess, {}))
 case("detection_without_background")(partial(_postprocess, {"num_classes": 5}))
+case("detection_of_computed_scores")(partial(_postprocess, {}, computed=True))
+case("detection_of_most_boxes")(partial(_postprocess, _MANY, computed=True))
 case("detection_two_classes_a_box")(partial(_postprocess, {"max_classes_per_detection": 2}))
 case("detection_regular")(partial(_postprocess, {"use_regular_nms": True}))
 case("detection_regular_few")(partial(_postprocess, {"use_regular_nms": True, "detections_per_class": 2}))

@@ -1,0 +1,136 @@
+"""Finds a product whose rows go straight into another, and ranks the ways to run the two.
+
+A group that makes whole rows of the first can go on to multiply them, which saves a dispatch and a trip through
+memory. But each group must then read all weights of both, so it pays for narrow layers only.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...backend.info import GpuInfo
+from ...graph import Node, Tensor
+from ...ops.window import window_2d
+from ...passes.families import ELEMENTWISE, RESHAPES
+from ..lowering import Lowering
+from ..template import ceil_div, power_of_two_above
+from .blocked import STAGED, Blocking
+from .variants import (
+    OFFERED,
+    Size,
+    Terms,
+    Variant,
+    as_table,
+    blocking_terms,
+    estimates,
+    launch_micros,
+    shared_bytes,
+    shortlist,
+    timed_blockings,
+    weighted,
+)
+from .weights import WEIGHTS
+
+_FOLLOWERS = ELEMENTWISE | RESHAPES | {"ADD_SHORTCUT"}
+_MOST_FOLLOWERS = 16
+# A chain estimated to be slower by more than this is not worth tuning.
+_DOUBT = 1.15
+
+
+class Chained(NamedTuple):
+    first: Blocking
+    second: Blocking
+
+
+class Apart(NamedTuple):
+    first: Variant
+    # The place of the second product's variant in its own ranking.
+    rank: int
+
+
+def next_layer(ctx: Lowering, made: Tensor, columns: int) -> Node | None:
+    """A dense layer or 1x1 convolution over the rows of `made`, with nothing between that needs a kernel."""
+    reached = [made]
+    for tensor in itertools.islice(reached, _MOST_FOLLOWERS):
+        for node in ctx.readers.get(tensor, ()):
+            if _is_layer(node, tensor, columns):
+                return node
+            ready = all(t in reached or t.is_constant or t in ctx.views for t in node.present_inputs)
+            if node.op in _FOLLOWERS and ready and (node.output.size, node.output.dtype) == (made.size, made.dtype):
+                reached.append(node.output)
+    return None
+
+
+def _is_layer(node: Node, rows: Tensor, columns: int) -> bool:
+    if node.op not in ("CONV_2D", "FULLY_CONNECTED") or node.input(0) is not rows:
+        return False
+    weights = node.input(1)
+    if not weights.is_constant or weights.shape[-1] != columns or weights.size != weights.shape[0] * columns:
+        return False
+    if node.op == "FULLY_CONNECTED":
+        return True
+    window = window_2d(node)
+    return window.stride == (1, 1) and (*window.output, columns) == rows.shape[1:]
+
+
+@cache
+def _whole_rows(columns4: int) -> np.ndarray:
+    """Staged blockings with one tile across the columns."""
+    found = []
+    for rows, vectors, threads, down in itertools.product(
+        (1, 2, 4, 8), (1, 2, 3), (64, 128, 256, 512), (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    ):
+        across, block = power_of_two_above(ceil_div(columns4, vectors)), rows * vectors
+        deep = threads // (across * down)
+        needed = (vectors - 1) * across < columns4
+        if deep and needed and block <= 12 and (deep >= block or block % deep == 0):
+            found.append((STAGED, rows, vectors, across, deep, down, 0, 1))
+    return as_table(found).reshape(8, -1)
+
+
+def tail_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
+    """As `blocking_terms`, for the second product of a chain."""
+    table = _whole_rows(ceil_div(size.columns, 4))
+    return blocking_terms(size, info, table.compress(table[4] < 2 * ceil_div(size.depth, 4), axis=1))
+
+
+def _group_shape(table: np.ndarray) -> np.ndarray:
+    """A number for a group's rows and threads, which the two products must agree on."""
+    _, rows, _, across, deep, down, _, _ = table
+    return rows * down * 1024 + across * deep * down
+
+
+def timed_chains(first: Size, second: Size, info: GpuInfo, count: int) -> list[tuple[float, Chained]]:
+    heads, head_times = timed_blockings(first, info)
+    whole = (heads[2] * heads[3] * 4 >= first.columns) & (heads[7] == 1)
+    if not whole.any():
+        return []
+    heads, head_times = heads[:, whole], head_times[whole]
+    tails, terms = tail_terms(second, info)
+    i, j = np.nonzero(_group_shape(heads)[:, None] == _group_shape(tails))
+    fits = shared_bytes(heads, first)[i] + shared_bytes(tails, second)[j] <= info.shared_memory_bytes
+    i, j = i[fits], j[fits]
+    times = head_times[i] + weighted(terms, WEIGHTS["Chained"])[j]
+    return [
+        (times[at], Chained(Blocking(*map(int, heads[:, i[at]])), Blocking(*map(int, tails[:, j[at]]))))
+        for at in np.argsort(times, kind="stable")[:count]
+    ]
+
+
+@lru_cache(maxsize=4096)
+def ranked_pairs(first: Size, second: Size, info: GpuInfo, count: int = OFFERED) -> list[Chained | Apart]:
+    """The likeliest first; none if the two are better left to themselves."""
+    alone = estimates(first, info, count)
+    chains = timed_chains(first, second, info, count) if alone else []
+    if not chains:
+        return []
+    apart_time = alone[0][0] + min((time for time, _ in estimates(second, info)), default=np.inf) + launch_micros(info)
+    chained: list[Chained | Apart] = [chain for _, chain in chains]
+    apart: list[Chained | Apart] = [Apart(variant, rank) for rank, (_, variant) in enumerate(alone)]
+    if chains[0][0] < apart_time:
+        return shortlist(chained, apart, count)
+    return shortlist(apart, chained, count) if chains[0][0] < _DOUBT * apart_time else []
