@@ -3,13 +3,13 @@
     python benchmarks/fit_costs.py collect samples.jsonl --seconds 120     on a GPU
     python benchmarks/fit_costs.py fit samples.jsonl                       anywhere; needs SciPy
 
-`fit` prints the contents of core/litegpu/kernels/product/weights.py.
+An idle card drops its clock and spoils the samples; a CUDA or OpenCL program that merely stays open prevents that.
+`fit` prints the contents of core/litegpu/kernels/product/weights.py, for `ruff format` to finish.
 """
 
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import multiprocessing
 import os
@@ -17,10 +17,10 @@ import random
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -30,20 +30,53 @@ import litegpu
 from litegpu.backend.info import GpuInfo
 from litegpu.kernels import winograd
 from litegpu.kernels.product import emit
-from litegpu.kernels.product.chains import Chained, timed_chains
-from litegpu.kernels.product.variants import TERMS, Size, Variant, ranked
+from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
+from litegpu.kernels.product.variants import TERMS, Size, Terms, Variant, blocking_terms, ranked
+from litegpu.kernels.product.weights import WEIGHTS
 from litegpu.passes import lower, specialize
 from litegpu.runtime.engine import Engine
 from litegpu.runtime.tuning import time_choices
+from litegpu.testing import GraphBuilder
 from litegpu.tflite import read_model
 
+TermsOf = Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]
+
+# The suite's layers are too small to fill a card, so larger ones are made up.
 JOBS = [*SUITE, *GENERAL, "resnet50@8", "resnet50+fp16", "resnet50@32+fp16", "mobilenet_v2+fp16"]
+JOBS += [*(f"layers{seed}" for seed in range(8)), "layers8+fp16", "layers9+fp16"]
+_WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 2048)
+# An error that all variants of a problem share spoils no ranking, so this much of it is forgiven.
+_COMMON_ERROR = 0.6
+
+
+def _large_layers(seed: int) -> bytes:
+    """Runs of convolutions at three resolutions, and one of batched products like those of Winograd's form."""
+    b, rng = GraphBuilder(seed), random.Random(seed)
+
+    def width(work_for_each: int) -> int:
+        return rng.choice([n for n in _WIDTHS if 3e7 < n * work_for_each < 3e9] or _WIDTHS[:1])
+
+    ends = []
+    for side in (rng.randint(14, 40), rng.randint(41, 120), rng.randint(121, 260)):
+        x = b.input(b.random(1, side, side, 32))
+        for kind in rng.choices(["plain", "window", "separable"], [3, 2, 2], k=7):
+            size, depth = 3 if kind == "window" else 1, x.shape[-1]
+            if kind == "separable":
+                x = b.op("DEPTHWISE_CONV_2D", x, b.random(1, 3, 3, depth), None, padding="SAME", depth_multiplier=1)
+            units = min(width(side * side * size * size * depth), 1 << (23 - (side * side).bit_length()))
+            x = b.op("CONV_2D", x, b.random(units, size, size, depth), b.random(units), padding="SAME")
+        ends.append(x)
+    x = b.input(b.random(rng.choice([16, 36]), int(2 ** rng.uniform(4, 10)), 64))
+    for _ in range(4):
+        x = b.op("BATCH_MATMUL", x, b.random(x.shape[0], x.shape[2], rng.choice(_WIDTHS[2:9])))
+    return b.build(*ends, x)
 
 
 def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
     """Loads one model again and again, each time with other variants, mostly from among the likelier."""
     name, half = job.removesuffix("+fp16"), job.endswith("+fp16")
-    graph = read_model(model_bytes(name, args.data)).subgraphs[0]
+    data = _large_layers(int(name[6:])) if name.startswith("layers") else model_bytes(name, args.data)
+    graph = read_model(data).subgraphs[0]
     engine = Engine(litegpu.Options(backend=args.backend, precision_loss_allowed=half, cache_dir=False))
     assert engine.context is not None
     graph = engine.prepare(specialize(lower(graph), [tensor.shape for tensor in graph.inputs], {}))
@@ -94,46 +127,73 @@ def collect(args: argparse.Namespace) -> None:
         worker.join()
 
 
-def fit(args: argparse.Namespace) -> None:
-    """Least squares on relative error, with no negative weight; variants near their problem's best count most."""
+class _Sample(NamedTuple):
+    problem: str
+    terms: dict[str, float]
+    micros: float
+    # What the terms need not account for: the estimate for the first product of a chain.
+    known: float = 0.0
+
+
+@cache
+def _terms(terms_of: TermsOf, size: Size, info: GpuInfo) -> tuple[dict[tuple[int, ...], int], Terms]:
+    table, terms = terms_of(size, info)
+    return {tuple(column): position for position, column in enumerate(table.T.astype(int).tolist())}, terms
+
+
+def _terms_for(terms_of: TermsOf, size: Sequence[int], variant: Sequence[int], info: GpuInfo) -> dict[str, float]:
+    """Empty for a variant that is no longer offered."""
+    positions, terms = _terms(terms_of, Size(*size), info)
+    position = positions.get(tuple(variant))
+    return {} if position is None else {name: float(values[position]) for name, values in terms.items()}
+
+
+def _estimate(terms: dict[str, float], weights: dict[str, float]) -> float:
+    return sum(weight * terms[name] for name, weight in weights.items())
+
+
+def _fit(samples: list[_Sample]) -> dict[str, float]:
+    """Least squares on logarithms, with no negative weight; variants near their problem's best count most."""
     from scipy.optimize import nnls
 
+    problems = np.unique([each.problem for each in samples], return_inverse=True)[1]
+    micros, known = np.array([(each.micros, each.known) for each in samples]).T
+    matrix = np.array([list(each.terms.values()) for each in samples])
+    best = np.array([micros[problems == problem].min() for problem in range(problems.max() + 1)])
+    scale = np.maximum(np.linalg.norm(matrix / micros[:, None], axis=0), 1e-12)
+    estimates, sound = micros, np.ones(len(samples), bool)
+    for _ in range(6):
+        # Gauss and Newton's step; the last column is the target.
+        rows = np.column_stack([matrix / estimates[:, None], np.log(micros / estimates) + 1 - known / estimates])
+        emphasis = sound * np.sqrt(best[problems] / micros) + 1e-9
+        means = np.array([np.bincount(problems, emphasis * each) for each in rows.T]) / np.bincount(problems, emphasis)
+        centred = (rows - _COMMON_ERROR * means.T[problems]) * emphasis[:, None]
+        weights = nnls(centred[:, :-1] / scale, centred[:, -1], maxiter=10_000)[0] / scale
+        estimates = known + matrix @ weights
+        # A sample far above the fit was mostly taken at an idle clock.
+        sound = micros < 3 * estimates
+    first = {problems[at]: micros[at] for at in np.argsort(-estimates) if sound[at]}
+    regret = np.mean([time / best[problem] for problem, time in first.items()])
+    print(f"{len(first)} problems; the first choice takes {regret:.3f} times the best", file=sys.stderr)
+    return {name: float(f"{weight:.3g}") for name, weight in zip(samples[0].terms, weights, strict=True) if weight}
+
+
+def fit(args: argparse.Namespace) -> None:
     header, *lines = (json.loads(line) for line in args.samples.read_text().splitlines())
     info = GpuInfo(**{**header, "matrix_shape": header["matrix_shape"] and tuple(header["matrix_shape"])})
-    timed: dict[Size, dict[tuple[str, tuple[int, ...]], float]] = defaultdict(dict)
-    for size, kind, variant, micros in lines:
-        key = kind, tuple(variant)
-        timed[Size(*size)][key] = min(micros, timed[Size(*size)].get(key, micros))
-
+    weights = dict(WEIGHTS)
+    for name, terms_of in {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}.items():
+        samples = []
+        for size, _, variant, micros in (line for line in lines if line[1] == name):
+            if name != "Chained":
+                samples.append(_Sample(str(size), _terms_for(terms_of, size, variant, info), micros))
+            elif head := _terms_for(blocking_terms, size[0], variant[0], info):
+                terms = _terms_for(terms_of, size[1], variant[1], info)
+                samples.append(_Sample(str(size), terms, micros, _estimate(head, weights["Blocking"])))
+        if samples := [each for each in samples if each.terms]:
+            weights[name] = _fit(samples)
     print('"""Microseconds for a unit of each term in variants.py, as benchmarks/fit_costs.py fits them."""\n')
-    print("WEIGHTS: dict[str, dict[str, float]] = {")
-    predicted: dict[Size, list[tuple[float, float]]] = defaultdict(list)
-    for kind, terms_of in TERMS.items():
-        samples, names = [], []
-        for size, times in timed.items():
-            if any(name == kind.__name__ for name, _ in times):
-                table, terms = terms_of(size, info)
-                names, values, best = list(terms), np.array(list(terms.values()), float).T, min(times.values())
-                for column, row in zip(table.T.astype(int).tolist(), values, strict=True):
-                    if micros := times.get((kind.__name__, tuple(column))):
-                        samples.append((size, row, micros, (best / micros) / micros))
-        if not samples:
-            continue
-        matrix = np.array([row * emphasis for _, row, _, emphasis in samples])
-        scale = np.maximum(np.linalg.norm(matrix, axis=0), 1e-12)
-        target = np.array([micros * emphasis for _, _, micros, emphasis in samples])
-        # A sample far above the fit was mostly taken at an idle clock.
-        sound = np.ones(len(samples), bool)
-        for _ in range(4):
-            weights = nnls(matrix[sound] / scale, target[sound])[0] / scale
-            sound = target < 2.2 * (matrix @ weights)
-        print(f'    "{kind.__name__}": {{')
-        print("".join(f'        "{n}": {w:.3g},\n' for n, w in zip(names, weights, strict=True) if w), end="    },\n")
-        for size, row, micros, _ in itertools.compress(samples, sound):
-            predicted[size].append((row @ weights, micros))
-    print("}")
-    regrets = [min(pairs)[1] / min(micros for _, micros in pairs) for pairs in predicted.values()]
-    print(f"{len(regrets)} problems; the first choice takes {np.mean(regrets):.3f} times the best", file=sys.stderr)
+    print("WEIGHTS: dict[str, dict[str, float]] =", json.dumps(weights, indent=4))
 
 
 def main() -> None:

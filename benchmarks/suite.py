@@ -36,19 +36,22 @@ Arrays = list[np.ndarray]
 Row = dict[str, Any]
 
 WARM_UP = 1.5
+# The host's speed drifts, so each model is timed in several passes over all of them.
+PASSES = 4
 RIVALS = ("litert", "litert+fp16", "xnnpack")
 AGAINST_CUDNN = ("mobilenet_v2", "resnet50", "resnet50@32")
 
 
-def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> float:
+def times_of(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> list[float]:
+    """Milliseconds for each call after the warm-up."""
     for length in (warm_up or seconds / 4, seconds):
         times: list[float] = []
         end = time.perf_counter() + length
-        while len(times) < 5 or time.perf_counter() < end:
+        while len(times) < 2 or time.perf_counter() < end:
             start = time.perf_counter()
             call()
-            times.append(time.perf_counter() - start)
-    return median(times) * 1e3
+            times.append((time.perf_counter() - start) * 1e3)
+    return times
 
 
 @dataclass
@@ -96,9 +99,14 @@ def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> 
             ready[path] = loaded
         except Exception as error:
             results[path] = {"failed": f"{type(error).__name__}: {error}"}, []
-    for position, path in enumerate(reversed(ready)):
-        ready[path].row["ms"] = median_ms(partial(ready[path].run, calls[path][0]), seconds, 0 if position else WARM_UP)
-        ready[path].row.update({key: median_ms(extra, seconds / 2) for key, extra in ready[path].extras.items()})
+    timed = [
+        (loaded.row, key, call, list[float]())
+        for path, loaded in reversed(ready.items())
+        for key, call in {"ms": partial(loaded.run, calls[path][0]), **loaded.extras}.items()
+    ]
+    for position, (row, key, call, times) in enumerate(timed * PASSES):
+        times += times_of(call, seconds / PASSES, 0 if position else WARM_UP)
+        row[key] = median(times)
     return list(results.values())
 
 
@@ -169,7 +177,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=SUITE)
     parser.add_argument("--contenders", nargs="+", default=[*RIVALS, "vk", "cl", "gl"], help="such as vk+fp16+tuned")
     parser.add_argument("--full", action="store_true", help="add tuning, fp16, the delegate, six more models and cuDNN")
-    parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 2, 1), help="for compiling")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path, help="needs matplotlib")

@@ -147,6 +147,18 @@ def test_min_latency_tunes_once(backend, timings, tmp_path):
     assert len(timings) == 2
 
 
+def test_a_stored_winner_that_is_no_longer_offered_is_tuned_again(timings, tmp_path):
+    data, inputs = branches([(24,)])
+    fields = {"backend": QUICKEST, "cache_dir": tmp_path, "inference_priority": "min_latency"}
+    with litegpu.load(data, **fields) as model:
+        engine = model._engine
+        engine.cache.put({key: b"Retired(rows=3)" for key, _ in engine.tuner.entries()})
+    for _ in range(2):
+        with litegpu.load(data, **fields) as model:
+            assert_close(model(*inputs), run_litert(data, inputs))
+        assert len(timings) == 4
+
+
 def test_tuning_leaves_the_state_alone(backend, timings, tmp_path):
     b = GraphBuilder()
     start = b.constant(b.random(4))

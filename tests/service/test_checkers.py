@@ -21,6 +21,7 @@ SAMPLE = [
     "depthwise_odd_channels",
     "fully_connected_one_long_row",
     "gather",
+    "inverted_residuals",
     "l2_normalization",
     "local_response_normalization",
     "lstm_sequence",
@@ -147,6 +148,6 @@ for name in ("gather", "gather_nd", "embedding_lookup", "scatter_nd"):
 @only("cl")
 def test_product_variants_pass_oclgrind(backend, oclgrind, tmp_path):
     log = tmp_path / "log"
-    tests = [ROOT / "tests/kernels/test_product_variants.py", "-k", "variant_gives"]
+    tests = [ROOT / "tests/kernels", "-k", "gives_litert_result"]
     done = python("-m", "pytest", *tests, through=[*oclgrind, "--log", log], timeout=3600, LITEGPU_TEST_BACKENDS="cl")
     assert (done.returncode, log.read_text()) == (0, ""), done.stdout

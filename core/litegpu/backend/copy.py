@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 # Below this, handing a piece to another thread costs more than it saves.
-_PIECE = 3 << 20
+_PIECE = 2 << 20
 _THREADS = min((os.cpu_count() or 1) // 2, 6)
 
 

@@ -50,7 +50,7 @@ def time_choices(
         dispatches = [dispatch for replay in executable.replays for dispatch in replay.dispatches]
         for dispatch, times in zip(dispatches, zip(*profiles, strict=True), strict=True):
             if dispatch.choice is not None:
-                totals[dispatch.choice] += median(times) + launch
+                totals[dispatch.choice] += max(median(times) + launch, 0)
         found.append(totals)
     return found
 

@@ -32,8 +32,10 @@ OFFERED = 12
 _UNITS = {"discrete": 40, "integrated": 8, "software": 2}
 # A product with more partial sums than this fills the device without splitting, and they would swell the arena.
 _SPLIT_BYTES = 6 << 20
-# Half of a launch through OpenCL or OpenGL, since some of it hides behind earlier kernels.
-_LAUNCH = 3.0
+# Microseconds. A launch from the host takes about twice this, but part of it hides behind earlier kernels.
+_LAUNCH = 5.0
+# Timestamps make each dispatch of a replay take this much longer.
+_TIMESTAMP = 1.0
 # Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
 _TRIPS_PER_STEP = 48
 
@@ -96,8 +98,8 @@ def compute_units(info: GpuInfo) -> int:
 
 
 def launch_micros(info: GpuInfo) -> float:
-    """What a dispatch costs the host. No device timestamp shows it."""
-    return 0.0 if info.replays_recording else _LAUNCH
+    """What a dispatch costs beyond the time between its timestamps, which is what the weights are fitted to."""
+    return -_TIMESTAMP if info.replays_recording else _LAUNCH
 
 
 def _occupancy(
@@ -203,6 +205,8 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
         "code": unroll * (block + np.where(tiled, 0, rows * size.gather / 2)) + stage_turns * size.staged_reads / 2,
         "loads": warps * steps * (rows + 4 * vectors) * direct,
         "tile_loads": warps * steps * (rows + 4 * vectors) * tiled,
+        "alike_loads": warps * steps * vectors * direct * (deep == 1),
+        "shallow_loads": warps * steps * vectors * direct / deep,
         "a_lines": warps * a_reads * a_lines * direct,
         "b_lines": warps * steps * vectors * b_lines * direct,
         "traffic": each * steps * deep * (tile_m * size.a_bytes + 4 * tile_n4 * size.b_bytes),

@@ -46,6 +46,17 @@ def dense(b: GraphBuilder, x: Tensor, units: int) -> Tensor:
     return b.op("FULLY_CONNECTED", x, weights, b.random(units), keep_num_dims=True)
 
 
+@case("inverted_residuals")
+def _(b: GraphBuilder) -> Tensor:
+    """A GPU runs each projection and the expansion after it as one kernel."""
+    x = floats(b, 1, 9, 7, 12)
+    for _ in range(2):
+        y = b.op("RELU6", dense(b, x, 40))
+        y = b.op("DEPTHWISE_CONV_2D", y, b.random(1, 3, 3, 40), b.random(40), padding="SAME", depth_multiplier=1)
+        x = b.op("ADD", x, dense(b, b.op("RELU6", y), 12))
+    return x
+
+
 @case("layer_norm")
 def _(b: GraphBuilder) -> Tensor:
     normalised = layer_norm(b, b.input(b.random(1, 7, 40) + 3))
