@@ -88,12 +88,19 @@ def test_an_interrupt_leaves_the_model_usable(faults):
     assert not model._engine.context.alive
 
 
+def test_an_interrupt_that_trips_a_lock_is_still_an_interrupt(faults):
+    error = RuntimeError("release unlocked lock")
+    error.__context__ = KeyboardInterrupt()
+    with faults.raising(error, "compile"), pytest.raises(KeyboardInterrupt):
+        litegpu.load(dense(), backend="faulty")
+
+
 def test_running_out_of_host_memory_is_a_device_error(backend, monkeypatch):
     def refuse(*arguments):
         raise MemoryError
 
     with litegpu.load(models.partitioned(), backend=backend) as model:
-        monkeypatch.setattr("litegpu.runtime.executable.run_graph", refuse)
+        monkeypatch.setattr("litegpu.runtime.executable.run_static", refuse)
         with pytest.raises(litegpu.DeviceError, match="out of memory"):
             model(X)
     for step in ("engine.make_plan", "runner.specialize", "model.lower"):

@@ -46,8 +46,11 @@ class Context:
         self._suspect = False
         weakref.finalize(self, _retire, self.device, self.pid).atexit = False
 
-    def failure(self, error: Exception) -> Exception:
+    def failure(self, error: Exception) -> BaseException:
         """What to raise for an exception out of the plugin."""
+        # Ctrl-C in the middle of one of Python's waits for a thread may come out as a misused lock.
+        if type(error) is RuntimeError and " lock" in str(error) and isinstance(error.__context__, KeyboardInterrupt):
+            return error.__context__
         self._suspect = self._suspect or not isinstance(error, UnsupportedError)
         # An assertion marks a bug, which nobody should take for the driver's refusal and work around.
         if isinstance(error, Error | AssertionError):
