@@ -11,13 +11,12 @@ import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from models import SUITE, default_folder, model_bytes
-from suite import WARM_UP, times_of
+from suite import WARM_UP, median_ms
 
 import litegpu
 from litegpu.testing import GraphBuilder
@@ -79,7 +78,7 @@ def main() -> None:
     loaded = {name: litegpu.load(model_bytes(name, args.data), backend=args.backend) for name in names}
     for position, (name, model) in enumerate(loaded.items()):
         inputs = [np.random.default_rng(0).random(array.shape, np.float32) for array in zeros_for(model)]
-        ms = median(times_of(partial(model, *inputs), 0.3, 0 if position else WARM_UP))
+        ms = median_ms(lambda model=model, inputs=inputs: model(*inputs), 0.3, 0 if position else WARM_UP)
         arrivals = [time.perf_counter() for _ in model.map([tuple(inputs)] * 100)]
         print(
             f"| {name} | {ms:.3f} | {np.median(np.diff(arrivals)) * 1e3:.3f} | {model.report.arena_bytes / 1e6:.3f} |"

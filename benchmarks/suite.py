@@ -36,22 +36,19 @@ Arrays = list[np.ndarray]
 Row = dict[str, Any]
 
 WARM_UP = 1.5
-# The host's speed drifts, so each model is timed in several passes over all of them.
-PASSES = 4
 RIVALS = ("litert", "litert+fp16", "xnnpack")
 AGAINST_CUDNN = ("mobilenet_v2", "resnet50", "resnet50@32")
 
 
-def times_of(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> list[float]:
-    """Milliseconds for each call after the warm-up."""
+def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> float:
     for length in (warm_up or seconds / 4, seconds):
         times: list[float] = []
         end = time.perf_counter() + length
-        while len(times) < 2 or time.perf_counter() < end:
+        while len(times) < 5 or time.perf_counter() < end:
             start = time.perf_counter()
             call()
-            times.append((time.perf_counter() - start) * 1e3)
-    return times
+            times.append(time.perf_counter() - start)
+    return median(times) * 1e3
 
 
 @dataclass
@@ -99,14 +96,9 @@ def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> 
             ready[path] = loaded
         except Exception as error:
             results[path] = {"failed": f"{type(error).__name__}: {error}"}, []
-    timed = [
-        (loaded.row, key, call, list[float]())
-        for path, loaded in reversed(ready.items())
-        for key, call in {"ms": partial(loaded.run, calls[path][0]), **loaded.extras}.items()
-    ]
-    for position, (row, key, call, times) in enumerate(timed * PASSES):
-        times += times_of(call, seconds / PASSES, 0 if position else WARM_UP)
-        row[key] = median(times)
+    for position, path in enumerate(reversed(ready)):
+        ready[path].row["ms"] = median_ms(partial(ready[path].run, calls[path][0]), seconds, 0 if position else WARM_UP)
+        ready[path].row.update({key: median_ms(extra, seconds / 2) for key, extra in ready[path].extras.items()})
     return list(results.values())
 
 
@@ -177,7 +169,7 @@ def main() -> int:
     parser.add_argument("--models", nargs="+", default=SUITE)
     parser.add_argument("--contenders", nargs="+", default=[*RIVALS, "vk", "cl", "gl"], help="such as vk+fp16+tuned")
     parser.add_argument("--full", action="store_true", help="add tuning, fp16, the delegate, six more models and cuDNN")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each timing")
+    parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 2, 1), help="for compiling")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path, help="needs matplotlib")
@@ -185,17 +177,18 @@ def main() -> int:
 
     plan: dict[str, Sequence[str]] = dict.fromkeys(args.contenders, args.models)
     if args.full:
+        # What the headline figures need comes first, in case the run is cut short.
+        plan |= dict.fromkeys([*RIVALS, "vk"], SUITE + GENERAL)
+        plan |= {"cudnn+fp16": AGAINST_CUDNN, "vk+fp16": (*SUITE, "resnet50@32")}
         plan |= dict.fromkeys(["vk+tuned", "cl+tuned", "gl+tuned", "vk+delegate"], SUITE)
-        plan |= dict.fromkeys([*RIVALS, "vk", "vk+tuned"], SUITE + GENERAL)
-        plan["vk+fp16"] = (*SUITE, "resnet50@32")
-        plan |= dict.fromkeys(["vk+fp16+tuned", "cl+fp16", "cudnn+fp16"], AGAINST_CUDNN)
+        plan["cl+fp16"] = AGAINST_CUDNN
     with tempfile.TemporaryDirectory() as scratch:
         for results in run_all(plan, args.data, Path(scratch), args.seconds, args.jobs):
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
+            if args.chart:
+                draw_chart(results, args.chart)
     print(render(results))
-    if args.chart:
-        draw_chart(results, args.chart)
     rows = [row for by_contender in results.values() for c, row in by_contender.items() if c not in RIVALS]
     return int(any("wrong" in row or "failed" in row for row in rows))
 

@@ -87,3 +87,4 @@ def draw_chart(results: Results, path: Path) -> None:
     axes.set_xlabel("times as fast as LiteRT's GPU accelerator (fp32, untuned)")
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    pyplot.close(figure)
