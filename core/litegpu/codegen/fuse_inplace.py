@@ -25,6 +25,9 @@ _LONGEST_CHAIN = 24
 
 
 def within_binding_limits(args: Arguments, info: GpuInfo) -> bool:
+    # No argument takes more than one binding.
+    if len(args) <= min(info.max_storage_buffers, info.max_constant_buffers, info.max_textures):
+        return True
     resources = [arg.get_gpu_resources() for arg in args.values() if isinstance(arg, GPUObjectDescriptor)]
     memories = [buffer.memory_type for each in resources for buffer in each.buffers.values()]
     return (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, Flag
+from functools import cached_property
 
 import numpy as np
 
@@ -29,11 +30,11 @@ class DataType(Enum):
     INT8 = "int8"
     UINT8 = "uint8"
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return np.dtype(self.value)
 
-    @property
+    @cached_property
     def scalar(self) -> str:
         """The kernel language's type for one such value, once it is read."""
         return "float" if self.dtype.kind == "f" else "uint" if self is DataType.UINT32 else "int"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -62,6 +63,12 @@ class Batch:
     # Kernels set `flag` to one more than the position of their complaint in `errors`.
     flag: Storage | None = None
     errors: list[str] = field(default_factory=list)
+
+
+@cache
+def _type_name(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, slowly."""
+    return dtype.name
 
 
 def compute_type(dtype: np.dtype) -> str:
@@ -135,7 +142,7 @@ class Lowering:
         for tensor in inputs + node.outputs:
             # Constant integers are mostly axes, sizes and the like.
             parameter = tensor.is_constant and tensor.dtype.kind == "i"
-            if tensor.dtype.name not in definition.types and not parameter:
+            if _type_name(tensor.dtype) not in definition.types and not parameter:
                 raise Unsupported(f"its GPU kernel does not take {tensor.dtype.name}")
         if inputs and all(tensor.is_constant or not tensor.size for tensor in inputs) and node.outputs:
             return _fold

@@ -23,7 +23,7 @@ _MOST_TAPS = 9
 
 
 def fuse_shortcuts(graph: Graph) -> Graph:
-    return rewrite(graph, _fuse)
+    return rewrite(graph, _fuse, "PAD", "PADV2", "MAX_POOL_2D")
 
 
 def _fuse(sweep: Sweep, node: Node) -> Replacement:

@@ -22,7 +22,7 @@ class _Box(NamedTuple):
 
 
 def merge_slices(graph: Graph) -> Graph:
-    return rewrite(graph, _merge)
+    return rewrite(graph, _merge, "CONCATENATION")
 
 
 def _merge(sweep: Sweep, node: Node) -> Replacement:

@@ -19,7 +19,7 @@ _MOST_PARTS = 16
 
 
 def open_concatenations(graph: Graph) -> Graph:
-    return rewrite(graph, _open)
+    return rewrite(graph, _open, "CONCATENATION")
 
 
 def _open(sweep: Sweep, node: Node) -> Replacement:

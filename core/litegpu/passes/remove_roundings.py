@@ -36,7 +36,7 @@ def remove_roundings(graph: Graph) -> Graph:
             return node.input(0)
         return None
 
-    return rewrite(graph, simplify)
+    return rewrite(graph, simplify, "REQUANTIZE")
 
 
 def _grid_of(node: Node, grids: dict[Tensor, _Grid]) -> _Grid | None:

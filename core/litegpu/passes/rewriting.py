@@ -15,8 +15,13 @@ Replacement = Tensor | list[Node] | None
 Rule = Callable[["Sweep", Node], Replacement]
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Nodes that lose their last reader go, and leave their origins to the nodes that now do their work."""
+def rewrite(graph: Graph, rule: Rule, *needs: str) -> Graph:
+    """Nodes that lose their last reader go, and leave their origins to the nodes that now do their work.
+
+    If the rule `needs` one of some operators, a graph without any is spared the sweep.
+    """
+    if needs and not any(node.op in needs for node in graph.nodes):
+        return graph
     sweep = Sweep(graph)
     for node in graph.nodes:
         sweep.visit(node, rule)

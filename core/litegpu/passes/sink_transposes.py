@@ -50,7 +50,7 @@ class _Transposition(NamedTuple):
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink)
+    return rewrite(graph, _sink, "TRANSPOSE")
 
 
 def _sink(sweep: Sweep, node: Node) -> Replacement:
