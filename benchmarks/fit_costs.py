@@ -31,7 +31,8 @@ from litegpu.backend.info import GpuInfo
 from litegpu.kernels import winograd
 from litegpu.kernels.product import emit
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
-from litegpu.kernels.product.variants import TERMS, Size, Terms, Variant, blocking_terms, ranked
+from litegpu.kernels.product.costs import Size, Terms, blocking_terms
+from litegpu.kernels.product.variants import TERMS, Variant, ranked
 from litegpu.kernels.product.weights import WEIGHTS
 from litegpu.passes import lower, specialize
 from litegpu.runtime.engine import Engine
@@ -192,7 +193,7 @@ def fit(args: argparse.Namespace) -> None:
                 samples.append(_Sample(str(size), terms, micros, _estimate(head, weights["Blocking"])))
         if samples := [each for each in samples if each.terms]:
             weights[name] = _fit(samples)
-    print('"""Microseconds for a unit of each term in variants.py, as benchmarks/fit_costs.py fits them."""\n')
+    print('"""Microseconds for a unit of each term in costs.py, as benchmarks/fit_costs.py fits them."""\n')
     print("WEIGHTS: dict[str, dict[str, float]] =", json.dumps(weights, indent=4))
 
 

@@ -8,7 +8,8 @@ from reference import run_litert
 
 import litegpu
 from litegpu.kernels import winograd
-from litegpu.kernels.product.variants import Size, ranked
+from litegpu.kernels.product.costs import Size
+from litegpu.kernels.product.variants import ranked
 from litegpu.plugin import GpuInfo
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.run import run_poisoned

@@ -21,8 +21,9 @@ from ..ops.window import Window
 from .lowering import Lowering
 from .matmul import matmul_product
 from .product import Product
+from .product.costs import Size, compute_units
 from .product.emit import emit_variant, size_of
-from .product.variants import OFFERED, Size, Variant, compute_units, estimates, launch_micros, shortlist
+from .product.variants import OFFERED, Variant, estimates, launch_micros, shortlist
 from .template import ceil_div, digits, fill
 
 # Where each tile size evaluates its polynomials, beside infinity. Reciprocal pairs keep the rounding error low.

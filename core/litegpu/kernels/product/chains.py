@@ -19,20 +19,8 @@ from ...passes.families import ELEMENTWISE, RESHAPES
 from ..lowering import Lowering
 from ..template import ceil_div, power_of_two_above
 from .blocked import STAGED, Blocking
-from .variants import (
-    OFFERED,
-    Size,
-    Terms,
-    Variant,
-    as_table,
-    blocking_terms,
-    estimates,
-    launch_micros,
-    shared_bytes,
-    shortlist,
-    timed_blockings,
-    weighted,
-)
+from .costs import Size, Terms, as_table, blocking_terms, shared_bytes
+from .variants import OFFERED, Variant, estimates, launch_micros, shortlist, timed_blockings, weighted
 from .weights import WEIGHTS
 
 _FOLLOWERS = ELEMENTWISE | RESHAPES | {"ADD_SHORTCUT"}

@@ -11,10 +11,11 @@ from ..lowering import HALF_MAX, Lowering
 from ..template import ceil_div, digits, fill
 from .blocked import STAGED, Blocking, blocked_kernel
 from .chains import Apart, Chained, next_layer, ranked_pairs
+from .costs import Size
 from .matrix_units import matrix_kernel, packed_weights
 from .operands import Ending, finish, right_operand
 from .problem import Product
-from .variants import Size, Variant, ranked
+from .variants import Variant, ranked
 
 _JOIN = """
     int item = GROUP_ID * {threads} + LOCAL_ID;

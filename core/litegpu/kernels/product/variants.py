@@ -1,37 +1,27 @@
-"""Ranks a product's variants for a device, by an estimate of their time.
-
-The estimate is a weighted sum of the terms below, each in proportion to a cost that one compute unit bears.
-`benchmarks/fit_costs.py` times variants on a device and fits the weights.
-"""
+"""Ranks a product's variants for a device, by a weighted sum of the terms in costs.py."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from typing import NamedTuple, TypeVar
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
 from ...backend.info import GpuInfo
 from ..template import ceil_div
-from .blocked import DIRECT, STAGED, TILED, Blocking
+from .blocked import DIRECT, Blocking
+from .costs import Size, Terms, blocking_terms, fragment_terms
 from .matrix_units import Fragments
 from .weights import WEIGHTS
 
 Variant = Blocking | Fragments
-Terms = dict[str, np.ndarray]
 # Microseconds, and what takes them.
 Estimate = tuple[float, Variant]
 OptionT = TypeVar("OptionT")
 
 # How many variants of a problem are offered for tuning.
 OFFERED = 12
-
-# Taken for a device that does not say how many compute units it has.
-_UNITS = {"discrete": 40, "integrated": 8, "software": 2}
-# A product with more partial sums than this fills the device without splitting, and they would swell the arena.
-_SPLIT_BYTES = 6 << 20
 # Microseconds. A launch from the host takes about twice this, but part of it hides behind earlier kernels.
 _LAUNCH = 5.0
 # Timestamps make each dispatch of a replay take this much longer.
@@ -39,254 +29,15 @@ _TIMESTAMP = 1.0
 # Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
 _TRIPS_PER_STEP = 48
 
-
-class Size(NamedTuple):
-    """All that the ranking knows of a product."""
-
-    batches: int
-    rows: int
-    depth: int
-    columns: int
-    gather: int
-    # Loads for each 4-vector of A if its producer is staged; 0 if it cannot be.
-    staged_reads: int
-    # Bytes in a stored value of A and of B.
-    a_bytes: int
-    b_bytes: int
-    matrix_units: bool
-
-
-def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
-    return np.array(rows, np.float64).T.copy()
-
-
-@cache
-def _blockings() -> np.ndarray:
-    found = []
-    tiles = [(1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 1), (8, 2)]
-    for (rows, vectors), across, deep, threads in itertools.product(
-        tiles, (1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16, 32, 64), (64, 128, 256, 512)
-    ):
-        down, block = threads // (across * deep), rows * vectors
-        if not down or threads * block > 4096 or (vectors > 1 and across < 4):
-            continue
-        if block <= 8:
-            found += [(mode, rows, vectors, across, deep, down, 0, 1) for mode in (DIRECT, STAGED)]
-        if block <= 4 and across >= 8 and deep >= 8 and threads == 256:
-            found += [(DIRECT, rows, vectors, across, deep, down, 0, split) for split in (4, 16)]
-        if rows >= 4 and 8 <= across <= 16 and 4 <= down <= 32 and threads >= 128:
-            unrolls = [unroll for unroll in (1, 2, 4) if 4 <= unroll * deep <= 16]
-            found += [(TILED, rows, vectors, across, deep, down, u, s) for u in unrolls for s in (1, 2, 4, 8)]
-    return as_table(found)
-
-
-@cache
-def _fragments() -> np.ndarray:
-    tiles = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
-    options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 3), (1, 2, 4, 8))
-    return as_table(
-        [
-            (rows, columns, steps, down, across, deep, ahead, split)
-            for (rows, columns), steps, down, across, deep, ahead, split in options
-            if down * across * deep in (4, 8) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
-        ]
-    )
-
-
-def compute_units(info: GpuInfo) -> int:
-    return info.compute_units or _UNITS[info.kind]
+TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] = {
+    Blocking: blocking_terms,
+    Fragments: fragment_terms,
+}
 
 
 def launch_micros(info: GpuInfo) -> float:
     """What a dispatch costs beyond the time between its timestamps, which is what the weights are fitted to."""
     return -_TIMESTAMP if info.replays_recording else _LAUNCH
-
-
-def _occupancy(
-    groups: np.ndarray, threads: np.ndarray, registers: np.ndarray, shared: np.ndarray, info: GpuInfo
-) -> tuple[np.ndarray, np.ndarray]:
-    """Groups that fall to one compute unit, and how many times it must fill up to run them."""
-    each = np.ceil(groups / compute_units(info))
-    room = np.floor(np.minimum(np.minimum(65536 / (registers * threads), 2048 / threads), 200_000 / (shared + 1024)))
-    return each, np.ceil(each / np.maximum(room, 1))
-
-
-def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuInfo) -> Terms:
-    outputs = size.batches * size.rows * size.columns / compute_units(info)
-    producer = size.rows * size.depth / 4 * size.staged_reads / compute_units(info)
-    return {
-        "start": np.ones_like(split),
-        "outputs": np.full_like(split, outputs),
-        "join": (split > 1) * 1.0,
-        "join_traffic": (split > 1) * split * outputs,
-        "producer": ~staged * float(size.staged_reads > 0),
-        "producer_reads": ~staged * producer,
-    }
-
-
-def _fitting(table: np.ndarray, terms: Terms, fits: np.ndarray) -> tuple[np.ndarray, Terms]:
-    kept = np.flatnonzero(fits)
-    return table.take(kept, axis=1), {name: values.take(kept) for name, values in terms.items()}
-
-
-def _suitable_blockings(size: Size, info: GpuInfo) -> np.ndarray:
-    """Those whose tiles are not mostly padding."""
-    mode, rows, vectors, across, deep, down, _, split = table = _blockings()
-    depth4, threads = ceil_div(size.depth, 4), across * deep * down
-    suitable = (
-        (threads <= info.max_work_group_size)
-        & ((mode != STAGED) | (size.staged_reads > 0))
-        & (deep * split < np.where(split == 1, 2 * depth4, depth4 / 3))
-        & (vectors * across < 2 * ceil_div(size.columns, 4))
-        & ((rows * down < 2 * size.rows) | ((threads == 64) & (rows == 1)))
-    )
-    return table.compress(suitable, axis=1)
-
-
-def shared_bytes(table: np.ndarray, size: Size) -> np.ndarray:
-    """For each blocking, a column of `table`."""
-    mode, rows, vectors, across, deep, down, unroll, _ = table
-    tile_m, tile_n4 = rows * down, vectors * across
-    partials = (deep > 1) * deep * (tile_m * tile_n4 + (across < 8) * across)
-    tiles = tile_m * (deep * unroll + 1) + np.maximum(deep * unroll * 4 * tile_n4, partials)
-    return 16 * np.where(mode == TILED, tiles, partials + (mode == STAGED) * tile_m * (ceil_div(size.depth, 4) + 1))
-
-
-def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -> tuple[np.ndarray, Terms]:
-    """The blockings, of `table` or of all that suit the product, that fit the device, and their terms."""
-    table = _suitable_blockings(size, info) if table is None else table
-    mode, rows, vectors, across, deep, down, unroll, split = table
-    depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
-    staged, tiled = mode == STAGED, mode == TILED
-    threads, tile_m, tile_n4 = across * deep * down, rows * down, vectors * across
-
-    # A direct loop is unrolled as far as its loads fit in registers, in trips of equal length.
-    steps = np.ceil(depth4 / (deep * split))
-    most = np.maximum(np.floor(40 / (rows * np.where(staged, 0.5, 1) + 4 * vectors)), 1)
-    most = np.where((size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20), depth4, most)
-    unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
-    trips = np.ceil(steps / unroll)
-    shared = shared_bytes(table, size)
-    stage_turns = staged * np.ceil(tile_m * depth4 / threads)
-    fits = (
-        (shared <= info.shared_memory_bytes)
-        & (stage_turns * size.staged_reads <= 160)
-        & (~tiled | (steps >= unroll))
-        & (
-            (split == 1)
-            | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, _SPLIT_BYTES))
-        )
-    )
-
-    groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(columns4 / tile_n4) * split
-    block = rows * vectors
-    registers = 24 + 4 * block + 4 * (rows + 4 * vectors) * np.where(tiled, 1.5, np.minimum(unroll, 2))
-    each, fills = _occupancy(groups, threads, registers, shared, info)
-    warps, steps = each * threads / 32, trips * unroll
-    issuing = np.maximum(warps / 4, 1)
-    direct = ~tiled
-    # Where one thread takes the whole depth in one trip, the taps are constants.
-    constant_taps = direct & (deep * split * trips == 1)
-    a_reads = np.where(tiled, trips * np.ceil(tile_m * deep * unroll / threads), ~staged * steps * rows)
-    # Cache lines that one warp's load touches: rows of A lie apart, and so do B's rows of different threads.
-    a_lines = np.maximum(32 / (across * deep), 1) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
-    b_lines = np.minimum(deep, 32 / across) * np.maximum(across * size.b_bytes / 32, 1)
-    terms = {
-        **_common_terms(size, split, staged, info),
-        "groups": each,
-        "fills": fills,
-        "warps": warps,
-        "multiplies": issuing * steps * block * direct,
-        "tiled_multiplies": issuing * steps * block * tiled,
-        "lone_multiplies": fills * steps * block,
-        "gathers": issuing * a_reads * (size.gather - 1) * ~constant_taps,
-        "constant_gathers": issuing * a_reads * (size.gather - 1) * constant_taps,
-        "lone_gathers": fills * a_reads * (size.gather - 1) * ~constant_taps,
-        "code": unroll * (block + np.where(tiled, 0, rows * size.gather / 2)) + stage_turns * size.staged_reads / 2,
-        "loads": warps * steps * (rows + 4 * vectors) * direct,
-        "tile_loads": warps * steps * (rows + 4 * vectors) * tiled,
-        "alike_loads": warps * steps * vectors * direct * (deep == 1),
-        "shallow_loads": warps * steps * vectors * direct / deep,
-        "a_lines": warps * a_reads * a_lines * direct,
-        "b_lines": warps * steps * vectors * b_lines * direct,
-        "traffic": each * steps * deep * (tile_m * size.a_bytes + 4 * tile_n4 * size.b_bytes),
-        "trips": fills * trips * direct,
-        "steps": fills * steps * direct,
-        "waits": fills * a_reads * direct,
-        "tiled_trips": fills * trips * tiled,
-        "joined": fills * (deep > 1),
-        "joining": fills * (deep > 1) * deep * np.ceil(block / deep),
-        "joining_traffic": warps * (deep > 1) * block,
-        "writes": fills * np.ceil(block / deep) * (1 if size.columns % 4 == 0 else 3),
-        "narrow_writes": warps * np.ceil(block / deep) * (tile_n4 < 2) * (columns4 > 1),
-        "staged": fills * staged,
-        "stage_turns": fills * stage_turns * size.staged_reads,
-        "stage_reads": each * staged * tile_m * depth4 * size.staged_reads,
-    }
-    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
-
-
-def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
-    """As `blocking_terms`, for the matrix units."""
-    assert info.matrix_shape is not None
-    unit_m, unit_n, unit_k = info.matrix_shape
-    table = _fragments()
-    rows, columns, steps, down, across, deep, ahead, split = table
-    teams = down * across * deep
-    threads, tile_m, tile_n = teams * info.subgroup_size, rows * down * unit_m, columns * across * unit_n
-    step_k = steps * deep * unit_k
-    trips = np.ceil(size.depth / (step_k * split))
-    tiles, slab = (tile_m + tile_n) * (step_k / 8 + 1), deep * down * unit_m * (tile_n / 4 + 2)
-    shared = 16 * np.maximum(tiles, slab)
-    a_turns = np.ceil(tile_m * step_k / 8 / threads)
-    turns = a_turns + np.ceil(tile_n * step_k / 8 / threads)
-    registers = 32 + 8 * rows * columns + 4 * (rows + 1 + ahead * turns)
-    fits = (
-        (threads <= info.max_work_group_size)
-        & (threads >= np.maximum(step_k / 8, tile_n / 4))
-        & (shared <= info.shared_memory_bytes)
-        & (ahead * turns <= 20)
-        & (registers <= 232)
-        & (ahead <= trips)
-        & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
-        & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= _SPLIT_BYTES)))
-        & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
-        & ((tile_m < 2 * size.rows) | (tile_m == unit_m))
-    )
-
-    groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(size.columns / tile_n) * split
-    each, fills = _occupancy(groups, threads, registers, shared, info)
-    warps = each * teams
-    issuing = np.maximum(warps / 4, 1)
-    terms = {
-        **_common_terms(size, split, np.zeros_like(split, bool), info),
-        "groups": each,
-        "fills": fills,
-        "warps": warps,
-        "multiplies": issuing * trips * steps * rows * columns,
-        "lone_multiplies": fills * trips * steps * rows * columns,
-        "tile_loads": warps * trips * steps * (rows + columns),
-        "fetches": warps * trips * turns,
-        "gathers": issuing * trips * a_turns * (size.gather - 1),
-        "lone_gathers": fills * trips * a_turns * (size.gather - 1),
-        "lone_fetches": fills * trips * turns,
-        "all_traffic": groups * trips * step_k * (tile_m + tile_n) / compute_units(info),
-        "short_rows": each * trips * (tile_m + tile_n),
-        "trips": fills * trips,
-        "waits": fills * np.ceil(trips / ahead),
-        "code": ahead * (steps * (rows * columns + rows + columns) + turns * size.gather) + 4 * rows * columns / deep,
-        "slabs": fills * np.ceil(rows * slab / np.maximum(tiles, slab)),
-        "writes": fills * np.maximum(2 * rows * columns / deep, 1),
-        "joining_traffic": warps * rows * columns,
-        "narrow_writes": each * tile_m * (tile_n <= unit_n),
-    }
-    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
-
-
-TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] = {
-    Blocking: blocking_terms,
-    Fragments: fragment_terms,
-}
 
 
 def weighted(terms: Terms, weights: dict[str, float]) -> np.ndarray:

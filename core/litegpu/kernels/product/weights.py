@@ -1,4 +1,4 @@
-"""Microseconds for a unit of each term in variants.py, as benchmarks/fit_costs.py fits them."""
+"""Microseconds for a unit of each term in costs.py, as benchmarks/fit_costs.py fits them."""
 
 WEIGHTS: dict[str, dict[str, float]] = {
     "Blocking": {
