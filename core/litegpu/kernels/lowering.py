@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -101,7 +101,7 @@ class Lowering:
         self.views: dict[Tensor, View] = {}
         # How often each tensor of the graph is read, counting graph outputs.
         self.uses: Counter[Tensor] = Counter()
-        self.readers: dict[Tensor, list[Node]] = defaultdict(list)
+        self.readers: dict[Tensor, list[Node]] = {}
         # What a family has settled, while lowering one node, for the node that makes this tensor.
         self.promises: dict[Tensor, Any] = {}
         self._made_by: dict[Storage, tuple[Kernel, Node | None]] = {}
@@ -112,11 +112,8 @@ class Lowering:
 
     def survey(self, graph: Graph) -> None:
         """Notes who reads what, before the graph's nodes are lowered."""
-        self.uses.update(graph.outputs)
-        for node in graph.nodes:
-            self.uses.update(node.present_inputs)
-            for tensor in node.present_inputs:
-                self.readers[tensor].append(node)
+        self.uses.update([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self.readers.update(graph.readers())
 
     def lower(self, node: Node) -> None:
         """Adds the node's kernels, or raises Unsupported and adds nothing. A family may lower parts with it."""
