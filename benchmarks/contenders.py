@@ -10,7 +10,7 @@ import numpy as np
 
 import litegpu
 from litegpu.backend.interfaces import Dispatch, ProgramSource
-from litegpu.codegen.dialect import Shader
+from litegpu.backend.shader import Shader
 from litegpu.passes import lower, specialize
 from litegpu.runtime.executable import Executable
 from litegpu.tflite import read_model

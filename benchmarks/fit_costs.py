@@ -28,12 +28,11 @@ from models import GENERAL, SUITE, default_folder, model_bytes
 
 import litegpu
 from litegpu.backend.info import GpuInfo
-from litegpu.kernels import winograd
-from litegpu.kernels.product import emit
+from litegpu.kernels.product import emit, winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
+from litegpu.kernels.product.coefficients import WEIGHTS
 from litegpu.kernels.product.costs import Size, Terms, blocking_terms
 from litegpu.kernels.product.variants import TERMS, Variant, ranked
-from litegpu.kernels.product.weights import WEIGHTS
 from litegpu.passes import lower, specialize
 from litegpu.runtime.engine import Engine
 from litegpu.runtime.tuning import time_choices

@@ -19,7 +19,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import litegpu
 from litegpu.cli.pictures import read_picture, to_input
-from litegpu.runtime.cache import cache_folder
+from litegpu.device.cache import cache_folder
 
 FOLDER = Path(__file__).resolve().parents[1] / "build" / "demo"
 SIDE = 512

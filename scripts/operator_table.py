@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from litegpu.graph import CUSTOM
-from litegpu.kernels.registry import KERNELS, MOVABLE, NUMBERS
+from litegpu.kernels.toolkit.registry import KERNELS, MOVABLE, NUMBERS
 from litegpu.ops import OPS
 from litegpu.ops.custom import register_op
 from litegpu.tflite.schema import OPERATORS

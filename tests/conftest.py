@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -54,3 +55,22 @@ def matrix_device(request):
             return device.id
     required = request.param == "vk" and os.environ.get("LITEGPU_TEST_MATRIX")
     (pytest.fail if required else pytest.skip)(f"no {request.param} device has matrix units")
+
+
+@pytest.fixture
+def faults(backend):
+    from support.faulty import faulty_backend
+
+    with faulty_backend(backend) as faults:
+        yield faults
+    for device in faults.devices:
+        device.release()
+
+
+@pytest.fixture
+def nothing_left_over():
+    """Counts of device objects must not include what earlier tests dropped."""
+    from litegpu.backend.process import finish_deferred
+
+    gc.collect()
+    finish_deferred()

@@ -22,7 +22,7 @@ from reference import LiteRT
 
 import litegpu
 from litegpu.errors import FallbackWarning
-from litegpu.kernels.lowering import Lowering
+from litegpu.kernels.toolkit.context import Lowering
 from litegpu.ops import evaluate
 from litegpu.passes import lower
 from litegpu.runtime.engine import start_device

@@ -1,12 +1,12 @@
 """Run TensorFlow Lite models on any GPU."""
 
+from .api.model import Model, load
 from .backend.choice import devices
 from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError
 from .litert.delegate import Delegate
 from .litert.interpreter import Interpreter
 from .ops.custom import register_op
 from .options import Options
-from .runtime.model import Model, load
 from .version import __version__
 
 __all__ = [

@@ -18,13 +18,14 @@ from .backend.interfaces import (
     Recording,
     Texture,
 )
-from .codegen.dialect import Binding, Dialect, Shader, SharedArray
+from .backend.shader import Binding, Shader, SharedArray
+from .codegen.dialect import Dialect
 from .codegen.glsl import GlslDialect
 from .codegen.spirv import compile_glsl
 from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from .errors import DeviceError
 from .graph import Graph, Node, Tensor
-from .kernels.registry import Unsupported
+from .kernels.toolkit.registry import Unsupported
 
 __all__ = [
     "API_VERSION",

@@ -3,9 +3,9 @@ import pytest
 from PIL import Image
 
 from litegpu import InputError
+from litegpu.api.conversion import TensorSpec
 from litegpu.cli.metadata import normalization, packed_labels
 from litegpu.cli.pictures import Scaling, parse_scaling, read_picture, to_input
-from litegpu.runtime.inputs import TensorSpec
 from litegpu.tflite import read_model
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)

@@ -19,8 +19,8 @@ import pytest
 import litegpu
 from litegpu.cli import terminal
 from litegpu.cli.commands.bench import Row, recommend
-from litegpu.kernels.expression import emit_copy
-from litegpu.kernels.registry import KERNELS
+from litegpu.kernels.toolkit.expression import emit_copy
+from litegpu.kernels.toolkit.registry import KERNELS
 from litegpu.testing import GraphBuilder
 
 HOSTILE = 'EVIL[/bold][red]:smile:\x1b[2J\x9b\n*/"><script>document.title="x"</script><img src=x>$model{0}\u202e'

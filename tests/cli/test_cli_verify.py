@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from litegpu.kernels.expression import emit_expression
-from litegpu.kernels.registry import KERNELS
+from litegpu.kernels.toolkit.expression import emit_expression
+from litegpu.kernels.toolkit.registry import KERNELS
 from litegpu.runtime import engine
 from litegpu.runtime.executable import Executable
 from litegpu.testing import GraphBuilder, quantization

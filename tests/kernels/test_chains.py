@@ -11,7 +11,7 @@ from litegpu.kernels.product import emit
 from litegpu.kernels.product.chains import Apart, Chained, ranked_pairs
 from litegpu.plugin import unregister_backend
 from litegpu.testing import RASPBERRY_PI_5, GraphBuilder, assert_close, register_limited
-from litegpu.testing.run import run_poisoned
+from litegpu.testing.poison import run_poisoned
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))]
 

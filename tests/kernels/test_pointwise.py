@@ -11,7 +11,7 @@ from litegpu.plugin import unregister_backend
 from litegpu.runtime.host import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.limited import register_limited
-from litegpu.testing.run import run_poisoned
+from litegpu.testing.poison import run_poisoned
 
 INT32 = np.iinfo(np.int32)
 

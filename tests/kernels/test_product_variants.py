@@ -14,7 +14,7 @@ from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
 from litegpu.kernels.product.matrix_units import Fragments
 from litegpu.kernels.product.variants import ranked
 from litegpu.testing import GraphBuilder, assert_close, quantization
-from litegpu.testing.run import run_poisoned
+from litegpu.testing.poison import run_poisoned
 
 
 def conv(b):

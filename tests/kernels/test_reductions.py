@@ -14,7 +14,7 @@ from litegpu.testing.cases.fused import group_norm, rms_norm
 from litegpu.testing.cases.recurrent import lstm_states, lstm_weights
 from litegpu.testing.cases.samples import floats, integers
 from litegpu.testing.limited import RASPBERRY_PI_5, register_limited
-from litegpu.testing.run import run_poisoned
+from litegpu.testing.poison import run_poisoned
 
 FAMILIES = {"fused", "pool", "recurrent", "reduce", "resize", "signal"}
 # Each way in which teams of threads are formed and joined.

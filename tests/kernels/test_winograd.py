@@ -7,12 +7,12 @@ import pytest
 from reference import run_litert
 
 import litegpu
-from litegpu.kernels import winograd
+from litegpu.kernels.product import winograd
 from litegpu.kernels.product.costs import Size
 from litegpu.kernels.product.variants import ranked
 from litegpu.plugin import GpuInfo
 from litegpu.testing import GraphBuilder, assert_close
-from litegpu.testing.run import run_poisoned
+from litegpu.testing.poison import run_poisoned
 
 CARD = GpuInfo(name="card", kind="discrete", driver_version="1", compute_units=32, max_work_group_size=1024)
 

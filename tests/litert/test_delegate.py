@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from delegated import Delegated, one_backend, only_in_litert
+from ops.test_host_ops import judge
 from reference import LiteRT, run_litert
-from test_host_ops import judge
 
 import litegpu
 from litegpu.graph import ModelDef, Signature
-from litegpu.kernels.registry import KERNELS
-from litegpu.litert import partition
+from litegpu.kernels.toolkit.registry import KERNELS
+from litegpu.litert import delegated_node as partition
 from litegpu.ops import OPS
 from litegpu.runtime import engine
 from litegpu.testing import GraphBuilder, assert_close

@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from test_host_models import files
+from ops.test_host_models import files
 
 from litegpu.graph import ModelDef
 from litegpu.litert import abi, callbacks
@@ -15,7 +15,7 @@ from litegpu.ops import OPS
 from litegpu.testing import GraphBuilder
 from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model, write_model
-from litegpu.tflite.options import OPTIONS, default_attrs
+from litegpu.tflite.attributes import OPTIONS, default_attrs
 from litegpu.tflite.schema import ENUMS, OPERATORS, TABLES
 
 

@@ -5,8 +5,8 @@ import pytest
 from accuracy import check_model, expose_state
 from ai_edge_litert.interpreter import Interpreter
 from delegated import Delegated
-from test_host_models import files
-from test_host_ops import judge
+from ops.test_host_models import files
+from ops.test_host_ops import judge
 
 import litegpu
 from litegpu.testing import assert_close, networks

@@ -9,7 +9,7 @@ from reference import run_litert
 import litegpu
 from litegpu.backend.info import GpuInfo
 from litegpu.passes import lower, specialize
-from litegpu.passes.optimization import optimize
+from litegpu.passes.optional import optimize
 from litegpu.runtime.host import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES

@@ -10,7 +10,7 @@ import litegpu
 from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
 from litegpu.passes import lower, specialize
-from litegpu.passes.optimization import optimize
+from litegpu.passes.optional import optimize
 from litegpu.runtime.host import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases.control import call, counts_to_limit

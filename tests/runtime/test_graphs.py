@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 from reference import LiteRT
-from service import models
-from service.models import dense, expected, is_right, sample
+from support import models
+from support.models import dense, expected, is_right, sample
 
 import litegpu
 from litegpu.testing import GraphBuilder, assert_close

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from service import models
-from service.models import dense, expected, is_right, sample
+from support import models
+from support.models import dense, expected, is_right, sample
 
 import litegpu
 from litegpu.testing import GraphBuilder

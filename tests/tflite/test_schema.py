@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as generated
 import litegpu.tflite
 from litegpu.testing import GraphBuilder
 from litegpu.tflite import read_model
-from litegpu.tflite.options import OPTIONS, SUBGRAPH_ATTRS
+from litegpu.tflite.attributes import OPTIONS, SUBGRAPH_ATTRS
 from litegpu.tflite.schema import ENUMS, TABLES
 
 

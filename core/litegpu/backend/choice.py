@@ -24,7 +24,7 @@ class Needs(NamedTuple):
 def _merits(entry: DeviceEntry) -> list[tuple[int, str]]:
     """What ranks a device, weightiest first: a score, of which more is better, and its description."""
     info = entry.info
-    in_context = info.shares_gl_buffers and entry._gl_context is not None
+    in_context = info.shares_gl_buffers and entry.gl_context is not None
     kind = "software driver" if info.kind == "software" else f"{info.kind} GPU"
     return [
         (in_context, "runs in the caller's GL context" if in_context else ""),

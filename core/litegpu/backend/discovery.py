@@ -40,9 +40,9 @@ class DeviceEntry:
     name: str
     kind: str
     info: GpuInfo = field(repr=False)
-    _adapter: Adapter = field(repr=False)
-    _plugin: Plugin = field(repr=False)
-    _gl_context: Any = field(default=None, repr=False)
+    adapter: Adapter = field(repr=False)
+    plugin: Plugin = field(repr=False)
+    gl_context: Any = field(default=None, repr=False)
 
 
 _lock = new_lock()

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..codegen.dialect import SharedArray
 from ..graph import Shape, Tensor
 from .info import GpuInfo
+from .shader import SharedArray
 
 
 class Emitter(Protocol):

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codegen.dialect import Dialect, Shader
 from ..errors import UnsupportedError
 from .hookspecs import API_VERSION
 from .info import GpuInfo
+from .shader import Shader, SourceWriter
 
 
 class Resource(ABC):
@@ -132,7 +132,7 @@ class Device(Resource):
     """An open device. The core opens each once in a process, and its models share it."""
 
     info: GpuInfo
-    dialect: Dialect
+    dialect: SourceWriter
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer: ...

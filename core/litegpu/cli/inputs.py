@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ..api.conversion import arrange
 from ..errors import InputError
-from ..runtime.inputs import arrange
+from ..verify.subject import Subject
 from .metadata import normalization
 from .pictures import Scaling, layout_of, picture_suffixes, read_picture, to_input
-from .subject import Subject
 
 Arrays = list[np.ndarray]
 

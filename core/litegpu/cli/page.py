@@ -8,9 +8,9 @@ from collections import Counter
 from importlib import resources
 from string import Template
 
+from ..api.inspection import Block
 from ..graph import CUSTOM
-from .compiled import Block
-from .subject import device_text
+from ..verify.subject import device_text
 from .terminal import printable, size_text
 from .timeline import TimedKernel, Timeline
 

@@ -11,9 +11,9 @@ from functools import cache
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ..api.conversion import TensorSpec
 from ..errors import InputError
 from ..graph import Shape
-from ..runtime.inputs import TensorSpec
 
 # Pillow knows these by name, though they are no pictures or need another program.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}

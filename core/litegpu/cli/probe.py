@@ -13,15 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..api.conversion import spec_of
+from ..api.model import Model
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..options import Options
-from ..runtime.inputs import spec_of
-from ..runtime.model import Model
 from ..runtime.replay import DispatchInfo
-from .judge import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative, widened, wrong_share
-from .reference import Arrays, cpu_results
+from ..verify.judge import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative, widened, wrong_share
+from ..verify.reference import Arrays, cpu_results
+from ..verify.subject import Subject, as_model
 from .results import real_values
-from .subject import Subject, as_model
 
 _READS_ONLY_SHAPES = {"SHAPE", "RANK"}
 # A result that cancels to below this share of its operands is rounding noise, and is not held to its own size.

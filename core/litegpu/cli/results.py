@@ -7,17 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..api.conversion import TensorSpec
 from ..errors import InputError
-from ..runtime.inputs import TensorSpec
+from ..verify.subject import Subject, detections, real_values
 from .labels import Labels
-from .subject import Subject
 
 _MOST_VALUES_LISTED = 16
 _LOWEST_SCORE_LISTED = 0.3
-
-
-def real_values(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
-    return array if spec.scale is None else (array.astype(np.float64) - spec.zero_point) * spec.scale
 
 
 def summary(array: np.ndarray, spec: TensorSpec) -> dict[str, Any]:
@@ -29,13 +25,6 @@ def summary(array: np.ndarray, spec: TensorSpec) -> dict[str, Any]:
         if values.size <= _MOST_VALUES_LISTED:
             found["values"] = values.ravel().tolist()
     return found
-
-
-def detections(outputs: Sequence[np.ndarray], places: Sequence[int]) -> list[tuple[np.ndarray, int, float]]:
-    """Box (top, left, bottom, right), class and score, for the first picture of the batch."""
-    boxes, classes, scores, count = (outputs[place] for place in places)
-    found = list(zip(boxes[0], classes[0], scores[0], strict=True))[: int(np.nan_to_num(count[0]))]
-    return [(box, int(np.nan_to_num(index)), float(score)) for box, index, score in found]
 
 
 def best_classes(

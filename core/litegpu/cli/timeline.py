@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..api.inspection import Block, operator_json, operator_text
 from ..runtime.replay import DispatchInfo
 from ..runtime.report import Report
-from .compiled import Block, operator_json, operator_text
-from .subject import device_json, device_text
+from ..verify.subject import device_json, device_text
 
 
 @dataclass(frozen=True)

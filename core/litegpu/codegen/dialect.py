@@ -25,52 +25,14 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
+from ..backend.shader import Shader
 from ..descriptors import GPUBufferDescriptor, GPUImage2DDescriptor
-from .tokens import replace_words, rewrite_calls, words_in
+from .tokens import replace_words, rewrite_calls
 
 _ACCESSES = "READ_BUFFER|WRITE_BUFFER|READ_IMAGE|BUFFER_POINTER"
 _ACCESS = re.compile(rf"({_ACCESSES})\(")
 _ACCESS_OR_CONSTRUCTOR = re.compile(rf"\b({_ACCESSES}|float|u?int|[iu]?vec4)\(")
-
-
-@dataclass(frozen=True)
-class SharedArray:
-    """Work-group memory: `type name[length]`."""
-
-    type: str
-    name: str
-    length: int
-
-    @property
-    def nbytes(self) -> int:
-        return self.length * (16 if self.type.endswith("vec4") else 4)
-
-
-@dataclass(frozen=True)
-class Binding:
-    name: str
-    resource: GPUBufferDescriptor | GPUImage2DDescriptor
-
-
-@dataclass(frozen=True)
-class Shader:
-    """A kernel with its selectors resolved, still in the kernel language."""
-
-    bindings: tuple[Binding, ...]
-    shared: tuple[SharedArray, ...]
-    # Pure helper functions, each defined before its first use.
-    functions: str
-    body: str
-    # Invocations in a work group, all along the first axis.
-    threads: int
-
-    @cached_property
-    def words(self) -> frozenset[str]:
-        """Every name in the code, so that a dialect can enable just the extensions it needs."""
-        return frozenset(words_in(self.functions + self.body))
 
 
 class Dialect(ABC):

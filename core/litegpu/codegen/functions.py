@@ -6,7 +6,7 @@ import re
 from collections.abc import Set
 from textwrap import dedent
 
-from .tokens import words_in
+from ..backend.shader import words_in
 
 _FUNCTIONS: dict[str, str] = {}
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..backend.info import GpuInfo
+from ..backend.shader import SharedArray
 from ..descriptors import TensorDescriptor
-from .dialect import SharedArray
 from .fuse_inplace import MARKER, within_binding_limits
 from .kernel import Kernel
 from .tokens import prefix_arguments, replace_words

@@ -5,9 +5,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping
 
+from ..backend.shader import Binding, Shader
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from ..descriptors.base import vector_of
-from .dialect import Binding, Dialect, Shader
+from .dialect import Dialect
 from .unroll import unroll
 
 _PROGRAM = """\

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ..backend.shader import SharedArray
 from ..descriptors import Access, GPUObjectDescriptor, Storage, TensorDescriptor, View
 from ..graph import Origin
-from .dialect import SharedArray
 
 # Descriptors are used as `args.name.Selector(...)`, numbers as `args.name`.
 Arguments = dict[str, GPUObjectDescriptor | int | float]

@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import numpy as np
 
+from ..backend.shader import Binding, Shader, words_in
 from ..descriptors import GPUObjectDescriptor, SelectorError
-from .dialect import Binding, Shader
 from .functions import functions_for
 from .kernel import Kernel
-from .tokens import rewrite_calls, words_in
+from .tokens import rewrite_calls
 
 _SELECTOR = re.compile(r"args(?<!\wargs)\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
 _SCALAR = re.compile(r"args(?<!\wargs)\.(\w+)")

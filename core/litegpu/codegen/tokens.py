@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import re
-import string
 from collections.abc import Callable, Mapping
 
-_SPACED = str.maketrans(dict.fromkeys(set(string.punctuation) - {"_"}, " "))
 _PUNCTUATION = re.compile(r"[()\[\],]")
 _ARGUMENT = re.compile(r"\bargs\.(?=\w)")
-
-
-def words_in(code: str) -> set[str]:
-    return set(code.translate(_SPACED).split())
 
 
 def replace_words(code: str, words: Mapping[str, str]) -> str:

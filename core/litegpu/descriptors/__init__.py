@@ -1,8 +1,8 @@
 """Descriptors: what a kernel's arguments are, and what their selectors mean."""
 
+from .addressing import Layout
 from .base import GPUObjectDescriptor, SelectorError
 from .buffer import BufferDescriptor
-from .layout import Layout
 from .linear import LinearStorageType, TensorLinearDescriptor
 from .resources import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, GPUResources, MemoryType
 from .tensor import Storage, TensorDescriptor, View

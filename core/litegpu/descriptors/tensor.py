@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..graph import Shape
+from .addressing import Layout, flat_index
 from .base import GPUObjectDescriptor, SelectorError, convert, vector_of
-from .layout import Layout, flat_index
 from .resources import Access, DataType, GPUBufferDescriptor, GPUResources
 
 HALF_MAX = "65504.0f"

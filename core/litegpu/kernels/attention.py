@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from ..backend.info import GpuInfo
-from ..codegen.dialect import SharedArray
+from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors.base import vector_of
 from ..graph import Node
-from .expression import broadcast
-from .group_product import Group, lanes_for
-from .lowering import Lowering
-from .registry import Unsupported, kernel
-from .teams import ADD, MAX, largest_group
-from .template import ceil_div, fill, power_of_two_above, suffix
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.group_product import Group, lanes_for
+from .toolkit.registry import Unsupported, kernel
+from .toolkit.teams import ADD, MAX, largest_group
+from .toolkit.template import ceil_div, fill, power_of_two_above, suffix
 
 _ATTENTION = """
     int batch = GROUP_ID / {blocks};

@@ -9,14 +9,14 @@ from ..codegen.selectors import literal
 from ..graph import Node, Tensor, constant
 from .complex_numbers import float_pairs
 from .elementwise import as_floats
-from .expression import Failure, emit_expression
-from .integers import CHECK_INPUTS, TOO_WIDE, wrapped
-from .lowering import Lowering
+from .integers import TOO_WIDE, wrapped
 from .pad import emit_pad
-from .picking import emit_picked
-from .registry import MOVABLE, Unsupported, kernel
-from .template import fill
-from .views import part
+from .toolkit.context import Lowering
+from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
+from .toolkit.picking import emit_picked
+from .toolkit.registry import MOVABLE, Unsupported, kernel
+from .toolkit.template import fill
+from .toolkit.viewing import part
 
 _TO_INT32 = "{0} < 2147483648.0f ? int(max({0}, -2147483648.0f)) : 2147483647"
 _TO_UINT32 = "{0} < 4294967296.0f ? int(uint(max({0}, 0.0f))) : -1"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ..codegen.kernel import Arguments
 from ..graph import Tensor
-from .expression import broadcast
-from .lowering import Lowering
-from .picking import emit_picked
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.picking import emit_picked
 
 _PRODUCT = """
     float straight = args.a.Read(at & -2) * args.b.Read(at);

@@ -10,14 +10,13 @@ import numpy as np
 from ..graph import Node, Shape, Tensor, constant
 from ..ops.convolution import transposed_window, window_3d
 from ..ops.window import Window, window_2d
-from .lowering import Lowering
-from .matmul import emit_matmul
-from .product import Product, emit_product
-from .product.operands import padded
-from .registry import Unsupported, kernel
-from .template import ceil_div, digits
-from .views import rearrange
-from .winograd import emit_winograd
+from .product import Product, emit_matmul, emit_product
+from .product.ending import padded
+from .product.winograd import emit_winograd
+from .toolkit.context import Lowering
+from .toolkit.registry import Unsupported, kernel
+from .toolkit.template import ceil_div, digits
+from .toolkit.viewing import rearrange
 
 # Multiplications from which a first layer repays a dispatch that pads its channels.
 _WORTH_WIDENING = 40_000_000

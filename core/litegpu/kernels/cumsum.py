@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..codegen.dialect import SharedArray
+from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors import Layout
 from ..graph import Node, Tensor
 from ..ops.reduce import single_axis
-from .lowering import Lowering, compute_type
 from .reduce import integer_fold, integer_result, require_constant_axes
-from .reduction import SUM, Fold, Reduction, emit_reduction
-from .registry import NUMBERS, kernel
-from .teams import Teams
-from .template import ceil_div, fill, power_of_two_above
+from .toolkit.context import Lowering, compute_type
+from .toolkit.parallel_fold import SUM, Fold, Reduction, emit_reduction
+from .toolkit.registry import NUMBERS, kernel
+from .toolkit.teams import Teams
+from .toolkit.template import ceil_div, fill, power_of_two_above
 
 _SCAN = """
     {place}

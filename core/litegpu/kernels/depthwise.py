@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..codegen.kernel import Arguments
 from ..graph import Node
 from ..ops.window import window_2d
-from .expression import broadcast
-from .lowering import Lowering
-from .product.operands import padded
-from .registry import kernel
-from .template import ceil_div, digits, fill, suffix
+from .product.ending import padded
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.registry import kernel
+from .toolkit.template import ceil_div, digits, fill, suffix
 
 # Coordinates are clamped rather than tested, so that all of a thread's loads can be in flight at once.
 _DEPTHWISE = """

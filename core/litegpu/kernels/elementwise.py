@@ -8,12 +8,12 @@ from ..codegen.selectors import literal
 from ..graph import Node, Shape, Tensor
 from ..ops.elementwise import condition_shape
 from .complex_numbers import emit_complex_product
-from .expression import Viewed, broadcast, emit_expression
 from .integers import INTEGER_OPS, emit_integer, integer_types
-from .lowering import Lowering
-from .registry import FLOAT, MOVABLE, NUMBERS, kernel
+from .toolkit.context import Lowering
+from .toolkit.expression import Viewed, broadcast, emit_expression
+from .toolkit.registry import FLOAT, MOVABLE, NUMBERS, kernel
 
-# The functions are in float_math.py.
+# The functions are in toolkit/float_math.py.
 FLOAT_EXPRESSIONS = {
     "ABS": "abs({0})",
     "ADD": "{0} + {1}",

@@ -11,10 +11,10 @@ from ..codegen.selectors import literal
 from ..descriptors import DataType, Layout, Storage, TensorDescriptor, View
 from ..graph import Node, Shape, Tensor, constant
 from ..ops.indexing import gather_axes, one_hot_axis, sequence_axes
-from .lowering import Lowering
-from .picking import complain, emit_picked, scalar
-from .registry import MOVABLE, NUMBERS, Unsupported, kernel
-from .template import digits, fill
+from .toolkit.context import Lowering
+from .toolkit.picking import complain, emit_picked, scalar
+from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
+from .toolkit.template import digits, fill
 
 _REVERSE_SEQUENCE = """
     {find_length}

@@ -9,12 +9,11 @@ import numpy as np
 
 from ..codegen.functions import define_function
 from ..graph import Tensor
-from .expression import Failure, emit_expression
-from .lowering import Lowering
-from .registry import NUMBERS
+from .toolkit.context import Lowering
+from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
+from .toolkit.registry import NUMBERS
 
 TOO_WIDE = "an int64 result does not fit the 32 bits that the GPU holds it in"
-CHECK_INPUTS = "check the model's inputs"
 
 # All in unsigned numbers: C leaves signed overflow undefined, and GLSL the division of negative ones.
 define_function("uint int_size(int a) { return uint(max(a, int(0u - uint(a)))); }")

@@ -6,11 +6,11 @@ import math
 
 from ..graph import Node, Shape, Tensor
 from ..ops.layout import batch_blocks
-from .expression import broadcast
-from .lowering import Lowering
 from .pad import emit_pad
-from .registry import MOVABLE, Unsupported, kernel
-from .views import derive, transpose
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.registry import MOVABLE, Unsupported, kernel
+from .toolkit.viewing import derive, transpose
 
 
 def stretch(ctx: Lowering, source: Tensor, shape: Shape, stretched: Shape, output: Tensor) -> None:

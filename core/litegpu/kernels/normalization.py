@@ -7,11 +7,11 @@ import math
 from ..codegen.selectors import literal
 from ..graph import Node
 from ..ops.reduce import L2_EPSILON
-from .lowering import Lowering
-from .reduction import SUM, Reduction, emit_reduction
-from .registry import kernel
-from .rows import Statistic, emit_rows
-from .template import fill
+from .toolkit.context import Lowering
+from .toolkit.parallel_fold import SUM, Reduction, emit_reduction
+from .toolkit.registry import kernel
+from .toolkit.rows import Statistic, emit_rows
+from .toolkit.template import fill
 
 _NEIGHBOUR = """
     int channel = out_index % {channels};

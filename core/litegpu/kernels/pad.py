@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..codegen.kernel import Arguments
 from ..graph import Node, Shape, Tensor
 from ..ops.layout import Margins, paddings
-from .expression import broadcast
-from .lowering import Lowering
-from .picking import emit_picked, scalar, zero
-from .registry import MOVABLE, kernel
-from .template import digits, fill
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.picking import emit_picked, scalar, zero
+from .toolkit.registry import MOVABLE, kernel
+from .toolkit.template import digits, fill
 
 _PAD = """
     {places}

@@ -7,10 +7,10 @@ from ..descriptors.base import vector_of
 from ..graph import CUSTOM, Node, Tensor
 from ..ops.pool import mediapipe_window
 from ..ops.window import Window, window_2d
-from .lowering import Lowering, compute_type
-from .reduction import LARGEST, LARGEST_INT, SUM, Reduction, emit_reduction
-from .registry import NUMBERS, kernel
-from .template import digits, each_lane, fill, suffix
+from .toolkit.context import Lowering, compute_type
+from .toolkit.parallel_fold import LARGEST, LARGEST_INT, SUM, Reduction, emit_reduction
+from .toolkit.registry import NUMBERS, kernel
+from .toolkit.template import digits, each_lane, fill, suffix
 
 _BOUNDS = """
     int top = max({y} * {stride_y} - {before_y}, 0);

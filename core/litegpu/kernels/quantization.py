@@ -10,9 +10,9 @@ from ..codegen.selectors import literal
 from ..graph import Node, Quantization, Shape, Tensor, constant
 from ..ops.quantization import fake_quant_steps, spread
 from .elementwise import as_floats
-from .expression import Operand, emit_expression
-from .lowering import Lowering
-from .registry import MOVABLE, kernel
+from .toolkit.context import Lowering
+from .toolkit.expression import Operand, emit_expression
+from .toolkit.registry import MOVABLE, kernel
 
 _STORED = MOVABLE - {"bool", "int64", "uint32"}
 _LARGEST_INT32_FLOAT = 2.0**31 - 128

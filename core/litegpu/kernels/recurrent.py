@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..codegen.dialect import SharedArray
+from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors import BufferDescriptor
 from ..graph import Node, Tensor, constant
 from ..ops.recurrent import is_time_major, lstm_gates
 from .elementwise import FLOAT_EXPRESSIONS
-from .group_product import Group
-from .lowering import Lowering
-from .matmul import emit_matmul
-from .registry import Unsupported, kernel
-from .teams import ADD, largest_group
-from .template import fill, power_of_two_above
-from .views import part, rearrange
+from .product import emit_matmul
+from .toolkit.context import Lowering
+from .toolkit.group_product import Group
+from .toolkit.registry import Unsupported, kernel
+from .toolkit.teams import ADD, largest_group
+from .toolkit.template import fill, power_of_two_above
+from .toolkit.viewing import part, rearrange
 
 _WALK = """
     int member = LOCAL_ID;

@@ -11,9 +11,19 @@ from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
 from ..graph import Node, Tensor
 from ..ops.reduce import reduced_axes, single_axis
-from .lowering import Lowering
-from .reduction import LARGEST, LARGEST_INT, SMALLEST, SMALLEST_INT, SUM, Fold, Reduction, emit_reduction, over_axes
-from .registry import NUMBERS, Unsupported, kernel
+from .toolkit.context import Lowering
+from .toolkit.parallel_fold import (
+    LARGEST,
+    LARGEST_INT,
+    SMALLEST,
+    SMALLEST_INT,
+    SUM,
+    Fold,
+    Reduction,
+    emit_reduction,
+    over_axes,
+)
+from .toolkit.registry import NUMBERS, Unsupported, kernel
 
 # Stands for an int64 that left 32 bits, and spreads through sums as NaN does.
 OVERFLOWED = literal(-(2**31))

@@ -9,10 +9,10 @@ from ..descriptors import BufferDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Node
 from ..ops.resize import nearest_sources, resize_scale
-from .expression import broadcast
-from .lowering import Lowering
-from .registry import MOVABLE, kernel
-from .template import ceil_div, digits, fill, suffix
+from .toolkit.context import Lowering
+from .toolkit.expression import broadcast
+from .toolkit.registry import MOVABLE, kernel
+from .toolkit.template import ceil_div, digits, fill, suffix
 
 _BETWEEN = """
     float {axis}_place = clamp((float({index}) + {centre}) * {scale} - {centre}, 0.0f, float({last}));

@@ -9,13 +9,13 @@ import numpy as np
 from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
 from ..graph import Node, Shape, Tensor, constant
-from .expression import Failure, broadcast, emit_expression
 from .gather import find_row, known_inside
-from .integers import CHECK_INPUTS, TOO_WIDE, wrapped
-from .lowering import Lowering
-from .picking import complain, emit_picked, scalar, zero
-from .registry import MOVABLE, NUMBERS, Unsupported, kernel
-from .template import digits, fill
+from .integers import TOO_WIDE, wrapped
+from .toolkit.context import Lowering
+from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_expression
+from .toolkit.picking import complain, emit_picked, scalar, zero
+from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
+from .toolkit.template import digits, fill
 
 # With constant targets, `order` lists the updates by row, and `starts` says where each row's begin.
 _SORTED = """

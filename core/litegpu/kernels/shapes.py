@@ -6,12 +6,11 @@ import numpy as np
 
 from ..graph import Node, constant
 from ..ops import evaluate
-from .expression import Failure, emit_expression
-from .integers import CHECK_INPUTS
 from .layout import stretch
-from .lowering import Lowering
 from .pad import emit_pad
-from .registry import MOVABLE, kernel
+from .toolkit.context import Lowering
+from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
+from .toolkit.registry import MOVABLE, kernel
 
 
 @kernel("SHAPE", "RANK", "ZEROS_LIKE", "RANGE", types=MOVABLE, limits="becomes a constant", takes_empty=True)

@@ -10,10 +10,10 @@ from ..descriptors import TensorDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Node, Shape
 from ..ops.window import Window, window_2d
-from .expression import Operand, emit_expression
-from .lowering import Lowering
-from .registry import kernel
-from .template import digits, fill, suffix
+from .toolkit.context import Lowering
+from .toolkit.expression import Operand, emit_expression
+from .toolkit.registry import kernel
+from .toolkit.template import digits, fill, suffix
 
 _LOAD = """
     {type} {name} = {type}(0.0f);

@@ -7,11 +7,11 @@ import numpy as np
 from ..codegen.functions import define_function
 from ..graph import Node, Tensor, constant
 from ..ops.signal import fft_lengths
-from .expression import emit_expression
-from .lowering import Lowering
-from .matmul import emit_matmul
-from .registry import FLOAT, Unsupported, kernel
-from .views import part, transpose
+from .product import emit_matmul
+from .toolkit.context import Lowering
+from .toolkit.expression import emit_expression
+from .toolkit.registry import FLOAT, Unsupported, kernel
+from .toolkit.viewing import part, transpose
 
 _TYPES = FLOAT | {"complex64"}
 _LONGEST = 4096

@@ -10,10 +10,10 @@ from ..codegen.kernel import Arguments
 from ..graph import Node, Shape
 from ..ops.operands import static_ints
 from ..ops.views import masked, strided_selection
-from .lowering import Lowering
-from .picking import complain, emit_picked, scalar, zero
-from .registry import MOVABLE, kernel
-from .template import digits, fill
+from .toolkit.context import Lowering
+from .toolkit.picking import complain, emit_picked, scalar, zero
+from .toolkit.registry import MOVABLE, kernel
+from .toolkit.template import digits, fill
 
 _UPDATE = """
     {places}

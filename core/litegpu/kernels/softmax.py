@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..codegen.selectors import literal
 from ..graph import Node
-from .lowering import Lowering
-from .reduction import LARGEST, SUM
-from .registry import kernel
-from .rows import Statistic, emit_rows
+from .toolkit.context import Lowering
+from .toolkit.parallel_fold import LARGEST, SUM
+from .toolkit.registry import kernel
+from .toolkit.rows import Statistic, emit_rows
 
 
 @kernel("SOFTMAX", "LOG_SOFTMAX")

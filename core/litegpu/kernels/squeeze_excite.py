@@ -9,13 +9,13 @@ from ..codegen.selectors import literal
 from ..descriptors.base import vector_of
 from ..graph import Node, Tensor
 from .elementwise import FLOAT_EXPRESSIONS
-from .group_product import Group, lanes_for
-from .lowering import Lowering
-from .reduction import SUM, Reduction, emit_reduction
-from .registry import Unsupported, kernel
-from .teams import largest_group
-from .template import ceil_div, fill, suffix
-from .views import transpose
+from .toolkit.context import Lowering
+from .toolkit.group_product import Group, lanes_for
+from .toolkit.parallel_fold import SUM, Reduction, emit_reduction
+from .toolkit.registry import Unsupported, kernel
+from .toolkit.teams import largest_group
+from .toolkit.template import ceil_div, fill, suffix
+from .toolkit.viewing import transpose
 
 _STRETCH = """
     k += out_index / {outputs} * {span};

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from ..codegen.kernel import Arguments
 from ..graph import Node
-from .lowering import Lowering
-from .matmul import emit_matmul
+from .product import emit_matmul
 from .recurrent import activation
-from .reduction import SUM, Reduction, emit_reduction
-from .registry import kernel
-from .template import fill
-from .views import rearrange
+from .toolkit.context import Lowering
+from .toolkit.parallel_fold import SUM, Reduction, emit_reduction
+from .toolkit.registry import kernel
+from .toolkit.template import fill
+from .toolkit.viewing import rearrange
 
 _SHIFT = """
     bool newest = out_index % {memory} == {memory} - 1;

@@ -6,11 +6,11 @@ import numpy as np
 
 from ..codegen.kernel import Arguments
 from ..graph import Node, Tensor
-from .lowering import Lowering, compute_type
 from .reduce import rank_of
-from .registry import NUMBERS, kernel
-from .teams import ADD, form_teams
-from .template import fill
+from .toolkit.context import Lowering, compute_type
+from .toolkit.registry import NUMBERS, kernel
+from .toolkit.teams import ADD, form_teams
+from .toolkit.template import fill
 
 _RANK = """
     {place}

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from ..errors import UnsupportedError
-from ..tflite.options import OPTIONS, default_attrs
+from ..tflite.attributes import OPTIONS, default_attrs
 from ..tflite.schema import DTYPES, ENUMS, TABLES, Field
 from . import abi
 

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from ..errors import Error
 from . import abi
-from .context import Subgraph, Subset
+from .delegated_node import Partition
 from .layout_check import can_report, check_context
-from .partition import Partition
+from .native import Subgraph, Subset
 
 
 class Owner(Protocol):

@@ -10,13 +10,13 @@ import numpy as np
 
 from ..errors import Error, ModelError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
-from ..kernels.registry import KERNELS
+from ..kernels.toolkit.registry import KERNELS
 from ..ops import OPS
 from ..passes import DynamicShape, lower, specialize
 from ..runtime.engine import Engine
 from ..runtime.stages import runs_on_host
-from .context import Subgraph, Subset
 from .graph_reader import KEPT_BY_LITERT, ReadSubgraph
+from .native import Subgraph, Subset
 
 _KEPT = "LiteRT keeps control flow, composites and resource variables; the operators inside are delegated"
 _FEEDS_LITERT = "it makes a constant for an operator that LiteRT keeps"

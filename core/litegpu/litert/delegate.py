@@ -18,10 +18,10 @@ from ..runtime.gl_binding import GlBindings
 from ..runtime.report import Report, combine, op_reports
 from . import callbacks
 from .claiming import claim
-from .context import Subgraph, Subset
 from .cutting import check_bindings, cut
+from .delegated_node import Partition
 from .graph_reader import read_subgraph
-from .partition import Partition
+from .native import Subgraph, Subset
 
 
 @dataclass

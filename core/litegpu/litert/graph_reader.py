@@ -12,12 +12,12 @@ from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..ops import OPS
 from ..tflite.flatbuffer import Record
 from ..tflite.packing import unpack_numbers, unpack_strings
-from ..tflite.quantization import read_quantization
+from ..tflite.scales import read_quantization
 from ..tflite.schema import DTYPES, OPERATORS, PACKED_TYPES
 from ..tflite.sparse import stored_positions
 from . import abi
 from .builtin_options import read_options
-from .context import Subgraph
+from .native import Subgraph
 
 # The ABI hides the order of a subgraph's inputs and outputs, and the contents of resources.
 KEPT_BY_LITERT = ("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")

@@ -15,8 +15,8 @@ from ..options import Options
 from ..runtime.engine import Engine, memory_needed, resolve_options
 from ..runtime.gl_binding import GlBindings, not_a_port, require_float
 from ..runtime.report import Report
-from ..runtime.source import Source
 from ..tflite.flatbuffer import decode
+from ..tflite.source import Source
 from .interpreter_details import tensor_details
 from .interpreter_errors import InputTypeError, StateError, loading, running
 from .interpreter_graph import Subgraph, as_index

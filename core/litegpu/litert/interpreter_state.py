@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import Graph, Shape, Tensor
-from ..passes.thread_variables import initial_value
+from ..passes.required.thread_variables import initial_value
 from ..runtime.variables import Variables
 
 

@@ -1,6 +1,7 @@
-"""Graph -> Graph, one pass a file. `lower` and `specialize` are the two that every graph needs."""
+"""Graph -> Graph, one pass a file. Every graph needs `lower` and `specialize`; `optimize` only makes it faster."""
 
-from .lowering import lower
-from .specialization import DynamicShape, specialize
+from .optional import optimize
+from .required import lower
+from .required.specialization import DynamicShape, specialize
 
-__all__ = ["DynamicShape", "lower", "specialize"]
+__all__ = ["DynamicShape", "lower", "optimize", "specialize"]

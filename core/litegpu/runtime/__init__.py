@@ -1,1 +1,1 @@
-"""From a graph to results: partitions, memory, caches and the Model."""
+"""Runs plans: replay, state, control flow and pipelining."""

@@ -10,22 +10,22 @@ from typing import Any
 from ..backend.choice import Needs, candidates, named_choice
 from ..backend.interfaces import BufferView
 from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
+from ..compiler.partition import HostStep, Replan
+from ..compiler.plan import Plan, make_plan
+from ..compiler.ports import Port, without_results
 from ..descriptors import Storage
+from ..device.cache import BinaryCache
+from ..device.opened import Context, open_context, out_of_memory
+from ..device.shared_buffer import SharedBufferData
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
 from ..graph import Graph, Node, Origin
-from ..kernels.external import Port, without_results
-from ..kernels.lowering import Chooser, Lowering
+from ..kernels.toolkit.context import Chooser, Lowering
 from ..options import Options
-from ..passes.keep_precision import ranks_floats
-from ..passes.optimization import optimize
-from .cache import BinaryCache
-from .context import Context, open_context, out_of_memory
+from ..passes.optional import optimize
+from ..passes.optional.keep_precision import ranks_floats
 from .executable import Executable
 from .loader import Holdings, Loader
-from .partition import HostStep, Replan
-from .plan import Plan, make_plan
 from .report import Report, op_reports
-from .shared_buffer import SharedBufferData
 from .tuning import Tuner
 from .variables import Variables
 
@@ -132,14 +132,14 @@ class Engine:
     def prepare(self, graph: Graph) -> Graph:
         """Runs the plugin's passes and the optional ones."""
         assert self.context is not None
-        for own_pass in self.context.entry._plugin.hooks.litegpu_passes(info=self.context.info) or ():
+        for own_pass in self.context.entry.plugin.hooks.litegpu_passes(info=self.context.info) or ():
             graph = own_pass(graph)
         return optimize(graph, self.context.info, self.half) if self.optimized else graph
 
     def plan(self, graph: Graph, external: Mapping[Port, Storage], chooser: Chooser | None = None) -> Plan:
         assert self.context is not None
         info = self.context.info
-        own_kernels = self.context.entry._plugin.hooks.litegpu_kernels(info=info)
+        own_kernels = self.context.entry.plugin.hooks.litegpu_kernels(info=info)
         priority = self.options.inference_priority
         side_by_side = priority != "min_memory_usage"
         refused: dict[Node, str] = {}

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..compiler.partition import Branch, HostStep, Loop, Step
 from ..errors import UnsupportedError
 from ..graph import Graph, Tensor
-from ..kernels.lowering import Batch
+from ..kernels.toolkit.context import Batch
 from ..ops.control import truth
 from ..tflite.limits import MAX_LOOP_TRIPS
 from .host import run_static
-from .partition import Branch, HostStep, Loop, Step
 from .replay import Replay, Values
 from .report import Report
 

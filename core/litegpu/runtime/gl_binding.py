@@ -11,14 +11,14 @@ import numpy as np
 
 from ..backend.discovery import devices_of, plugins
 from ..backend.interfaces import Buffer, BufferView, Device
+from ..compiler.ports import Port, as_bhwc, stored_count
+from ..device.opened import Context, open_context
 from ..errors import DeviceError, InputError
 from ..graph import Graph, Shape, Tensor
-from ..kernels.external import Port, as_bhwc, stored_count
-from ..kernels.registry import Unsupported
-from ..kernels.template import ceil_div
+from ..kernels.toolkit.registry import Unsupported
+from ..kernels.toolkit.template import ceil_div
 from ..options import Options
 from ..passes import DynamicShape, specialize
-from .context import Context, open_context
 from .engine import Engine
 from .executable import Arrays, Executable
 from .report import Report

@@ -8,18 +8,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backend.interfaces import Buffer, BufferView, Dispatch, Job, Program, Recording, Resource, Texture
-from ..codegen.dialect import Shader
+from ..backend.shader import Shader
 from ..codegen.kernel import Kernel
 from ..codegen.selectors import grid, resolve
+from ..compiler.partition import batches_in
+from ..compiler.plan import Plan
+from ..compiler.schedule import barriers
 from ..descriptors import GPUImage2DDescriptor, GPUObjectDescriptor, Storage, TensorDescriptor
-from ..kernels.lowering import Batch
-from .cache import BinaryCache
-from .context import Context, ResourceT
-from .partition import batches_in
-from .plan import Plan
+from ..device.cache import BinaryCache
+from ..device.opened import Context, ResourceT
+from ..device.shared_buffer import SharedBufferData, SharedView
+from ..kernels.toolkit.context import Batch
 from .replay import DispatchInfo, Replay
-from .schedule import barriers
-from .shared_buffer import SharedBufferData, SharedView
 from .variables import Variables
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..backend.interfaces import Job, Recording
+from ..device.opened import Context
 from ..errors import InputError
 from ..graph import Origin, Tensor
-from ..kernels.lowering import Batch, fits_int32
-from .context import Context
+from ..kernels.toolkit.context import Batch, fits_int32
 
 Values = MutableMapping[Tensor, np.ndarray]
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..device.opened import out_of_memory
 from ..graph import Graph, Origin, Shape
 from ..passes import DynamicShape, specialize
-from .context import out_of_memory
 from .engine import Engine
 from .executable import Arrays, Executable
 from .report import Report, combine, op_reports

@@ -10,10 +10,10 @@ from statistics import median
 from typing import Any
 
 from ..backend.interfaces import Job
+from ..device.cache import BinaryCache
 from ..errors import UnsupportedError
-from ..kernels.lowering import Chooser
 from ..kernels.product.variants import OFFERED, launch_micros
-from .cache import BinaryCache
+from ..kernels.toolkit.context import Chooser
 from .executable import Executable
 
 ROUNDS = OFFERED

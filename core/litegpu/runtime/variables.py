@@ -9,9 +9,9 @@ import numpy as np
 
 from ..backend.interfaces import Buffer, BufferView
 from ..descriptors import DataType, Storage, View
+from ..device.opened import Context
 from ..errors import UnsupportedError
 from ..graph import Graph, Node, Shape, Tensor
-from .context import Context
 from .host import run_graph
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..graph import CUSTOM, Graph, ModelDef, Node, Quantization, Shape, Tensor
 from ..ops import OPS
 from ..tflite import write_model
-from ..tflite.options import default_attrs
+from ..tflite.attributes import default_attrs
 
 # The operators whose result does not have the type of their first input, but of this one.
 _TYPED_BY = {

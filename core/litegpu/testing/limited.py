@@ -28,7 +28,7 @@ from ..backend.interfaces import (
     Recording,
     Texture,
 )
-from ..codegen.dialect import Shader
+from ..backend.shader import Shader
 from ..descriptors import GPUBufferDescriptor, MemoryType
 from ..errors import InputError
 
@@ -141,13 +141,13 @@ class WrapperPlugin:
     ) -> None:
         self._name = name
         entries = find_devices(backend)
-        self._hooks = entries[0]._plugin.hooks
+        self._hooks = entries[0].plugin.hooks
 
         def start(adapter: Adapter) -> Device:
             inner = adapter.open()
             return wrap(inner, clamp_info(inner.info, fields))
 
-        self._adapters = [Adapter(clamp_info(each.info, fields), partial(start, each._adapter)) for each in entries]
+        self._adapters = [Adapter(clamp_info(each.info, fields), partial(start, each.adapter)) for each in entries]
 
     @hookimpl
     def litegpu_backend(self) -> Backend:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..graph import CUSTOM, Graph, ModelDef, Node, Origin, Signature, Tensor
+from .attributes import read_attrs, subgraph_indices
 from .checks import check_calls, check_dataflow
 from .flatbuffer import Record, damaged, decode
-from .options import read_attrs, subgraph_indices
 from .schema import OPERATORS, VERSION
 from .sniff import check_is_tflite
 from .tensors import TensorReader

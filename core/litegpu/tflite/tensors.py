@@ -11,7 +11,7 @@ from ..graph import Shape, Tensor
 from . import limits
 from .flatbuffer import Record, damaged
 from .packing import unpack_numbers, unpack_strings
-from .quantization import read_quantization
+from .scales import read_quantization
 from .schema import DTYPES, PACKED_TYPES, PLAIN_TYPES
 from .sparse import stored_positions
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..graph import CUSTOM, Graph, ModelDef, Node, Quantization, Signature, Tensor, constant
+from .attributes import subgraph_attrs, write_attrs
 from .flatbuffer import Record, encode
-from .options import subgraph_attrs, write_attrs
 from .packing import pack_int4, pack_strings
 from .schema import OPERATORS, VERSION, type_name
 

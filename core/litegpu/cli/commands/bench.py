@@ -13,16 +13,16 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
+from ...api.model import load
 from ...backend import choice
 from ...backend.discovery import DeviceEntry
 from ...errors import DeviceError, FallbackWarning, UnsupportedError
 from ...options import Options
-from ...runtime.model import load
+from ...verify.judge import OutputJudge, usual_limit
+from ...verify.reference import LITERT_REFUSALS, LiteRT, NumPy, cpu_results
+from ...verify.subject import Subject
 from .. import arguments, terminal
 from ..inputs import Arrays, Reader, blaming_noise, samples
-from ..judge import OutputJudge, usual_limit
-from ..reference import LITERT_REFUSALS, LiteRT, NumPy, cpu_results
-from ..subject import Subject
 
 # A smaller gain is within the noise, and not worth a GPU's start-up or fp16's rounding.
 WORTHWHILE = 1.1

@@ -8,16 +8,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ...api import inspection
+from ...api.conversion import TensorSpec
+from ...api.model import Model, load
 from ...backend import choice
 from ...errors import InputError
-from ...runtime.inputs import TensorSpec
-from ...runtime.model import Model, load
 from ...runtime.replay import DispatchInfo
 from ...runtime.report import Report
-from .. import arguments, compiled, terminal
+from ...verify.subject import Subject, device_json, device_text
+from .. import arguments, terminal
 from ..files import check_targets, write_text
 from ..inputs import Reader, samples
-from ..subject import Subject, device_json, device_text
 
 _MOST_NUMBERS_LISTED = 8
 _LONGEST_FILE_STEM = 60
@@ -46,8 +47,8 @@ def check(
         steps.begin(f"compiling {model}")
         with load(subject.data, backend=backend, device=device, precision_loss_allowed=fp16) as loaded:
             notes = _compile_the_rest(subject, loaded, inputs)
-            report, kernels, why = loaded.report, compiled.dispatches(loaded), _why(loaded)
-            shapes = compiled.output_shapes(loaded)
+            report, kernels, why = loaded.report, inspection.dispatches(loaded), _why(loaded)
+            shapes = inspection.output_shapes(loaded)
     if shapes is not None:
         # A file need not know the shapes of its outputs.
         pairs = zip(subject.outputs, shapes, strict=True)
@@ -86,7 +87,7 @@ def check(
 def _compile_the_rest(subject: Subject, loaded: Model, inputs: list[Path] | None) -> list[str]:
     if inputs:
         loaded(*samples(subject, Reader(subject), inputs, 1)[0])
-    elif not compiled.is_complete(loaded):
+    elif not inspection.is_complete(loaded):
         try:
             loaded(*Reader(subject).made_up(1)[0])
         except InputError as error:

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from ...backend import choice
 from ...backend.discovery import plugins
+from ...verify.subject import device_json
 from .. import arguments, terminal
-from ..subject import device_json
 
 _NO_PLUGIN = "No backend is installed; reinstall litegpu, or install a plugin such as litegpu-vk."
 

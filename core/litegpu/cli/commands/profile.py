@@ -8,13 +8,14 @@ from typing import Annotated
 import numpy as np
 from typer import Option
 
+from ...api import inspection
+from ...api.model import Model, load
 from ...errors import DeviceError
-from ...runtime.model import Model, load
-from .. import arguments, compiled, terminal
+from ...verify.subject import Subject, device_text
+from .. import arguments, terminal
 from ..files import check_targets, write_text
 from ..inputs import Arrays, Reader, blaming_noise, samples
 from ..page import render_page
-from ..subject import Subject, device_text
 from ..timeline import TimedKernel, Timeline
 
 
@@ -66,19 +67,19 @@ def _measure(subject: Subject, model: Model, arrays: Arrays, runs: int, steps: t
         start = time.perf_counter()
         model(*arrays)
         calls.append(time.perf_counter() - start)
-        passes.append(compiled.device_seconds(model))
+        passes.append(inspection.device_seconds(model))
     times = np.median(passes, axis=0) * 1e6
     graphs = subject.definition.subgraphs
     made = {o: node.output.name for graph in graphs for node in graph.nodes if node.outputs for o in node.origins}
     kernels = [
         TimedKernel(number, dispatch, made.get(dispatch.origins[-1], "") if dispatch.origins else "", end - us, us)
         for number, (dispatch, us, end) in enumerate(
-            zip(compiled.dispatches(model), times.tolist(), np.cumsum(times).tolist(), strict=True)
+            zip(inspection.dispatches(model), times.tolist(), np.cumsum(times).tolist(), strict=True)
         )
     ]
     precision = "fp16" if model.options.precision_loss_allowed else "fp32"
     call_us = float(np.median(calls)) * 1e6
-    return Timeline(subject.path.name, precision, model.report, kernels, compiled.memory_plan(model), call_us)
+    return Timeline(subject.path.name, precision, model.report, kernels, inspection.memory_plan(model), call_us)
 
 
 def _show(timeline: Timeline, top: int) -> None:

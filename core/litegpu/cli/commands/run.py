@@ -8,9 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from ...api.model import load
 from ...errors import InputError
-from ...runtime.model import load
 from ...runtime.report import Report
+from ...verify.subject import Subject, device_json, device_text
 from .. import arguments, terminal
 from ..files import check_targets, created
 from ..inputs import Arrays, Call, Reader, find_calls
@@ -18,7 +19,6 @@ from ..labels import Labels, parse_labels, read_labels
 from ..metadata import packed_labels
 from ..pictures import parse_scaling
 from ..results import best_classes, summary
-from ..subject import Subject, device_json, device_text
 
 
 def run(

@@ -6,17 +6,18 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from ...api import inspection
+from ...api.model import load
 from ...errors import DeviceError
 from ...options import Options
-from ...runtime.model import load
 from ...runtime.replay import DispatchInfo
-from .. import arguments, compiled, terminal
+from ...verify.judge import Distance, OutputJudge, usual_limit
+from ...verify.reference import cpu_results, has_litert
+from ...verify.subject import Subject, device_json, device_text
+from .. import arguments, terminal
 from ..inputs import Arrays, Reader, blaming_noise, samples
-from ..judge import Distance, OutputJudge, usual_limit
 from ..pictures import parse_scaling
 from ..probe import Finding, peak_of, probe
-from ..reference import cpu_results, has_litert
-from ..subject import Subject, device_json, device_text
 
 _HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_TINY = float(np.finfo(np.float16).tiny)
@@ -57,7 +58,7 @@ def verify(
         steps.begin("running on the device")
         with load(subject.data, options) as loaded, blaming_noise(not inputs):
             got = [loaded(*arrays) for arrays in calls]
-            entry, kernels = loaded.report.device, compiled.dispatches(loaded)
+            entry, kernels = loaded.report.device, inspection.dispatches(loaded)
         if entry is not None:
             options = replace(options, backend=None, device=entry.id)
         steps.begin("running on the CPU")
@@ -149,7 +150,7 @@ class _Inquiry:
 
 
 def _operators(finding: Finding) -> str:
-    return " + ".join(map(compiled.operator_text, finding.operators))
+    return " + ".join(map(inspection.operator_text, finding.operators))
 
 
 def _described(finding: Finding) -> str:
@@ -158,7 +159,7 @@ def _described(finding: Finding) -> str:
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
     """`op` and `index` are those of the last operator, which makes the tensor."""
-    operators = [compiled.operator_json(origin) for origin in finding.operators]
+    operators = [inspection.operator_json(origin) for origin in finding.operators]
     return {**operators[-1], "operators": operators, "tensor": finding.tensor.name, **finding.distance.as_json()}
 
 

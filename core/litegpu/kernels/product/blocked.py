@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...codegen.dialect import SharedArray
+from ...backend.shader import SharedArray
 from ...codegen.fuse_staged import STAGED_READ
-from ..template import ceil_div, fill
-from .operands import Ending, RightOperand, locate
+from ..toolkit.template import ceil_div, fill
+from .ending import Ending, RightOperand, locate
 from .problem import Product
 
 # Where a thread takes its operands from.

@@ -16,12 +16,12 @@ from ...backend.info import GpuInfo
 from ...graph import Node, Tensor
 from ...ops.window import window_2d
 from ...passes.families import ELEMENTWISE, RESHAPES
-from ..lowering import Lowering
-from ..template import ceil_div, power_of_two_above
+from ..toolkit.context import Lowering
+from ..toolkit.template import ceil_div, power_of_two_above
 from .blocked import STAGED, Blocking
+from .coefficients import WEIGHTS
 from .costs import Size, Terms, as_table, blocking_terms, shared_bytes
 from .variants import OFFERED, Variant, estimates, launch_micros, shortlist, timed_blockings, weighted
-from .weights import WEIGHTS
 
 _FOLLOWERS = ELEMENTWISE | RESHAPES | {"ADD_SHORTCUT"}
 _MOST_FOLLOWERS = 16

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ..template import ceil_div
+from ..toolkit.template import ceil_div
 from .blocked import DIRECT, STAGED, TILED
 
 Terms = dict[str, np.ndarray]

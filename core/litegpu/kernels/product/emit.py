@@ -7,13 +7,13 @@ from typing import NamedTuple
 from ...codegen.kernel import Kernel
 from ...codegen.selectors import selectors_used
 from ...graph import Tensor
-from ..lowering import HALF_MAX, Lowering
-from ..template import ceil_div, digits, fill
+from ..toolkit.context import HALF_MAX, Lowering
+from ..toolkit.template import ceil_div, digits, fill
 from .blocked import STAGED, Blocking, blocked_kernel
 from .chains import Apart, Chained, next_layer, ranked_pairs
 from .costs import Size
+from .ending import Ending, finish, right_operand
 from .matrix_units import matrix_kernel, packed_weights
-from .operands import Ending, finish, right_operand
 from .problem import Product
 from .variants import Variant, ranked
 

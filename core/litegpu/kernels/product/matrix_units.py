@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ...codegen.dialect import SharedArray
+from ...backend.shader import SharedArray
 from ...codegen.functions import define_function
 from ...descriptors import BufferDescriptor
-from ..template import ceil_div, fill
-from .operands import Ending, locate, padded
+from ..toolkit.template import ceil_div, fill
+from .ending import Ending, locate, padded
 from .problem import Product
 
 

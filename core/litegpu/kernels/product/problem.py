@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ...codegen.kernel import Arguments
 from ...graph import Tensor
-from ..template import ceil_div
+from ..toolkit.template import ceil_div
 
 
 @dataclass

@@ -9,11 +9,11 @@ from typing import TypeVar
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ..template import ceil_div
+from ..toolkit.template import ceil_div
 from .blocked import DIRECT, Blocking
+from .coefficients import WEIGHTS
 from .costs import Size, Terms, blocking_terms, fragment_terms
 from .matrix_units import Fragments
-from .weights import WEIGHTS
 
 Variant = Blocking | Fragments
 # Microseconds, and what takes them.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...codegen.dialect import SharedArray
-from ...kernels.template import fill
+from ...backend.shader import SharedArray
+from ...kernels.toolkit.template import fill
 from ..compare import assert_close
 from .registry import check, needs
 from .rig import Rig, output, per_group, per_index, tensor

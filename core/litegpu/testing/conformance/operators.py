@@ -13,7 +13,7 @@ from ...runtime.host import run_graph
 from ...tflite import read_model
 from ..cases import CASES
 from ..compare import assert_close
-from ..run import run_poisoned
+from ..poison import run_poisoned
 from .registry import Absent, check
 from .rig import Rig
 

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...api.model import Model
 from ...backend.interfaces import Buffer, BufferView, Dispatch, Job, Program, ProgramSource, Resource, Texture
-from ...codegen.dialect import Binding, SharedArray
+from ...backend.shader import Binding, SharedArray
 from ...codegen.kernel import Kernel
 from ...codegen.selectors import grid, resolve
 from ...descriptors import (
@@ -23,10 +24,9 @@ from ...descriptors import (
     TensorDescriptor,
     View,
 )
+from ...device.opened import Context
 from ...graph import Shape
 from ...options import Options
-from ...runtime.context import Context
-from ...runtime.model import Model
 from .registry import require
 
 ResourceT = TypeVar("ResourceT", bound=Resource)

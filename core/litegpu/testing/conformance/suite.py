@@ -11,8 +11,8 @@ from typing import Literal
 
 from ...backend.choice import find_devices
 from ...backend.discovery import DeviceEntry
+from ...device.opened import open_context
 from ...errors import FallbackWarning, InputError
-from ...runtime.context import open_context
 from . import dispatch, language, memory, models, operators, selectors  # noqa: F401 (they fill CHECKS)
 from .registry import CHECKS, GROUPS, Absent, group_of
 from .rig import Rig

@@ -1,0 +1,133 @@
+"""Turns what callers pass into the arrays that a graph takes, or says how to mend it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..device.opened import out_of_memory
+from ..errors import InputError
+from ..graph import Shape, Tensor
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or an output. In `shape`, -1 marks an axis that may have any size."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    # real = scale * (stored - zero_point); `scale` is None unless the tensor is quantised as a whole.
+    scale: float | None = None
+    zero_point: int = 0
+
+
+def spec_of(tensor: Tensor) -> TensorSpec:
+    shape, quant = tensor.shape_signature or tensor.shape, tensor.quant
+    if quant is None or not quant.per_tensor or tensor.dtype.kind not in "iu":
+        return TensorSpec(tensor.name, shape, tensor.dtype)
+    return TensorSpec(tensor.name, shape, tensor.dtype, quant.scale.item(), int(quant.zero_point.item()))
+
+
+def arrange(
+    specs: Sequence[TensorSpec], aliases: Mapping[str, int], args: Sequence[Any], named: Mapping[str, Any]
+) -> list[np.ndarray]:
+    """The checked inputs in the graph's order. A single mapping stands for keywords."""
+    if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
+        args, named = [], {**args[0], **named}
+    if named or len(args) != len(specs):
+        given = dict(enumerate(args))
+        wanted = ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in specs) or "none"
+        for name, value in named.items():
+            if name not in aliases:
+                raise InputError(f"the model has no input named {name!r}; its inputs are {wanted}")
+            if aliases[name] in given:
+                raise InputError(f"input {name!r} is given twice")
+            given[aliases[name]] = value
+        if given.keys() != set(range(len(specs))):
+            raise InputError(f"the model takes {len(specs)} input(s) but got {len(given)}; they are {wanted}")
+        args = [given[position] for position in range(len(specs))]
+    return [
+        value if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape
+        else _checked(spec, value)
+        for spec, value in zip(specs, args, strict=True)
+    ]  # fmt: skip
+
+
+def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
+    array = value if type(value) is np.ndarray and value.dtype == spec.dtype else as_type(spec, value)
+    want, have = spec.shape, array.shape
+
+    def fits(shape: Shape) -> bool:
+        return len(shape) == len(want) and all(w in (-1, n) for w, n in zip(want, shape, strict=True))
+
+    if fits(have):
+        return array
+    if fits((1, *have)):
+        mend = "add the batch axis with x[None]"
+    elif len(have) == 4 and fits((have[0], *have[2:], have[1])):
+        mend = "move the channels last with x.transpose(0, 2, 3, 1)"
+    elif len(have) == 4 and fits((have[0], have[3], *have[1:3])):
+        mend = "move the channels first with x.transpose(0, 3, 1, 2)"
+    else:
+        mend = "resize it, or give the model another shape through Interpreter.resize_tensor_input"
+    raise InputError(f"input {spec.name!r} must have shape {list(want)}, not {list(have)}; {mend}")
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach()
+    if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        return np.from_dlpack(value)
+    return np.asarray(value)
+
+
+def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
+    """Converts only where the meaning is plain."""
+    try:
+        array = _as_array(value)
+    except MemoryError as error:
+        raise out_of_memory(error) from error
+    except Exception as error:
+        raise InputError(f"input {spec.name!r} is no array in host memory: {error}") from error
+    if array.dtype.kind == "O" and spec.dtype.kind != "O":
+        raise InputError(f"input {spec.name!r} must be an array of {spec.dtype}, not {type(value).__name__}")
+    want, kind = spec.dtype, array.dtype.kind
+    untyped = isinstance(value, list | tuple | int | float)
+    if want.kind == "O" and kind in "OSU":
+        return array.astype(object)
+    if (kind == want.kind and kind in "fcb") or (want.kind in "fc" and untyped and kind in "iuf"):
+        with np.errstate(over="ignore"):
+            return array.astype(want, copy=False)
+    # Stored int8 and uint8 values mean different things, even where both types could hold them.
+    whole = kind in "iu" and (spec.scale is None or array.itemsize > 1 or kind == want.kind)
+    if want.kind in "iu" and (whole or not array.size):
+        limits = np.iinfo(want)
+        if array.size and not (limits.min <= array.min() and array.max() <= limits.max):
+            raise InputError(f"input {spec.name!r} has values outside the range of {want}")
+        return array.astype(want, copy=False)
+
+    if want.kind == "f" and array.dtype == np.uint8:
+        mend = "scale pixels as the model expects, for example x.astype('float32') / 255"
+    elif spec.scale is not None and kind in "iu":
+        mend = f"shift stored values with (x.astype('int16') {'-' if want.kind == 'i' else '+'} 128).astype('{want}')"
+    elif spec.scale is not None:
+        mend = f"quantise real values with np.round(x / {spec.scale:.9g} + {spec.zero_point}).astype('{want}')"
+    else:
+        mend = f"convert it with x.astype('{want}') if that is what you mean"
+    raise InputError(f"input {spec.name!r} must be {want}, not {array.dtype}; {mend}")
+
+
+def check_targets(tensors: Sequence[Tensor | np.ndarray], out: Any) -> list[np.ndarray]:
+    """The arrays given as `out=`."""
+    targets = list(out) if isinstance(out, list | tuple) else [out]
+    if len(targets) != len(tensors):
+        raise InputError(f"out= needs {len(tensors)} array(s), one for each output, not {len(targets)}")
+    for position, (tensor, array) in enumerate(zip(tensors, targets, strict=True)):
+        fits = isinstance(array, np.ndarray) and array.shape == tensor.shape and array.dtype == tensor.dtype
+        if not (fits and array.flags.c_contiguous and array.flags.writeable):
+            raise InputError(f"out[{position}] must be a writable, contiguous {tensor.dtype}{list(tensor.shape)} array")
+    return targets

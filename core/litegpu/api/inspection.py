@@ -1,0 +1,78 @@
+"""What a loaded model was compiled to. Other packages look inside a Model only through this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..graph import CUSTOM, Origin, Shape
+from ..runtime.executable import Executable
+from ..runtime.replay import DispatchInfo, Replay
+from ..runtime.runner import Runner
+from ..runtime.stages import Staged
+from .model import Function, Model
+
+
+@dataclass(frozen=True)
+class Block:
+    """A tensor's place in the arena, and the first and last step that use it."""
+
+    name: str
+    buffer: int
+    offset: int
+    size: int
+    first: int
+    last: int
+
+
+def _executables(model: Model) -> list[Executable]:
+    """For the shapes that were used last."""
+    latest = model._runner.latest
+    parts = latest.parts if isinstance(latest, Staged) else [latest]
+    return [part for part in parts if isinstance(part, Executable)]
+
+
+def is_complete(model: Model) -> bool:
+    """False while there may be parts that only a call would compile."""
+    return isinstance(model._runner.latest, Executable)
+
+
+def output_shapes(model: Model) -> list[Shape] | None:
+    latest = model._runner.latest
+    return [tensor.shape for tensor in latest.graph.outputs] if isinstance(latest, Executable) else None
+
+
+def _replays(model: Model) -> list[Replay]:
+    return [replay for part in _executables(model) for replay in part.replays if replay.dispatches]
+
+
+def dispatches(model: Model) -> list[DispatchInfo]:
+    return [dispatch for replay in _replays(model) for dispatch in replay.dispatches]
+
+
+def device_seconds(model: Model) -> list[float]:
+    """Runs each of `dispatches` once, alone."""
+    return [seconds for replay in _replays(model) for seconds in replay.recording.profile()]
+
+
+def memory_plan(model: Model) -> list[Block]:
+    """The parts of a staged model follow each other, each with buffers of its own."""
+    blocks: list[Block] = []
+    for part in _executables(model):
+        buffers = max((block.buffer + 1 for block in blocks), default=0)
+        steps = max((block.last + 1 for block in blocks), default=0)
+        for name, buffer, offset, size, first, last in part.holdings.memory_map if part.holdings else ():
+            blocks.append(Block(name, buffers + buffer, offset, size, steps + first, steps + last))
+    return blocks
+
+
+def operator_text(origin: Origin) -> str:
+    where = f" of subgraph {origin.subgraph}" if origin.subgraph else ""
+    return f"{origin.op.removeprefix(CUSTOM)} #{origin.position}{where}"
+
+
+def operator_json(origin: Origin) -> dict[str, object]:
+    return {"op": origin.op.removeprefix(CUSTOM), "index": origin.position, "subgraph": origin.subgraph}
+
+
+def runner_of(function: Function) -> Runner:
+    return function._runner

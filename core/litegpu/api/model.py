@@ -1,0 +1,206 @@
+"""`litegpu.load` and the Model that it returns."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..device.opened import out_of_memory
+from ..errors import Error, InputError, ModelError
+from ..graph import Graph, ModelDef, Signature
+from ..options import Options
+from ..passes import lower
+from ..runtime.engine import Engine, memory_needed, resolve_options
+from ..runtime.executable import Executable
+from ..runtime.pipeline import pipelined
+from ..runtime.report import Report
+from ..runtime.runner import Runner
+from ..runtime.stages import Staged
+from ..tflite.source import ModelSource, Source
+from .conversion import arrange, check_targets, spec_of
+
+
+class _Lifetime:
+    """Closes the engine once neither the model nor any of its signatures is left."""
+
+    def __init__(self, engine: Engine) -> None:
+        weakref.finalize(self, engine.close_when_safe).atexit = False
+
+
+class Function:
+    """One of a model's graphs, as something to call."""
+
+    def __init__(self, runner: Runner, graph: Graph, signature: Signature | None, lifetime: _Lifetime) -> None:
+        self.inputs = tuple(spec_of(tensor) for tensor in graph.inputs)
+        self.outputs = tuple(spec_of(tensor) for tensor in graph.outputs)
+        self._aliases = {spec.name: position for position, spec in enumerate(self.inputs)}
+        for name, tensor in signature.inputs.items() if signature else ():
+            if tensor in graph.inputs:
+                self._aliases[name] = graph.inputs.index(tensor)
+        self._shapes = [tensor.shape for tensor in graph.inputs]
+        self._runner = runner
+        self._engine = runner.engine
+        self._lifetime = lifetime
+
+    def _prepare(self) -> None:
+        """Compiles for the file's own shapes, so that the report is there and problems show early."""
+        dynamic = any(-1 in spec.shape for spec in self.inputs)
+        with self._engine.lock:
+            self._engine.check_usable()
+            if self._runner.latest is None:
+                try:
+                    self._runner.prepare(self._shapes)
+                except ModelError:
+                    # The file's placeholder sizes need not make a valid graph.
+                    if not dynamic:
+                        raise
+                if not dynamic:
+                    self._runner.drop_graph()
+
+    def __call__(self, /, *inputs: Any, out: Any = None, **named: Any) -> list[np.ndarray]:
+        """Takes arrays by position or by name. The results are new arrays, or those given as `out`."""
+        if out is not None and "out" in self._aliases:
+            named, out = {**named, "out": out}, None
+        arrays = arrange(self.inputs, self._aliases, inputs, named)
+        with self._engine.lock:
+            self._engine.check_usable()
+            compiled = self._prepared(arrays)
+            if out is None:
+                return self._runner.execute(compiled, arrays)
+            if isinstance(compiled, Executable):
+                return self._runner.execute(compiled, arrays, check_targets(compiled.graph.outputs, out))
+            results = self._runner.execute(compiled, arrays)
+        # These shapes depend on the data, so they are known only now.
+        targets = check_targets(results, out)
+        for target, result in zip(targets, results, strict=True):
+            target[...] = result
+        return targets
+
+    def _prepared(self, arrays: list[np.ndarray]) -> Executable | Staged:
+        shapes = [array.shape for array in arrays]
+        try:
+            return self._runner.prepare(shapes)
+        except ModelError as error:
+            if shapes == self._shapes:
+                raise
+            raise InputError(f"the model cannot run on inputs of shapes {shapes}: {error}") from error
+
+    def map(self, inputs: Iterable[Any]) -> Iterator[list[np.ndarray]]:
+        """The results for each item in turn, overlapping one's transfers with another's computation.
+
+        An item is an array, a tuple of arrays, or a mapping by name. Items are read one ahead.
+        """
+        for_call = (item if isinstance(item, tuple) else (item,) for item in inputs)
+        calls = (arrange(self.inputs, self._aliases, args, {}) for args in for_call)
+        return pipelined(self._runner, self._prepared, calls)
+
+    @property
+    def report(self) -> Report:
+        """For the input shapes that were used last."""
+        return self._runner.report
+
+
+class Model(Function):
+    """A loaded file. Calling it runs the main graph."""
+
+    def __init__(self, source: ModelSource, options: Options, optimized: bool = True) -> None:
+        self.options = options
+        self._source = Source(source)
+        try:
+            definition = self._source.parse()
+            main = definition.subgraphs[0]
+            graphs = dict.fromkeys([main, *(signature.graph for signature in definition.signatures.values())])
+            lowered = {graph: lower(graph) for graph in graphs}
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        engine = Engine(options, memory_needed(definition.subgraphs), optimized)
+        lifetime = _Lifetime(engine)
+        runners = {graph: Runner(engine, lowered[graph]) for graph in graphs}
+        super().__init__(runners[main], main, _signature_of(main, definition), lifetime)
+        self._functions = {
+            key: Function(runners[signature.graph], signature.graph, signature, lifetime)
+            for key, signature in definition.signatures.items()
+        }
+        try:
+            self._prepare()
+        except BaseException:
+            engine.close()
+            raise
+
+    @property
+    def signatures(self) -> tuple[str, ...]:
+        return tuple(self._functions)
+
+    def signature(self, key: str) -> Function:
+        """A named entry point, called like the model. It shares the model's weights and state."""
+        if key not in self._functions:
+            raise InputError(f"the model has no signature {key!r}; it has: {', '.join(self._functions) or 'none'}")
+        self._functions[key]._prepare()
+        return self._functions[key]
+
+    def reset(self) -> None:
+        """Puts all state back as it was after loading."""
+        with self._engine.lock:
+            self._engine.check_usable()
+            self._engine.variables.reset()
+
+    def get_serialized_binary_cache(self) -> bytes:
+        return self._engine.serialized_binary_cache()
+
+    def close(self) -> None:
+        """Frees the model and its signatures, once a call that is under way has ended."""
+        runners = [function._runner for function in (self, *self._functions.values())]
+        self._engine.close_after([*(runner.forget for runner in runners), self._source.forget])
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The file's bytes travel, since its path may mean nothing where the model lands.
+        with self._engine.lock:
+            if self._engine.closed:
+                raise Error("a closed model cannot be pickled; load it again")
+            return _reopen, (self._source.read(), replace(self.options, gl_context=None))
+
+
+class _Unopened(Model):
+    """Raises, at any use, what kept a pickled model from opening. An error in unpickling would hang a Pool."""
+
+    def __init__(self, options: Options, error: Error) -> None:
+        self.options = options
+        self._kind, self._message = type(error), f"the pickled model could not be opened in this process: {error}"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name) if name.startswith("__") else self._kind(self._message)
+
+    def close(self) -> None:
+        """It holds nothing."""
+
+
+def _reopen(data: bytes, options: Options) -> Model:
+    try:
+        return Model(data, options)
+    except Error as error:
+        return _Unopened(options, error)
+
+
+# Pickles of format 1 look for `_reopen` in a module of this name.
+_reopen.__module__ = "litegpu.runtime.model"
+sys.modules[_reopen.__module__] = sys.modules[__name__]
+
+
+def _signature_of(graph: Graph, definition: ModelDef) -> Signature | None:
+    return next((each for each in definition.signatures.values() if each.graph is graph), None)
+
+
+def load(model: ModelSource, options: Options | None = None, **fields: Any) -> Model:
+    """Loads a .tflite file, given by path or as bytes. Keywords set fields of `Options`."""
+    return Model(model, resolve_options(options, fields))

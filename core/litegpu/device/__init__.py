@@ -1,0 +1,1 @@
+"""An open device: its programs, its constants and the cache."""

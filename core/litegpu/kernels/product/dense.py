@@ -1,0 +1,46 @@
+"""The product whose left operand is a plain matrix."""
+
+from __future__ import annotations
+
+from ...graph import Tensor
+from ..toolkit.context import Lowering
+from ..toolkit.expression import materialise
+from .emit import emit_product
+from .problem import Product
+
+# A scattered operand this large is cheaper to gather once than in every tile.
+_WORTH_A_COPY = 1 << 17
+
+
+def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> Product:
+    """`b` has shape (batches, depth, columns); `a` may have any shape that gives (batches, rows, depth)."""
+    batches, depth, columns = b.shape
+    rows = a.size // (batches * depth)
+    if a.size >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and columns > 32:
+        materialise(ctx, a)
+    load_a = "a = args.src.Read4(g, m, k);"
+    if depth % 4:
+        lanes = [f"k + {i} < {depth} ? args.src.Read(g, m, min(k + {i}, {depth - 1})) : 0.0f" for i in range(4)]
+        load_a = f"a = vec4({', '.join(lanes)});"
+    return Product(
+        name,
+        batches,
+        rows,
+        depth,
+        columns,
+        load_a,
+        load_a,
+        "a = args.src.ReadHalf8(g, m, k);" if depth % 8 == 0 else None,
+        {"src": ctx.read(a, (batches, rows, depth))},
+        b,
+        bias,
+        output,
+        f"int row_index = (g * {rows} + m) * {columns};\nbool row_exists = true;",
+        matrix=a,
+        gather=1 if depth % 4 == 0 and ctx.view(a).layout.aligned(4) else 4,
+        needs_fp32=a.needs_fp32,
+    )
+
+
+def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
+    emit_product(ctx, matmul_product(ctx, name, a, b, bias, output))

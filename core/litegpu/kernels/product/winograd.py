@@ -1,0 +1,208 @@
+"""3x3 convolutions by Winograd's minimal filtering.
+
+A tile of t by t outputs takes (t + 2)^2 multiplications for each pair of channels rather than 9 t^2. One kernel
+transforms the image's tiles, a batch of products sums over the channels, and another kernel transforms back.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ...backend.info import GpuInfo
+from ...codegen.kernel import Arguments
+from ...codegen.selectors import literal
+from ...graph import Shape, Tensor, constant
+from ...ops.window import Window
+from ..toolkit.context import Lowering
+from ..toolkit.template import ceil_div, digits, fill
+from .costs import Size, compute_units
+from .dense import matmul_product
+from .emit import emit_variant, size_of
+from .problem import Product
+from .variants import OFFERED, Variant, estimates, launch_micros, shortlist
+
+# Where each tile size evaluates its polynomials, beside infinity. Reciprocal pairs keep the rounding error low.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+_FEWEST_CHANNELS = 16
+# A transform's microseconds when it has next to nothing to do, and the bytes that a compute unit moves in one.
+_START, _BYTES_A_MICRO = 3.5, 18_000
+# Estimated to be slower by more than this, it is not worth tuning.
+_DOUBT = 1.15
+
+_INWARDS = """
+    int item = GROUP_ID * {threads} + LOCAL_ID;
+    if (item < {items}) {
+      int top = {y} * {tile} - ({before_y});
+      int left = {x} * {tile} - ({before_x});
+      float seen[{side} * {side}];
+      UNROLL for (int i = 0; i < {side} * {side}; i++) {
+        int y = top + i / {side};
+        int x = left + i % {side};
+        float value = args.src.Read({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), {channel});
+        seen[i] = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x}) ? value : 0.0f;
+      }
+      {transform}
+      UNROLL for (int i = 0; i < {side} * {side}; i++) args.tiles.Write(mixed[i], i * {items} + item);
+    }
+"""
+
+# No result is stored before all followers have loaded their operands; see ending.py.
+_OUTWARDS = """
+    int item = GROUP_ID * {threads} + LOCAL_ID;
+    if (item < {items}) {
+      int channel = {channel};
+      float seen[{side} * {side}];
+      UNROLL for (int i = 0; i < {side} * {side}; i++) seen[i] = args.sums.Read(i * {items} + item);
+      float bias = {bias};
+      {transform}
+      int places[{tile} * {tile}];
+      UNROLL for (int i = 0; i < {tile} * {tile}; i++) {
+        int y = {y} * {tile} + i / {tile};
+        int x = {x} * {tile} + i % {tile};
+        bool exists = y < {height} && x < {width};
+        int out_index = exists ? (({batch} * {height} + y) * {width} + x) * {channels} + channel : 0;
+        float total = mixed[i] + bias;
+        $inplace_update:total$
+        mixed[i] = total;
+        places[i] = exists ? out_index : -1;
+      }
+      UNROLL for (int i = 0; i < {tile} * {tile}; i++) {
+        if (places[i] >= 0) args.dst.Write(mixed[i], places[i]);
+      }
+    }
+"""
+
+_TRANSFORM = """
+    float partly[{rows} * {side}];
+    UNROLL for (int i = 0; i < {side}; i++) {
+      {down}
+    }
+    float mixed[{rows} * {rows}];
+    UNROLL for (int i = 0; i < {rows}; i++) {
+      {along}
+    }
+"""
+
+
+class Winograd(NamedTuple):
+    tile: int
+    variant: Variant
+
+
+@cache
+def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What the image, the filter and the sums are multiplied by along each axis, by Toom and Cook's method."""
+    points = _POINTS[tile]
+    others = [[p for p in points if p != point] for point in points]
+    image = np.array([[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]])
+    scales = [math.prod(point - p for p in roots) for point, roots in zip(points, others, strict=True)]
+    filters = np.vstack([np.vander(points, 3, increasing=True) / np.array(scales)[:, None], np.eye(3)[-1]])
+    return image, filters, np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+
+
+def _transform(matrix: np.ndarray) -> str:
+    """Statements that set `mixed` to matrix * `seen` * its transpose."""
+    rows, side = matrix.shape
+
+    def sums(targets: Iterable[str], sources: Sequence[str]) -> str:
+        terms = ([f"{literal(w)} * {s}" for w, s in zip(row, sources, strict=True) if w] for row in matrix)
+        return "\n".join(f"{target} = {' + '.join(each)};" for target, each in zip(targets, terms, strict=True))
+
+    down = sums((f"partly[{r * side} + i]" for r in range(rows)), [f"seen[{k * side} + i]" for k in range(side)])
+    along = sums((f"mixed[i * {rows} + {r}]" for r in range(rows)), [f"partly[i * {side} + {k}]" for k in range(side)])
+    return fill(_TRANSFORM, rows=rows, side=side, down=down, along=along)
+
+
+def _grid(output: Shape, tile: int) -> Shape:
+    return output[0], ceil_div(output[1], tile), ceil_div(output[2], tile)
+
+
+def _options(output: Shape, channels: int, info: GpuInfo, count: int) -> list[tuple[float, Winograd]]:
+    """With their estimates, best first."""
+    found, units = [], output[3]
+    # The tiles and their sums are larger than the tensors, and must not be what fills the device.
+    room = min(info.max_buffer_bytes, (info.memory_bytes or 2 << 30) // 32)
+    for tile in _POINTS:
+        planes, tiles = (tile + 2) ** 2, math.prod(_grid(output, tile))
+        if 4 * planes * max(tiles * channels, tiles * units, channels * units) > room:
+            continue
+        moved = 4 * ((planes + tile**2) * tiles * (channels + units) + (planes - 9) * channels * units)
+        transforms = 2 * (_START + launch_micros(info)) + moved / (_BYTES_A_MICRO * compute_units(info))
+        size = Size(planes, tiles, channels, units, 1, 0, 4, 4, False)
+        found += [(transforms + time, Winograd(tile, variant)) for time, variant in estimates(size, info, count)]
+    return sorted(found, key=lambda option: option[0])
+
+
+def ranked_forms(size: Size, output: Shape, info: GpuInfo, count: int = OFFERED) -> list[Winograd | Variant]:
+    """The likeliest first; none if the plain product is well ahead."""
+    channels = size.depth // 9
+    plain, options = estimates(size, info, count), _options(output, channels, info, count)
+    if not plain or not options or options[0][0] > _DOUBT * plain[0][0]:
+        return []
+    # One batch item decides, so that the arena grows no faster than the batch.
+    item_plain = estimates(size._replace(rows=size.rows // output[0]), info, count)
+    item_options = _options((1, *output[1:]), channels, info, count)
+    forms: list[list[Winograd | Variant]] = [[form for _, form in options], [form for _, form in plain]]
+    if item_plain and item_options and item_options[0][0] < item_plain[0][0]:
+        return shortlist(forms[0], forms[1], count)
+    return shortlist(forms[1], forms[0], count)
+
+
+def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window) -> bool:
+    """Emits the convolution that `product` stands for, unless this is not the form for it."""
+    channels, output = image.shape[-1], product.output.shape
+    if (
+        (window.size, window.stride, window.dilation, product.batches) != ((3, 3), (1, 1), (1, 1), 1)
+        or min(channels, product.columns) < _FEWEST_CHANNELS
+        or channels % 4
+        or not product.b.is_constant
+        # Halves cannot bear the transforms' rounding, and matrix units gain more anyway.
+        or ctx.half
+        or ctx.priority in ("max_precision", "min_memory_usage")
+    ):
+        return False
+    forms = ranked_forms(size_of(ctx, product), output, ctx.info)
+    if not forms:
+        return False
+    form = ctx.choose(f"winograd {[*output, channels]}", forms)
+    if isinstance(form, Winograd):
+        _emit(ctx, product, image, window, form)
+    else:
+        emit_variant(ctx, product, form)
+    return True
+
+
+def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: Winograd) -> None:
+    tile, side, output = form.tile, form.tile + 2, product.output
+    inwards, filters, outwards = _matrices(tile)
+    grid = _grid(output.shape, tile)
+    tiles, sums = (ctx.scratch((side * side, math.prod(grid), each.shape[3])) for each in (image, output))
+
+    def emit(name: str, template: str, matrix: np.ndarray, tensor: Tensor, args: Arguments, **parts: str | int) -> None:
+        items = math.prod(grid) * tensor.shape[3]
+        threads = ctx.threads_for(items)
+        parts.update(zip(("batch", "y", "x", "channel"), digits("item", (*grid, tensor.shape[3])), strict=True))
+        code = fill(template, threads=threads, items=items, tile=tile, side=side, transform=_transform(matrix), **parts)
+        ctx.emit(name, code, args, ceil_div(items, threads), threads).write_if = "exists"
+
+    args: Arguments = {"src": ctx.read(image), "tiles": ctx.write(tiles)}
+    edges = dict(zip(("before_y", "before_x"), window.before, strict=True))
+    emit("winograd_in", _INWARDS, inwards, image, args, last_y=image.shape[1] - 1, last_x=image.shape[2] - 1, **edges)
+
+    assert product.b.data is not None
+    weights = np.kron(filters, filters).astype(np.float32) @ product.b.data.reshape(9, -1)
+    b = constant(weights.reshape(side * side, image.shape[3], product.columns))
+    emit_variant(ctx, matmul_product(ctx, "winograd", tiles, b, None, sums), form.variant)
+
+    args, bias = {"sums": ctx.read(sums), "dst": ctx.write(output)}, "0.0f"
+    if product.bias is not None and product.bias.data is not None:
+        args["bias"], bias = ctx.linear(product.bias.data), "lane_of(args.bias.Read(channel / 4), channel % 4)"
+    elif product.bias is not None:
+        args["bias"], bias = ctx.read(product.bias), "args.bias.Read(channel)"
+    _, height, width, channels = output.shape
+    emit("winograd_out", _OUTWARDS, outwards, output, args, bias=bias, height=height, width=width, channels=channels)

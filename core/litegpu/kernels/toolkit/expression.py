@@ -1,0 +1,174 @@
+"""Elementwise kernels: one scalar expression over broadcast operands, alone or spliced into a producer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from ...codegen.kernel import Arguments
+from ...codegen.selectors import literal
+from ...descriptors import TensorDescriptor, TensorLinearDescriptor, View
+from ...descriptors.addressing import digit
+from ...descriptors.base import vector_of
+from ...graph import Shape, Tensor
+from .context import Lowering, fits_int32
+from .template import fill, suffix
+
+CHECK_INPUTS = "check the model's inputs"
+
+
+class Operand(ABC):
+    """How one input of an expression is read for the output's element at some index."""
+
+    type = "float"
+
+    @abstractmethod
+    def load(self, name: str, index: str, lanes: int, arg: str) -> str:
+        """Statements that declare `name`, through the argument `arg`."""
+
+    @abstractmethod
+    def argument(self) -> TensorDescriptor | TensorLinearDescriptor: ...
+
+    def vectorises(self) -> bool:
+        return True
+
+
+@dataclass
+class Viewed(Operand):
+    """A tensor whose view is already broadcast to the output's shape."""
+
+    tensor: TensorDescriptor
+
+    def __post_init__(self) -> None:
+        self.type = self.tensor.compute_type
+
+    def load(self, name: str, index: str, lanes: int, arg: str) -> str:
+        return f"{vector_of(self.type, lanes)} {name} = args.{arg}.Read{suffix(lanes)}({index});"
+
+    def argument(self) -> TensorDescriptor:
+        return self.tensor
+
+
+@dataclass
+class PerChannel(Operand):
+    """A float constant that varies along the last axis alone."""
+
+    values: TensorLinearDescriptor
+    channels: int
+
+    def load(self, name: str, index: str, lanes: int, arg: str) -> str:
+        channel = digit(index, 1, self.channels)
+        vector = f"args.{arg}.Read({channel} >> 2)"
+        return f"vec4 {name} = {vector};" if lanes == 4 else f"float {name} = lane_of({vector}, {channel} & 3);"
+
+    def argument(self) -> TensorLinearDescriptor:
+        return self.values
+
+    def vectorises(self) -> bool:
+        return self.channels % 4 == 0
+
+
+@dataclass
+class Failure:
+    """Where `condition`, an expression like the kernel's own, holds, the call raises InputError(message)."""
+
+    condition: str
+    message: str
+
+
+@dataclass
+class _Expression:
+    text: str
+    # A string is a literal.
+    operands: Sequence[Operand | str]
+    result_type: str
+    check: tuple[str, TensorDescriptor, int] | None
+
+    def held_operands(self, held: Mapping[View, str], value_type: str) -> list[View]:
+        viewed = [operand for operand in self.operands if isinstance(operand, Viewed)]
+        return [each.tensor.view for each in viewed if each.tensor.view in held and each.type == value_type]
+
+    def write(self, lanes: int, held: Mapping[View, str], prefix: str) -> tuple[str, Arguments]:
+        parts = [".x", ".y", ".z", ".w"] if lanes == 4 else [""]
+        lines: list[str] = []
+        args: Arguments = {}
+        columns = []
+        for position, operand in enumerate(self.operands):
+            name = f"{prefix}in{position}"
+            if isinstance(operand, str):
+                columns.append([operand] * lanes)
+            elif isinstance(operand, Viewed) and operand.tensor.view in held and operand.type == self.result_type:
+                columns.append([held[operand.tensor.view] + part for part in parts])
+            elif lanes == 1 or operand.vectorises():
+                args[name] = operand.argument()
+                lines.append(operand.load(name, "out_index", lanes, name))
+                columns.append([name + part for part in parts])
+            else:
+                args[name] = operand.argument()
+                lines += [operand.load(f"{name}_{k}", f"out_index + {k}", 1, name) for k in range(lanes)]
+                columns.append([f"{name}_{k}" for k in range(lanes)])
+        rows = [[column[lane] for column in columns] for lane in range(lanes)]
+        if self.check:
+            condition, args[f"{prefix}flag"], code = self.check
+            failed = " || ".join(f"({fill(condition, *row)})" for row in rows)
+            lines.append(f"if ({failed}) args.{prefix}flag.Write({code}, 0);")
+        results = ", ".join(fill(self.text, *row) for row in rows)
+        lines.append(f"value_0 = {vector_of(self.result_type, lanes)}({results});")
+        return "\n".join(lines), args
+
+
+def materialise(ctx: Lowering, tensor: Tensor) -> View:
+    """Makes `tensor` the whole of a dense storage, by a copy if need be."""
+    if not ctx.view(tensor).is_whole:
+        dense = tensor.like(data=None)
+        emit_copy(ctx, tensor, dense)
+        ctx.views[tensor] = ctx.views[dense]
+    return ctx.views[tensor]
+
+
+def broadcast(ctx: Lowering, tensor: Tensor, shape: Shape) -> Tensor:
+    """A view of `tensor` stretched to `shape`."""
+    layout = ctx.view(tensor).layout.broadcast(tensor.shape, shape)
+    layout = layout or materialise(ctx, tensor).layout.broadcast(tensor.shape, shape)
+    assert layout is not None
+    return ctx.alias(tensor, shape, View(ctx.view(tensor).storage, layout))
+
+
+def _operand(ctx: Lowering, tensor: Tensor, shape: Shape) -> Operand | str:
+    data = tensor.data
+    if data is not None and data.size == 1 and (data.dtype.kind == "f" or fits_int32(data)):
+        return literal(data.astype("float32" if data.dtype.kind == "f" else "int32").reshape(-1)[0])
+    if data is not None and data.dtype.kind == "f" and data.size == data.shape[-1] == shape[-1]:
+        return PerChannel(ctx.linear(data), data.size)
+    return Viewed(ctx.read(broadcast(ctx, tensor, shape)))
+
+
+def emit_expression(
+    ctx: Lowering,
+    text: str,
+    inputs: Sequence[Tensor | Operand],
+    output: Tensor,
+    *,
+    result_type: str | None = None,
+    failure: Failure | None = None,
+    name: str = "elementwise",
+) -> None:
+    """output = `text`, in which `{0}`, `{1}`... are scalars of the inputs: floats, or ints for all the rest.
+
+    `result_type` is "float" for a whole number that is stored as an integer, so that the kernel can follow
+    a producer of floats.
+    """
+    operands = [_operand(ctx, each, output.shape) if isinstance(each, Tensor) else each for each in inputs]
+    dst = ctx.write(output)
+    dst.compute_type = result_type or dst.compute_type
+    check = (failure.condition, *ctx.error_flag(failure.message)) if failure else None
+    expression = _Expression(text, operands, dst.compute_type, check)
+    lanes = 4 if dst.view.layout.size % 4 == 0 else 1
+    body, args = expression.write(lanes, {}, "")
+    ctx.emit_per_element(name, body, {**args, "dst": dst}, lanes).inline = expression
+
+
+def emit_copy(ctx: Lowering, source: Tensor, target: Tensor) -> None:
+    """Copies in row-major order. It costs no dispatch where the source's producer can do the writing."""
+    emit_expression(ctx, "{0}", [Viewed(ctx.read(source))], target, name="copy")

@@ -1,0 +1,173 @@
+"""The one parallel reduction behind sums, extremes and pools."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...codegen.kernel import Arguments
+from ...codegen.selectors import literal
+from ...descriptors.base import vector_of
+from ...graph import Tensor
+from .context import Lowering, compute_type
+from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
+from .template import ceil_div, fill, suffix
+from .viewing import transpose
+
+_TOTAL = """
+    {type} total = {identity};
+    {loop}
+"""
+
+_TERM = """
+    {type} seen;
+    {load}
+    if (k_exists) total = {joined};
+"""
+
+_WHOLE = """
+    {place}
+    int out_index = team * {lanes};
+    {total}
+    {join}
+    if (team_exists && member == 0) {
+      {result_type} value_0;
+      {finish}
+      $inplace_update:value_0$
+      args.dst.Write{suffix}(value_0, out_index);
+    }
+"""
+
+_PART = """
+    {place}
+    int out_index = team % {outputs} * {lanes};
+    int part_start = team / {outputs} * {span};
+    {total}
+    {join}
+    if (team_exists && member == 0) args.parts.Write{suffix}(total, team * {width});
+"""
+
+_IN_PART = """
+    k += part_start;
+    k_exists = k_exists && k < {length};
+    k = min(k, {length} - 1);
+    {load}
+"""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """`combine` joins `{0}` and `{1}` in any order, and `identity` is a scalar that changes nothing."""
+
+    combine: str
+    identity: str
+
+
+SUM = Fold(ADD, "0.0f")
+LARGEST = Fold(MAX, literal(-math.inf))
+SMALLEST = Fold(MIN, literal(math.inf))
+LARGEST_INT = Fold(MAX, literal(-(2**31)))
+SMALLEST_INT = Fold(MIN, literal(2**31 - 1))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Each `lanes` outputs from `out_index` are the fold of `length` terms of type `type`."""
+
+    name: str
+    fold: Fold
+    type: str
+    lanes: int
+    length: int
+    # Sets `seen` to term `k`, or `k_exists` to false.
+    load: str
+    args: Arguments
+    # Neighbouring outputs, rather than neighbouring terms, lie side by side in memory.
+    interleaved: bool
+    # Sets `value_0` from `total`.
+    finish: str = "value_0 = total;"
+
+
+def emit_reduction(ctx: Lowering, job: Reduction, output: Tensor) -> None:
+    outputs = output.size // job.lanes
+    teams = form_teams(ctx.info, outputs, job.length, job.interleaved, job.lanes)
+    if is_too_long(ctx.info, teams, job.length):
+        return emit_reduction(ctx, _emit_parts(ctx, job, teams), output)
+    args = {**job.args, "dst": ctx.write(output)}
+    total = _total(job, teams, job.length, job.load)
+    if teams.size == 1:
+        ctx.emit_per_element(job.name, f"int member = 0;\n{total}\n{job.finish}", args, job.lanes, job.length)
+        return
+    code = fill(
+        _WHOLE,
+        place=teams.place(),
+        lanes=job.lanes,
+        total=total,
+        join=teams.join("total", job.type, job.fold.combine),
+        result_type=vector_of(compute_type(output.dtype), job.lanes),
+        finish=job.finish,
+        suffix=suffix(job.lanes),
+    )
+    ctx.emit(job.name, code, args, teams.groups, teams.threads, teams.shared, job.lanes)
+
+
+def _total(job: Reduction, teams: Teams, length: int, load: str) -> str:
+    term = fill(_TERM, type=job.type, load=load, joined=fill(job.fold.combine, "total", "seen"))
+    return fill(_TOTAL, type=job.type, identity=f"{job.type}({job.fold.identity})", loop=teams.share(length, term))
+
+
+def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
+    """Folds stretches of the terms into scratch memory, and returns the reduction that is left."""
+    span = whole.size * (8 if leaves_idle(ctx.info, whole) else 256)
+    count, width = ceil_div(job.length, span), 4 if job.type.endswith("vec4") else 1
+    teams = form_teams(ctx.info, count * whole.count, span, job.interleaved, job.lanes)
+    parts = ctx.scratch((teams.count * width,), np.int32 if job.type.startswith("i") else np.float32)
+    code = fill(
+        _PART,
+        place=teams.place(),
+        outputs=whole.count,
+        lanes=job.lanes,
+        span=span,
+        total=_total(job, teams, span, fill(_IN_PART, length=job.length, load=job.load)),
+        join=teams.join("total", job.type, job.fold.combine),
+        suffix=suffix(width),
+        width=width,
+    )
+    args = {**job.args, "parts": ctx.write(parts)}
+    ctx.emit(f"{job.name}_parts", code, args, teams.groups, teams.threads, teams.shared)
+    load = f"seen = args.earlier.Read{suffix(width)}((k * {whole.count} + out_index / {job.lanes}) * {width});"
+    kept = {name: arg for name, arg in job.args.items() if f"args.{name}." in job.finish}
+    return replace(job, length=count, load=load, args={**kept, "earlier": ctx.read(parts)}, interleaved=True)
+
+
+def fold_four(fold: Fold, vector: str) -> str:
+    """The fold of the lanes of the variable `vector`."""
+    pairs = [fill(fold.combine, f"{vector}.{a}", f"{vector}.{b}") for a, b in ("xy", "zw")]
+    return fill(fold.combine, *(f"({pair})" for pair in pairs))
+
+
+def over_axes(
+    ctx: Lowering, name: str, source: Tensor, axes: Sequence[int], fold: Fold, term: str = "{0}", wide: bool = True
+) -> Reduction:
+    """The fold of `term`, an expression of an element `{0}`, over `axes`. With `wide`, it takes vectors too."""
+    kept = [axis for axis in range(source.rank) if axis not in axes]
+    length = math.prod(source.shape[axis] for axis in axes)
+    outputs, scalar = source.size // length, compute_type(source.dtype)
+    rows = transpose(ctx, source, [*kept, *axes])
+    layout = ctx.view(rows).layout
+    if outputs == 1 or (length > 1 and abs(layout.inner[1]) == 1):
+        args: Arguments = {"src": ctx.read(rows, (outputs, length))}
+        if wide and length % 4 == 0 and layout.aligned(4):
+            read = f"{vector_of(scalar)} four = args.src.Read4(out_index, k * 4);"
+            load = f"{read}\nfour = {fill(term, 'four')};\nseen = {fold_four(fold, 'four')};"
+            return Reduction(name, fold, scalar, 1, length // 4, load, args, interleaved=False)
+        load = f"{scalar} one = args.src.Read(out_index, k);\nseen = {fill(term, 'one')};"
+        return Reduction(name, fold, scalar, 1, length, load, args, interleaved=False)
+    lanes = 4 if wide and outputs % 4 == 0 else 1
+    value_type = vector_of(scalar, lanes)
+    args = {"src": ctx.read(transpose(ctx, source, [*axes, *kept]), (length, outputs))}
+    load = f"{value_type} one = args.src.Read{suffix(lanes)}(k, out_index);\nseen = {fill(term, 'one')};"
+    return Reduction(name, fold, value_type, lanes, length, load, args, interleaved=True)

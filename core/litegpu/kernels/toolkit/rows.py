@@ -1,0 +1,117 @@
+"""Kernels that gather statistics along some axes and then rescale each element by them, such as softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...codegen.kernel import Arguments
+from ...descriptors import Layout
+from ...descriptors.base import vector_of
+from ...graph import Tensor
+from .context import Lowering
+from .expression import emit_expression
+from .parallel_fold import Fold, emit_reduction, fold_four, over_axes
+from .teams import form_teams, is_too_long
+from .template import fill, suffix
+from .viewing import transpose
+
+_GATHER = """
+    float {name} = {identity};
+    {loop}
+    {join}
+    {name} = {finish};
+"""
+
+_TERM = """
+    {type} seen = args.src.Read{suffix}(team, k * {lanes});
+    seen = {term};
+    if (k_exists) {name} = {joined};
+"""
+
+_RESULT = """
+    {type} value_0 = args.src.Read{suffix}(team, k * {lanes});
+    value_0 = {result};
+    if (team_exists && k_exists) {
+      int out_index = {index};
+      $inplace_update:value_0$
+      args.dst.Write{suffix}(value_0, out_index);
+    }
+"""
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """The fold of `term` along a row, passed through `finish` as its `{0}`.
+
+    In `term`, `{0}` is an element or a vector of them, and `{1}`, `{2}`... are the earlier statistics.
+    """
+
+    fold: Fold
+    term: str = "{0}"
+    finish: str = "{0}"
+
+
+def emit_rows(
+    ctx: Lowering,
+    name: str,
+    source: Tensor,
+    axes: Sequence[int],
+    statistics: Sequence[Statistic],
+    result: str,
+    output: Tensor,
+) -> None:
+    """output = `result`, which is written like a term. A row is all that differs only along `axes`."""
+    order = [*(axis for axis in range(source.rank) if axis not in axes), *axes]
+    length = math.prod(source.shape[axis] for axis in axes)
+    shape = (source.size // length, length)
+    places = Layout.dense(source.size).transposed(source.shape, order)
+    assert places is not None
+    lanes = 4 if length % 4 == 0 and places.aligned(4) else 1
+    loads = length // lanes
+    teams = form_teams(ctx.info, shape[0], loads, places.inner[1] != 1, lanes)
+    if is_too_long(ctx.info, teams, loads, patience=64):
+        return _emit_separately(ctx, name, source, axes, statistics, result, output)
+
+    parts: dict[str, str | int] = {"type": vector_of("float", lanes), "suffix": suffix(lanes), "lanes": lanes}
+    names = [f"statistic_{position}" for position in range(len(statistics))]
+    code = [teams.place()]
+    for variable, statistic in zip(names, statistics, strict=True):
+        fold = statistic.fold
+        joined = fill(fold.combine, variable, f"({fold_four(fold, 'seen')})" if lanes == 4 else "seen")
+        term = fill(_TERM, term=fill(statistic.term, "seen", *names), name=variable, joined=joined, **parts)
+        loop, join = teams.share(loads, term), teams.join(variable, "float", fold.combine)
+        finish = fill(statistic.finish, variable)
+        code.append(fill(_GATHER, name=variable, identity=fold.identity, loop=loop, join=join, finish=finish))
+    index = places.address(shape, ["team", f"k * {lanes}"])
+    code.append(teams.share(loads, fill(_RESULT, result=fill(result, "value_0", *names), index=index, **parts)))
+    args: Arguments = {"src": ctx.read(transpose(ctx, source, order), shape), "dst": ctx.write(output)}
+    ctx.emit(name, "\n".join(code), args, teams.groups, teams.threads, teams.shared, lanes)
+
+
+def _emit_separately(
+    ctx: Lowering,
+    name: str,
+    source: Tensor,
+    axes: Sequence[int],
+    statistics: Sequence[Statistic],
+    result: str,
+    output: Tensor,
+) -> None:
+    """For rows too long for one work group: a reduction for each statistic, and an elementwise kernel."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+    found: list[Tensor] = []
+    for statistic in statistics:
+        job = over_axes(ctx, name, source, axes, statistic.fold, fill(statistic.term, "{0}", *_earlier(found)))
+        reads = [f"{job.type} {each} = args.{each}.Read{suffix(job.lanes)}(out_index);" for each in _earlier(found)]
+        args = {**job.args, **{each: ctx.read(tensor) for each, tensor in zip(_earlier(found), found, strict=True)}}
+        finish = f"value_0 = {fill(statistic.finish, 'total')};"
+        found.append(ctx.scratch(shape))
+        emit_reduction(ctx, replace(job, load="\n".join([*reads, job.load]), args=args, finish=finish), found[-1])
+    ctx.allocate(output)
+    emit_expression(ctx, result, [source, *found], ctx.alias(output, source.shape), name=name)
+
+
+def _earlier(found: Sequence[Tensor]) -> list[str]:
+    return [f"statistic_{position}" for position in range(len(found))]

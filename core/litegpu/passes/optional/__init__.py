@@ -1,0 +1,58 @@
+"""The optional passes, which make a specialised graph quicker and leave its results as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from ...backend.info import GpuInfo
+from ...graph import Graph, Node
+from ..remove_dead_nodes import remove_dead_nodes
+from .fold_affine import fold_affine
+from .fold_padding import fold_padding
+from .fuse_attention import fuse_attention
+from .fuse_normalization import fuse_normalization
+from .fuse_shortcuts import fuse_shortcuts
+from .fuse_squeeze_excite import fuse_squeeze_excite
+from .keep_precision import keep_precision
+from .merge_projections import merge_projections
+from .merge_slices import merge_slices
+from .open_concatenations import open_concatenations
+from .remove_no_ops import remove_no_ops
+from .remove_roundings import remove_roundings
+from .sink_transposes import sink_transposes
+from .split_detection import split_detection
+
+
+def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
+    """The inputs stay the same tensors. The outputs keep their number, order, shapes and types."""
+    passes: list[Callable[[Graph], Graph]] = [
+        remove_dead_nodes,
+        remove_roundings,
+        merge_slices,
+        remove_no_ops,
+        # Before transpositions move into its arithmetic; its scale and shift may then be folded.
+        fuse_normalization,
+        sink_transposes,
+        fold_padding,
+        # Folded padding leaves transpositions and reshapes next to each other.
+        sink_transposes,
+        remove_no_ops,
+        open_concatenations,
+        partial(fold_affine, half=half),
+        fuse_shortcuts,
+        partial(fuse_attention, info=info),
+        merge_projections,
+        partial(fuse_squeeze_excite, info=info),
+        split_detection,
+    ]
+    graph = graph.with_nodes([_with_optimized_subgraphs(node, info, half) for node in graph.nodes])
+    for optional_pass in passes:
+        graph = optional_pass(graph)
+    return keep_precision(graph) if half else graph
+
+
+def _with_optimized_subgraphs(node: Node, info: GpuInfo, half: bool) -> Node:
+    if node.op not in ("WHILE", "IF"):
+        return node
+    return node.like(subgraphs=tuple(optimize(subgraph, info, half) for subgraph in node.subgraphs))

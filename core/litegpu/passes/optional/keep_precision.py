@@ -1,0 +1,95 @@
+"""Marks the tensors that must stay float32 when the others become halves.
+
+x -> SQUARE -> a -> MEAN -> b -> RSQRT -> c -> MUL -> d      marks a, b and c
+
+Values that may leave the range of a half stay wide through plain arithmetic, until some other operator tames them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph import Graph, Node, Tensor
+from ...ops import OPS
+from ..families import ELEMENTWISE
+
+_HALF = np.finfo(np.float16)
+# Their results may be too large or too small for a half.
+_UNBOUNDED = {
+    "COMPLEX_ABS",
+    "CUMSUM",
+    "EXP",
+    "IMAG",
+    "POW",
+    "REAL",
+    "REDUCE_PROD",
+    "SQUARE",
+    "SQUARED_DIFFERENCE",
+    "SUM",
+}
+# Their results may be as large as their operands.
+_PLAIN = {"ABS", "ADD", "ADD_N", "CAST", "CEIL", "DIV", "FLOOR", "MEAN", "MUL", "NEG", "RELU", "ROUND", "SUB"}
+# They make much of the last bits of their operands. A subgraph may do anything with its own.
+_SENSITIVE = {"CEIL", "COS", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "IF", "LOG", "RFFT2D", "ROUND", "RSQRT", "SIN", "WHILE"}
+
+
+def keep_precision(graph: Graph) -> Graph:
+    unbounded: set[Tensor] = set()
+    wide: set[Tensor] = set()
+    for node in graph.nodes:
+        passes_on = node.op in _PLAIN or OPS[node.op].moves_data
+        extreme = _has_extreme_constant(node) or _has_extreme_grid(node)
+        if extreme or _leaves_range(node) or (passes_on and not unbounded.isdisjoint(node.present_inputs)):
+            unbounded.update(tensor for tensor in node.outputs if tensor.dtype.kind == "f")
+        if extreme or _is_sensitive(node):
+            wide.update(node.present_inputs + node.outputs)
+    wide |= unbounded
+    # A view has no storage of its own, and a copy cannot restore what its source has lost.
+    for node in reversed(graph.nodes):
+        if (OPS[node.op].moves_data or node.op == "REDUCE_MAX") and not wide.isdisjoint(node.outputs):
+            wide.update(node.present_inputs)
+
+    marked = {t: t.like(needs_fp32=True) for node in graph.nodes for t in node.outputs if t in wide}
+    nodes = [node.like(outputs=[marked.get(t, t) for t in node.outputs]) for node in graph.nodes]
+    return graph.with_nodes(nodes, marked)
+
+
+def ranks_floats(graph: Graph) -> bool:
+    """Whether the graph uses the order of floats. Rounding anything before, weights too, would shuffle close ones."""
+    used = {*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)}
+    rankings = [node for node in graph.nodes if node.op == "TOPK_V2" and node.input(0).dtype.kind == "f"]
+    return any(node.outputs[1] in used for node in rankings)
+
+
+def _leaves_range(node: Node) -> bool:
+    if node.op == "CAST":
+        return node.input(0).dtype.kind in "iuc" and node.input(0).dtype.itemsize > 1
+    squares = node.op == "MUL" and node.input(0) is node.input(1)
+    return squares or node.op in _UNBOUNDED
+
+
+def _is_sensitive(node: Node) -> bool:
+    if node.op == "REQUANTIZE":
+        return bool(node.attrs["high"] - node.attrs["low"] > 1 << 8)
+    if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
+        integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
+        return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
+    return node.op in _SENSITIVE or node.op == "DETECT_BEST"
+
+
+def _has_extreme_constant(node: Node) -> bool:
+    direct = node.op in ELEMENTWISE or OPS[node.op].moves_data
+    tensors = [t for t in node.present_inputs if t.dtype.kind == "f" and t.size]
+    largest = [max(t.data.max(), -t.data.min()) for t in tensors if t.data is not None]
+    return any(size > _HALF.max or (direct and 0 < size < _HALF.smallest_normal) for size in largest)
+
+
+def _has_extreme_grid(node: Node) -> bool:
+    """Whether the steps of an 8-bit quantisation are too fine for a half, or reach too far."""
+    if node.op == "REQUANTIZE":
+        scales = [node.attrs["scale"]]
+    elif node.op in ("QUANTIZE", "DEQUANTIZE"):
+        scales = [t.quant.scale for t in (node.input(0), node.output) if t.quant]
+    else:
+        return False
+    return any(np.min(scale) < _HALF.smallest_normal or np.max(scale) > _HALF.max / 255 for scale in scales)

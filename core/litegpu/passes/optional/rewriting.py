@@ -1,0 +1,128 @@
+"""Applies a rule to each node of a specialised graph in one sweep, and does the rule's bookkeeping."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...graph import CUSTOM, Graph, Node, Origin, Shape, Tensor, constant
+from ..remove_dead_nodes import remove_dead_nodes
+
+# What stands for a node of one output: a tensor of the same shape, or nodes of which the last makes that output.
+Replacement = Tensor | list[Node] | None
+Rule = Callable[["Sweep", Node], Replacement]
+
+
+def rewrite(graph: Graph, rule: Rule, *needs: str) -> Graph:
+    """Nodes that lose their last reader go, and leave their origins to the nodes that now do their work.
+
+    If the rule `needs` one of some operators, a graph without any is spared the sweep.
+    """
+    if needs and not any(node.op in needs for node in graph.nodes):
+        return graph
+    sweep = Sweep(graph)
+    for node in graph.nodes:
+        sweep.visit(node, rule)
+    return sweep.finish()
+
+
+class Sweep:
+    """What a rule may ask about the nodes before the one that it is given."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._outputs = set(graph.outputs)
+        self._uses = Counter([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self._aliases: dict[Tensor, Tensor] = {}
+        self._positions: dict[Tensor, int] = {}
+        # Replaced nodes stay in the list, after their replacements, until their origins are handed on.
+        self._nodes: list[Node] = []
+        # Each is mapped to the node that took over its work.
+        self._replaced: dict[Node, Node | None] = {}
+
+    def producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        """The node that makes `tensor`, if it is one of `ops` or none are named."""
+        node = self._nodes[self._positions[tensor]] if tensor in self._positions else None
+        return node if node and (not ops or node.op in ops) else None
+
+    def private_producer(self, tensor: Tensor, *ops: str) -> Node | None:
+        """As `producer`, for a tensor that is read once and is no output of the graph."""
+        return self.producer(tensor, *ops) if self._uses[tensor] == 1 else None
+
+    def position(self, tensor: Tensor) -> int:
+        """Larger for a tensor that is made later; -1 for inputs and constants."""
+        return self._positions.get(tensor, -1)
+
+    def visit(self, original: Node, rule: Rule) -> None:
+        inputs = [t and self._aliases.get(t, t) for t in original.inputs]
+        node = original if inputs == original.inputs else original.like(inputs=inputs)
+        applies = len(node.outputs) == 1 and not any(t and 0 in t.shape for t in [*inputs, node.output])
+        replacement = rule(self, node) if applies else None
+        if replacement is None:
+            return self._append(node)
+        result = node.output
+        if isinstance(replacement, Tensor) and result not in self._outputs:
+            self._aliases[result] = replacement
+            self._uses[replacement] += self._uses.pop(result, 0)
+            result, successor = replacement, self.producer(replacement)
+        else:
+            # Callers tell the graph's outputs apart, so each keeps its own tensor.
+            nodes = [reshape_node(replacement, result)] if isinstance(replacement, Tensor) else replacement
+            for added in nodes:
+                self._uses.update(added.present_inputs)
+                self._append(added)
+            successor = next((added for added in nodes[::-1] if added.op not in ("RESHAPE", "TRANSPOSE")), nodes[-1])
+        self._nodes.append(node.like(outputs=[result]))
+        self._replaced[self._nodes[-1]] = successor
+        self._release(node.present_inputs)
+
+    def _append(self, node: Node) -> None:
+        self._positions.update(dict.fromkeys(node.outputs, len(self._nodes)))
+        self._nodes.append(node)
+
+    def _release(self, tensors: list[Tensor]) -> None:
+        while tensors:
+            tensor = tensors.pop()
+            self._uses[tensor] -= 1
+            node = self.producer(tensor)
+            if node and not any(self._uses[output] for output in node.outputs):
+                tensors += node.present_inputs
+
+    def finish(self) -> Graph:
+        graph = remove_dead_nodes(self._graph.with_nodes([n for n in self._nodes if n not in self._replaced]))
+        origins: dict[Node, list[Origin]] = defaultdict(list)
+        alive = set(graph.nodes)
+        heirs: dict[Tensor, Node] = {}
+        for node in reversed(self._nodes):
+            heir = node if node in alive else next((heirs[t] for t in node.outputs if t in heirs), None)
+            successor = self._replaced.get(node)
+            # A custom operator may run on the CPU, and should not take others with it in the report.
+            if successor and successor in alive and not (heir and successor.op.startswith(CUSTOM)):
+                heir = successor
+            if heir:
+                origins[heir] += node.origins
+                heirs.update(dict.fromkeys(node.present_inputs, heir))
+        for node in graph.nodes:
+            node.origins = tuple(sorted(set(origins[node])))
+        return graph
+
+
+def fresh(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A new intermediate of the same type."""
+    return tensor.like(shape=tuple(shape), data=None, packed=None, index=-1, shape_signature=None)
+
+
+def reshape_node(source: Tensor, result: Tensor) -> Node:
+    return Node("RESHAPE", [source, constant(result.shape, np.int32)], [result])
+
+
+def transpose_node(source: Tensor, order: Shape, result: Tensor | None = None) -> Node:
+    result = result or fresh(source, [source.shape[axis] for axis in order])
+    return Node("TRANSPOSE", [source, constant(order, np.int32)], [result])
+
+
+def has_constant_parameters(node: Node) -> bool:
+    """Whether every input but the first is constant."""
+    return all(tensor.is_constant for tensor in node.present_inputs[1:])

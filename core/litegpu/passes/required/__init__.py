@@ -1,0 +1,36 @@
+"""The passes that turn a file's graph into the few forms that the rest of litegpu knows."""
+
+from __future__ import annotations
+
+from ...graph import Graph
+from ..remove_dead_nodes import remove_dead_nodes
+from .check_graph import check_graph
+from .check_support import check_support
+from .compute_in_float import compute_in_float
+from .inline_composites import inline_composites
+from .resolve_handles import resolve_handles
+from .rewrite_recurrent import rewrite_recurrent
+from .rewrite_transpose_bias import rewrite_transpose_bias
+from .split_activations import split_activations
+from .thread_variables import thread_variables
+
+
+def lower(graph: Graph, expose_variables: bool = False) -> Graph:
+    """A graph without composites, handles, fused activations or quantised arithmetic, for any shapes.
+
+    With `expose_variables`, each variable tensor is appended to the inputs, and its new value to the
+    outputs, rather than kept as state.
+    """
+    check_support(graph)
+    check_graph(graph)
+    return _lower(resolve_handles(inline_composites(graph)), expose_variables)
+
+
+def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
+    nodes = [n.like(subgraphs=tuple(map(_lower, n.subgraphs))) if n.subgraphs else n for n in graph.nodes]
+    graph = rewrite_transpose_bias(graph.with_nodes(nodes))
+    graph = rewrite_recurrent(graph)
+    graph = thread_variables(graph, expose_variables)
+    graph = compute_in_float(graph)
+    graph = split_activations(graph)
+    return remove_dead_nodes(graph)

@@ -1,0 +1,228 @@
+"""Computes quantised and float16 operators in float32, rounding where the file stores a result.
+
+x:int8 -> CONV_2D{RELU}(w:int8) -> ADD -> y:int8
+
+becomes
+
+x:int8 -> DEQUANTIZE -> CONV_2D(w:float32) -> REQUANTIZE{low: zero} -> ADD -> QUANTIZE -> y:int8
+
+Such a tensor thus has two forms, its stored one and its real one. Each is made when first asked for.
+Float16 and per-channel results are rounded by a QUANTIZE and a DEQUANTIZE.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...graph import Graph, Node, Origin, Quantization, Tensor
+from ...ops import OPS
+from ...ops.quantization import dequantize, round_half_away
+from ...ops.recurrent import STATE_INPUTS
+from ...ops.registry import require
+from ..inference import blame
+from .split_activations import fused_activation, without_activation
+
+_FLOAT = np.dtype(np.float32)
+_CLAMPS = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}
+
+# Where the operators that sum products have their input, their weights and their bias.
+_PRODUCTS = {
+    "CONV_2D": (0, 1, 2),
+    "DEPTHWISE_CONV_2D": (0, 1, 2),
+    "CONV_3D": (0, 1, 2),
+    "FULLY_CONNECTED": (0, 1, 2),
+    "BATCH_MATMUL": (0, 1, 2),
+    "TRANSPOSE_CONV": (2, 1, 3),
+}
+# Elsewhere 32- and 64-bit integers are indices and sizes, whatever scale a converter left on them.
+_SCALES_WIDE_INTEGERS = {"QUANTIZE", "DEQUANTIZE", *_PRODUCTS, *STATE_INPUTS}
+
+
+def compute_in_float(graph: Graph) -> Graph:
+    rewriter = _Rewriter(graph)
+    for node in graph.nodes:
+        with blame(node):
+            rewriter.add(node)
+    outputs = [rewriter.stored(tensor) for tensor in graph.outputs]
+    return Graph(rewriter.nodes, graph.inputs, outputs, graph.name)
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes: list[Node] = []
+        self._stored = {tensor: tensor for tensor in graph.inputs}
+        self._real: dict[Tensor, Tensor] = {}
+        # What to quantise for a tensor's stored form, and on behalf of which operators.
+        self._sources: dict[Tensor, tuple[Tensor, tuple[Origin, ...]]] = {}
+        self._producers: dict[Tensor, Node] = {}
+
+    def add(self, node: Node) -> None:
+        if node.op in ("DEQUANTIZE", "DENSIFY", "QUANTIZE") or _casts_floats(node):
+            self._convert(node)
+        elif _sees_stored_values(node):
+            self._emit(node.like(inputs=[tensor and self.stored(tensor) for tensor in node.inputs]))
+            self._stored.update({tensor: tensor for tensor in node.outputs})
+        else:
+            self._compute(node)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._stored and tensor in self._sources:
+            source, origins = self._sources[tensor]
+            self._emit(Node("QUANTIZE", [source], [tensor], origins=origins))
+            self._stored[tensor] = tensor
+        return self._stored.get(tensor, tensor)
+
+    def real(self, tensor: Tensor, node: Node) -> Tensor:
+        """What `node` computes with in place of `tensor`."""
+        if not _is_encoded(tensor, node):
+            return self.stored(tensor)
+        if tensor not in self._real:
+            stored = self.stored(tensor)
+            if stored.is_constant:
+                self._real[tensor] = _dequantized(stored)
+            else:
+                self._real[tensor] = _as_float(tensor)
+                self._emit(Node("DEQUANTIZE", [stored], [self._real[tensor]], origins=node.origins))
+        return self._real[tensor]
+
+    def _emit(self, node: Node) -> None:
+        self.nodes.append(node)
+        self._producers.update(dict.fromkeys(node.outputs, node))
+
+    def _convert(self, node: Node) -> None:
+        """A change of type alone needs no node beside those that make each form."""
+        source, target = node.input(0), node.output
+        value = self.real(source, node)
+        require(len(node.outputs) == 1, "it must have one output")
+        require(node.op == "DENSIFY" or value.dtype == _FLOAT, "its input has no scale")
+        if not _is_encoded(target, node):
+            require(value.dtype == target.dtype, "its output has no scale")
+            self._stored[target] = value
+        elif _same_encoding(source, target):
+            self._real[target] = value
+            self._sources[target] = (value, node.origins)
+        else:
+            self._round(value, target, node)
+            return
+        if producer := self._producers.get(value):
+            producer.origins = tuple(dict.fromkeys(producer.origins + node.origins))
+
+    def _compute(self, node: Node) -> None:
+        inputs = [tensor and self.real(tensor, node) for tensor in _as_litert_reads(node)]
+        outputs = [_as_float(t) if _is_encoded(t, node) else t for t in node.outputs]
+        activation = fused_activation(node)
+        clamp = _CLAMPS.get(activation) if _has_one_scale(node.output, node) else None
+        computed = node.like(inputs=inputs, outputs=outputs)
+        self._emit(without_activation(computed) if clamp else computed)
+        for tensor, value in zip(node.outputs, outputs, strict=True):
+            if value is tensor:
+                continue
+            if activation == "NONE" and _keeps_its_steps(node, tensor):
+                self._real[tensor] = value
+                self._sources[tensor] = (value, node.origins)
+            else:
+                self._round(value, tensor, node, clamp)
+
+    def _round(self, value: Tensor, tensor: Tensor, node: Node, clamp: tuple[float, float] | None = None) -> None:
+        """Makes `value` the content of `tensor`, which can only hold some values."""
+        self._sources[tensor] = (value, node.origins)
+        if tensor.quant is None or not _has_one_scale(tensor, node):
+            return
+        scale, zero_point = float(tensor.quant.scale.flat[0]), int(tensor.quant.zero_point.flat[0])
+        require(scale > 0, f"the scale of {tensor.name!r} must be positive")
+        limits = np.iinfo(tensor.dtype)
+        ends = round_half_away(np.array(clamp or (-np.inf, np.inf), _FLOAT) / np.float32(scale))
+        low, high = (int(n) for n in np.clip(ends.astype(float) + zero_point, limits.min, limits.max))
+        attrs = {"scale": scale, "zero_point": zero_point, "low": low, "high": high}
+        self._real[tensor] = _as_float(tensor)
+        self._emit(Node("REQUANTIZE", [value], [self._real[tensor]], attrs, origins=node.origins))
+        if (low, high) != (limits.min, limits.max):
+            self._sources[tensor] = (self._real[tensor], node.origins)
+
+
+def _is_encoded(tensor: Tensor, node: Node) -> bool:
+    """Whether, to `node`, the tensor stands for float32 values."""
+    if tensor.dtype == np.float16:
+        return True
+    if tensor.quant is None or tensor.dtype.kind not in "iu" or node.op == "CAST":
+        return False
+    if tensor.dtype.itemsize <= 2:
+        return True
+    is_output_shape = node.op == "TRANSPOSE_CONV" and tensor is node.inputs[0]
+    return node.op in _SCALES_WIDE_INTEGERS and not is_output_shape
+
+
+def _has_one_scale(tensor: Tensor, node: Node) -> bool:
+    quant = tensor.quant
+    return quant is not None and quant.per_tensor and tensor.dtype.kind in "iu" and _is_encoded(tensor, node)
+
+
+def _same_encoding(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.dtype == np.float16 or a.quant is None or b.quant is None:
+        return a.dtype == b.dtype and (a.dtype == np.float16 or a.quant is b.quant)
+    return (
+        np.array_equal(a.quant.scale, b.quant.scale)
+        and np.array_equal(a.quant.zero_point, b.quant.zero_point)
+        and (a.quant.per_tensor or (a.quant.axis, a.quant.block_size) == (b.quant.axis, b.quant.block_size))
+    )
+
+
+def _casts_floats(node: Node) -> bool:
+    types = {node.input(0).dtype.name, node.output.dtype.name} if node.op == "CAST" else set()
+    return "float16" in types and types <= {"float16", "float32"}
+
+
+def _keeps_its_steps(node: Node, output: Tensor) -> bool:
+    """Whether every value that `node` gives is one that `output` can hold."""
+    if not OPS[node.op].moves_data or not (output.dtype == np.float16 or _has_one_scale(output, node)):
+        return False
+    moved = [t for t in node.present_inputs if t.dtype.kind == "f" or _is_encoded(t, node)]
+    return bool(moved) and all(_same_encoding(tensor, output) for tensor in moved)
+
+
+def _sees_stored_values(node: Node) -> bool:
+    definition = OPS[node.op]
+    if node.op == "CAST":
+        return False
+    if definition.keeps_quantization or not node.outputs:
+        return True
+    # Where scales differ LiteRT copies the integers as they are, but for the operators that add others.
+    adds_values = node.op in ("CONCATENATION", "PACK", "PAD") or fused_activation(node) != "NONE"
+    output = node.output
+    if not definition.moves_data or adds_values or output.dtype.kind not in "iu" or output.dtype.itemsize > 2:
+        return False
+    return any(t.dtype == output.dtype for t in node.present_inputs) and not _keeps_its_steps(node, output)
+
+
+def _as_litert_reads(node: Node) -> list[Tensor | None]:
+    """The inputs, with the scales that LiteRT's kernels assume whatever the file says."""
+    inputs = list(node.inputs)
+    source, weights, bias = (node.optional(i) for i in _PRODUCTS.get(node.op, (0, 1, len(inputs))))
+    if node.op in _PRODUCTS and bias is not None and bias.is_constant and bias.dtype.kind == "i":
+        if source and source.quant and weights and weights.quant and not weights.quant.block_size:
+            scale = source.quant.scale.flat[0] * weights.quant.scale.ravel()
+            quant = Quantization(scale, np.zeros(scale.shape, np.int64))
+            inputs[_PRODUCTS[node.op][2]] = bias.like(quant=quant)
+    elif source and source.dtype == _FLOAT and (node.op in _PRODUCTS or node.op in STATE_INPUTS):
+        inputs = [tensor and _signed(tensor) for tensor in inputs]
+    return inputs
+
+
+def _signed(weights: Tensor) -> Tensor:
+    """Early dynamic-range converters labelled their signed weights as uint8."""
+    if weights.dtype != np.uint8 or weights.data is None or weights.quant is None:
+        return weights
+    quant = Quantization(weights.quant.scale, np.zeros_like(weights.quant.zero_point), weights.quant.axis)
+    return weights.like(dtype=np.dtype(np.int8), data=weights.data.view(np.int8), quant=quant)
+
+
+def _as_float(tensor: Tensor) -> Tensor:
+    many_steps = tensor.dtype.kind in "iu" and tensor.dtype.itemsize > 1
+    return tensor.like(dtype=_FLOAT, quant=None, data=None, is_variable=False, needs_fp32=many_steps)
+
+
+def _dequantized(tensor: Tensor) -> Tensor:
+    assert tensor.data is not None
+    real = _as_float(tensor).like(data=dequantize(tensor.data, tensor.quant), packed=tensor)
+    # The int32 bias of an 8-bit operator is rounded to 8 bits with the sum that it joins.
+    return real.like(needs_fp32=False) if tensor.dtype == np.int32 else real

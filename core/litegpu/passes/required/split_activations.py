@@ -1,0 +1,37 @@
+"""Gives each fused activation a node of its own, so that no kernel has to know of them.
+
+x -> CONV_2D{RELU6} -> y      becomes      x -> CONV_2D -> RELU6 -> y
+"""
+
+from __future__ import annotations
+
+from ...errors import UnsupportedError
+from ...graph import Graph, Node
+from ...ops.recurrent import STATE_INPUTS
+from ..inference import describe
+
+_ATTR = "fused_activation_function"
+
+
+def split_activations(graph: Graph) -> Graph:
+    nodes = []
+    for node in graph.nodes:
+        activation = fused_activation(node)
+        if activation == "NONE":
+            nodes.append(node)
+            continue
+        if activation not in ("RELU", "RELU6", "RELU_N1_TO_1", "TANH"):
+            raise UnsupportedError(f"{describe(node)} has the fused activation {activation}, which litegpu lacks")
+        linear = node.output.like(name=f"{node.output.name}/linear", index=-1)
+        nodes.append(without_activation(node).like(outputs=[linear, *node.outputs[1:]]))
+        nodes.append(Node(activation, [linear], [node.output], origins=node.origins))
+    return graph.with_nodes(nodes)
+
+
+def fused_activation(node: Node) -> str:
+    """What follows the operator. A recurrent one applies its activation inside, and so keeps it."""
+    return "NONE" if node.op in STATE_INPUTS else node.attrs.get(_ATTR, "NONE")
+
+
+def without_activation(node: Node) -> Node:
+    return node.like(attrs={**node.attrs, _ATTR: "NONE"})

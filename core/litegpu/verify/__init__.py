@@ -1,0 +1,1 @@
+"""The judge of accuracy, which the command and the tests share."""
