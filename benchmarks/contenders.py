@@ -68,7 +68,7 @@ def litert_gpu(data: bytes, fp16: bool) -> Run:
 def floor_of(model: litegpu.Model) -> Callable[[], None] | None:
     """The model's own transfers, dispatches and barriers, with kernels that do nothing."""
     executable = model._runner.latest
-    if not isinstance(executable, Executable) or executable.holdings is None:
+    if not isinstance(executable, Executable):
         return None
     holdings, job = executable.holdings, executable.replays[0].job
     device, empty = holdings.context.device, Shader((), (), "", "", 32)

@@ -28,12 +28,14 @@ from models import GENERAL, SUITE, default_folder, model_bytes
 
 import litegpu
 from litegpu.backend.info import GpuInfo
-from litegpu.kernels.product import emit, winograd
+from litegpu.compiler import fusion
+from litegpu.kernels.product import winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
 from litegpu.kernels.product.coefficients import WEIGHTS
 from litegpu.kernels.product.costs import Size, Terms, blocking_terms
 from litegpu.kernels.product.variants import TERMS, Variant, ranked
-from litegpu.passes import lower, specialize
+from litegpu.kernels.toolkit.context import Lowering
+from litegpu.passes import lower
 from litegpu.runtime.engine import Engine
 from litegpu.runtime.tuning import time_choices
 from litegpu.testing import GraphBuilder
@@ -78,20 +80,19 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
     data = _large_layers(int(name[6:])) if name.startswith("layers") else model_bytes(name, args.data)
     graph = read_model(data).subgraphs[0]
     engine = Engine(litegpu.Options(backend=args.backend, precision_loss_allowed=half, cache_dir=False))
-    assert engine.context is not None
-    graph = engine.prepare(specialize(lower(graph), [tensor.shape for tensor in graph.inputs], {}))
+    graph = lower(graph)
     tried: dict[str, set[int]] = defaultdict(set)
     picks: dict[str, tuple[int, Variant | Chained]] = {}
     counts: Counter[str] = Counter()
 
-    def choose(key: str, variants: Sequence[Any]) -> int:
+    def choose(_: Lowering, key: str, variants: Sequence[Any]) -> Any:
         if key.startswith("product") and key not in picks:
             left = [i for i in range(len(variants)) if i not in tried[key]] or [0]
             position = left[int(len(left) ** random.random()) - 1]
             tried[key].add(position)
             picks[key] = position, variants[position]
         counts[key] += 1
-        return picks.get(key, (0,))[0]
+        return variants[picks.get(key, (0,))[0]]
 
     def chains(first: Size, second: Size, info: GpuInfo) -> list[Chained]:
         return [chain for _, chain in timed_chains(first, second, info, args.among)] if random.random() < 0.4 else []
@@ -101,10 +102,11 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
         picks.clear()
         counts.clear()
         with (
-            mock.patch.multiple(emit, ranked=partial(ranked, count=args.among), ranked_pairs=chains),
+            mock.patch.multiple(fusion, ranked=partial(ranked, count=args.among), ranked_pairs=chains),
             mock.patch.object(winograd, "ranked_forms", return_value=[]),
+            mock.patch.object(Lowering, "choose", choose),
         ):
-            executable = engine._load(graph, {}, choose)
+            executable = engine.compile(graph)
         with lock, args.samples.open("a") as file:
             dispatched = Counter(dispatch.choice for replay in executable.replays for dispatch in replay.dispatches)
             for key, seconds in time_choices([executable], 5, 0.08)[0].items():

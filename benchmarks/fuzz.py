@@ -29,7 +29,7 @@ import numpy as np
 
 import litegpu
 from litegpu import plugin
-from litegpu.runtime import executable, host
+from litegpu.runtime import steps
 from litegpu.testing.cases import CASES
 from litegpu.testing.limited import RASPBERRY_PI_5, LimitedDevice
 from litegpu.tflite import read_model, write_model
@@ -235,7 +235,7 @@ def fitted(sample, spec):
 def set_up():
     warnings.simplefilter("ignore")
     plugin.register_backend(DryPlugin())
-    executable.MAX_LOOP_TRIPS = host.MAX_LOOP_TRIPS = LOOP_TRIPS
+    steps.MAX_LOOP_TRIPS = LOOP_TRIPS
 
 
 def work(arguments, first, pipe):

@@ -1,7 +1,9 @@
 import gc
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -65,6 +67,19 @@ def faults(backend):
         yield faults
     for device in faults.devices:
         device.release()
+
+
+class NeverTheSame:
+    def __format__(self, spec):
+        return os.urandom(8).hex()
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(request):
+    """Tests patch the compiler, so only one marked `cached_plans` finds plans in the cache."""
+    marked = request.node.get_closest_marker("cached_plans")
+    with nullcontext() if marked else mock.patch("litegpu.runtime.plan_cache.CORE_DIGEST", NeverTheSame()):
+        yield
 
 
 @pytest.fixture

@@ -29,3 +29,7 @@ class Options:
             raise InputError(
                 f"unknown inference_priority {self.inference_priority!r}; use one of {', '.join(PRIORITIES)}"
             )
+        if not (self.cache_dir is None or self.cache_dir is False or isinstance(self.cache_dir, str | os.PathLike)):
+            raise InputError(
+                f"cache_dir must be a folder's path, None for the usual one, or False; not {self.cache_dir!r}"
+            )

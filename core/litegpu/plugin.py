@@ -19,6 +19,7 @@ from .backend.interfaces import (
     Texture,
 )
 from .backend.shader import Binding, Shader, SharedArray
+from .codegen.c_style import CDialect
 from .codegen.dialect import Dialect
 from .codegen.glsl import GlslDialect
 from .codegen.spirv import compile_glsl
@@ -35,6 +36,7 @@ __all__ = [
     "Binding",
     "Buffer",
     "BufferView",
+    "CDialect",
     "DataType",
     "Device",
     "DeviceError",

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +10,9 @@ from ai_edge_litert.interpreter import Interpreter
 from conftest import BACKENDS, SHARED
 
 import litegpu
-from litegpu.passes import lower, specialize
-from litegpu.runtime.engine import Engine
+from litegpu.backend.choice import find_devices
+from litegpu.compiler import Settings, compile_graph
+from litegpu.passes import lower
 from litegpu.testing import assert_close, networks
 from litegpu.tflite import read_model
 
@@ -86,16 +86,17 @@ def test_suite(name, half, data, backend):
 def test_dispatches_and_arena(name, data, backend):
     """Planned but not compiled: for this device, and as for a large card."""
     graph = lower(read_model(data).subgraphs[0])
-    graph = specialize(graph, [tensor.shape for tensor in graph.inputs], {})
-    engine = Engine(litegpu.Options(backend=backend))
-    own = engine.context.info
+    own = find_devices(backend)[0].info
     for info in (own, replace(own, kind="discrete", compute_units=128)):
-        with mock.patch.object(engine.context, "info", info):
-            plan = engine.plan(engine.prepare(graph), {})
+        plan = compile_graph(graph, info, Settings())
         (batch,) = plan.steps
-        assert plan.memory.nbytes <= 1.15 * plan.memory.peak
-        assert name != "mp_face_detection_short_range" or len(batch.kernels) <= 45
-    engine.close()
+        alignment = max(info.offset_alignment, 16)
+        peak = max(
+            sum(-(-block.size // alignment) * alignment for block in plan.blocks if block.first <= step <= block.last)
+            for step in {block.first for block in plan.blocks}
+        )
+        assert sum(plan.arena) <= 1.15 * peak
+        assert name != "mp_face_detection_short_range" or len(batch.launches) <= 45
 
 
 @models(["mww_okay_nabu_int8"])

@@ -152,7 +152,7 @@ def test_a_stored_winner_that_is_no_longer_offered_is_tuned_again(timings, tmp_p
     fields = {"backend": QUICKEST, "cache_dir": tmp_path, "inference_priority": "min_latency"}
     with litegpu.load(data, **fields) as model:
         engine = model._engine
-        engine.cache.put({key: b"Retired(rows=3)" for key, _ in engine.tuner.entries()})
+        engine.cache.put(dict.fromkeys(engine.tuner.entries(), b"Retired(rows=3)"))
     for _ in range(2):
         with litegpu.load(data, **fields) as model:
             assert_close(model(*inputs), run_litert(data, inputs))

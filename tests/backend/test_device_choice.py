@@ -212,7 +212,7 @@ def test_a_wrong_name_says_what_there_is(fields, words):
 def test_no_device_means_the_cpu_only_if_that_is_allowed():
     machine(vk=[])
     with pytest.warns(FallbackWarning, match="install a driver for vk"):
-        assert start_device(Options()) is None
+        assert start_device(Options()).listed is None
     with pytest.raises(DeviceError, match="cpu_fallback is off"):
         chosen(cpu_fallback=False)
 

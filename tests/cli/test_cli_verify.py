@@ -9,7 +9,6 @@ import pytest
 
 from litegpu.kernels.toolkit.expression import emit_expression
 from litegpu.kernels.toolkit.registry import KERNELS
-from litegpu.runtime import engine
 from litegpu.runtime.executable import Executable
 from litegpu.testing import GraphBuilder, quantization
 from litegpu.testing.cases import CASES
@@ -80,7 +79,7 @@ def test_a_fault_of_the_optimiser_is_charged_to_its_kernel(cli, chain, monkeypat
     def optimize(graph, *_):
         return graph.with_nodes([node.like(op="LOGISTIC") if node.op == "TANH" else node for node in graph.nodes])
 
-    monkeypatch.setattr(engine, "optimize", optimize)
+    monkeypatch.setattr("litegpu.compiler.compile.optimize", optimize)
     done = cli("verify", chain, "--json")
     assert done.code == 1 and "not as optimised" in done.json["verdict"]
     assert "TANH" in [each["op"] for each in done.json["first_wrong"]["operators"]]

@@ -9,7 +9,7 @@ from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
 from litegpu.passes import lower, specialize
 from litegpu.passes.optional import optimize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import assert_close
 from litegpu.tflite import read_model
 

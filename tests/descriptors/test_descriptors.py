@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from litegpu import InputError
-from litegpu.codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from litegpu.codegen.kernel import Kernel
 from litegpu.codegen.selectors import resolve
-from litegpu.codegen.transformer import KernelGraph
+from litegpu.codegen.slots import parse
 from litegpu.descriptors import (
     Access,
     BufferDescriptor,
@@ -24,9 +23,7 @@ from litegpu.descriptors import (
     TensorLinearDescriptor,
 )
 from litegpu.device.shared_buffer import SharedBufferData
-from litegpu.graph import Tensor
 from litegpu.kernels.toolkit.context import Lowering
-from litegpu.kernels.toolkit.expression import emit_expression
 from litegpu.plugin import Buffer, GpuInfo
 from litegpu.testing.conformance.rig import output, tensor
 
@@ -85,7 +82,7 @@ def test_what_fits_no_texture_or_constant_buffer_goes_in_a_global_one(limits, co
 
 
 def resolved(code, descriptor):
-    shader, _ = resolve(Kernel("test", code, {"x": descriptor, "n": 7}, 1, 1), 65535)
+    shader, _ = resolve(Kernel("test", parse(code), {"x": descriptor, "n": 7}, 1, 1), 65535)
     return shader.body.splitlines()[-1]
 
 
@@ -204,103 +201,3 @@ def test_views_own_nothing_and_a_buffer_goes_with_its_last_user():
     assert view.buffer.released and constants.empty
     with pytest.raises(ValueError, match="outside a buffer"):
         view.buffer.view(8, 16)
-
-
-class Fusing:
-    """Kernels over rows of five floats, as the operators' families emit them."""
-
-    def __init__(self, **limits):
-        self.ctx = Lowering(info(**limits))
-
-    def row(self):
-        return Tensor("row", (5,), np.dtype(np.float32))
-
-    def producer(self, code="float sum = args.src.Read(out_index);\n$inplace_update:sum$\nargs.dst.Write(sum, 0);"):
-        result = self.row()
-        self.ctx.emit("producer", code, {"src": self.ctx.read(self.row()), "dst": self.ctx.write(result)}, 1, 5)
-        return result
-
-    def follower(self, text, *inputs):
-        result = self.row()
-        emit_expression(self.ctx, text, inputs, result)
-        return result
-
-    def storages(self, *tensors):
-        return {self.ctx.views[each].storage for each in tensors}
-
-    def fuse(self, *needed):
-        self.graph = KernelGraph(self.ctx.batch.kernels, self.storages(*needed))
-        self.graph.apply(FuseInplaceUpdate(self.ctx.info))
-        return self.graph.kernels
-
-
-def test_a_follower_is_spliced_at_every_marker_by_token():
-    f = Fusing()
-    made = f.producer(
-        "$inplace_update:left$ args.dst.Write(left, 0);\n$inplace_update:right$ args.dst.Write(right, 1);"
-    )
-    (kernel,) = f.fuse(f.follower("my_value_0({0}) + value_01 + p.value_0", made))
-    for name in ("left", "right"):
-        assert f"{name} = float(my_value_0({name}) + value_01 + p.value_0);" in kernel.code
-
-
-def test_a_chain_fuses_in_order_and_stores_only_its_end():
-    f = Fusing()
-    end = f.follower("sin({0})", f.follower("exp({0})", f.follower("abs({0})", f.producer())))
-    (kernel,) = f.fuse(end)
-    places = [kernel.code.index(text) for text in ("abs(sum)", "exp(sum)", "sin(sum)", "args.dst.Write")]
-    assert places == sorted(places)
-    assert set(kernel.writes) == f.storages(end) and kernel.code.count(".Write(") == 1
-
-
-def test_a_follower_reads_tensors_that_are_ready_and_waits_for_those_that_are_not():
-    f = Fusing()
-    early, late = f.producer(), f.producer()
-    total = f.follower("{0} + {1}", late, early)
-    first, second = f.fuse(total)
-    assert set(first.writes) == f.storages(early)
-    assert set(second.writes) == f.storages(total) and f.storages(early) <= set(second.reads)
-
-
-def test_a_graph_output_is_not_lost():
-    f = Fusing()
-    made = f.producer()
-    end = f.follower("abs({0})", made)
-    (kernel,) = f.fuse(made, end)
-    assert set(kernel.writes) == f.storages(made, end)
-    assert kernel.code.index(".Write(") < kernel.code.index("abs(sum)")
-
-
-def test_a_value_with_another_reader_is_not_lost():
-    f = Fusing()
-    made = f.producer()
-    end, other = f.follower("abs({0})", made), f.row()
-    f.ctx.emit("reader", "", {"src": f.ctx.read(made), "dst": f.ctx.write(other)}, 1, 5)
-    fused, reader = f.fuse(end, other)
-    assert set(fused.writes) == f.storages(made, end) and set(reader.reads) == f.storages(made)
-
-
-def test_a_value_whose_readers_all_fuse_is_never_stored():
-    f = Fusing()
-    made = f.producer()
-    end = f.follower("{0} * {1}", made, f.follower("exp({0})", made))
-    (kernel,) = f.fuse(end)
-    assert set(kernel.writes) == f.storages(end)
-    assert "float kept_0 = sum;" in kernel.code and "kept_0 * sum" in kernel.code
-
-
-@pytest.mark.parametrize(("limit", "bindings"), [(4, [4, 4, 3]), (7, [7])])
-def test_fusion_stops_at_the_binding_limit(limit, bindings):
-    f = Fusing(max_storage_buffers=limit)
-    total = f.producer()
-    for _ in range(5):
-        total = f.follower("{0} + {1}", total, f.row())
-    assert [len(kernel.reads + kernel.writes) for kernel in f.fuse(total)] == bindings
-
-
-def test_without_a_marker_nothing_fuses_and_unused_markers_are_removed():
-    f = Fusing()
-    kernels = f.fuse(f.follower("abs({0})", f.producer("args.dst.Write(1.0f, 0);")))
-    assert ["$" in kernel.code for kernel in kernels] == [False, True]
-    assert f.graph.apply(RemoveUnusedInplaceUpdates()) == 1
-    assert "$" not in kernels[1].code and "abs(" in kernels[1].code

@@ -1,11 +1,13 @@
-"""Driver binaries on disk and in the serialized blob."""
+"""The cache on disk and the serialized blob, and driver binaries in them."""
 
 import gc
 import os
+import random
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,25 +15,25 @@ from reference import run_litert
 
 import litegpu
 from litegpu.backend.info import GpuInfo
-from litegpu.device import cache as cache_module
-from litegpu.device.cache import BinaryCache
+from litegpu.device import database, opened
+from litegpu.device.cache import Cache, serialize
 from litegpu.device.opened import open_context
 from litegpu.testing import GraphBuilder, assert_close
 
-INFO = GpuInfo(name="card", kind="discrete", driver_version="1", vendor="maker")
+pytestmark = pytest.mark.cached_plans
 
 
-def cache_in(folder, blob=None, backend="api", **changes):
-    entry = SimpleNamespace(backend=backend, info=replace(INFO, **changes))
-    return BinaryCache(entry, litegpu.Options(cache_dir=folder, serialized_binary_cache=blob))
+def cache_in(folder, blob=None):
+    return Cache(litegpu.Options(cache_dir=folder, serialized_binary_cache=blob))
 
 
-def records(folder):
-    return sorted(Path(folder).glob("*.lgbin"))
+def sql(folder, statement, *values):
+    with closing(sqlite3.connect(folder / database.FILE_NAME)) as connection, connection:
+        return connection.execute(statement, values).fetchall()
 
 
 def stored_bytes(folder):
-    return sum({file.stat().st_ino: file.stat().st_size for file in records(folder)}.values())
+    return (folder / database.FILE_NAME).stat().st_size
 
 
 @pytest.fixture
@@ -70,17 +72,17 @@ def loads(backend, monkeypatch):
 def test_a_warm_cache_compiles_nothing(loads, tmp_path):
     cold = loads(cache_dir=tmp_path)
     assert (cold.compiled, cold.restored) == (len(cold.texts), 0) and cold.compiled > 1
-    written = {file: file.stat().st_ino for file in records(tmp_path)}
+    written = (tmp_path / database.FILE_NAME).read_bytes()
     from_disk = loads(cache_dir=tmp_path)
     from_blob = loads(cache_dir=False, serialized_binary_cache=cold.blob)
     again = loads(cache_dir=False, serialized_binary_cache=bytearray(from_blob.blob))
     for warm in (from_disk, from_blob, again):
         assert (warm.compiled, warm.restored) == (0, cold.compiled)
-    assert {file: file.stat().st_ino for file in records(tmp_path)} == written
+    assert (tmp_path / database.FILE_NAME).read_bytes() == written
 
-    # Each distinct binary is stored once, beside a few bytes for each key.
-    needed = sum(map(len, set(from_blob.given)))
-    assert needed < len(cold.blob) == stored_bytes(tmp_path) < needed + 100 * cold.compiled
+    # Each distinct binary is stored once, beside the plan and a few bytes for each key.
+    needed, [(on_disk,)] = sum(map(len, set(from_blob.given))), sql(tmp_path, "SELECT sum(length(data)) FROM payloads")
+    assert needed < on_disk < len(cold.blob) < needed + 5000
 
 
 def test_another_process_finds_the_cache_warm(loads, tmp_path):
@@ -115,10 +117,13 @@ def test_open_models_share_programs_and_still_fill_their_own_folder(loads, tmp_p
 
 def test_damaged_data_never_reaches_the_driver(loads, tmp_path):
     cold = loads(cache_dir=tmp_path)
-    for file in records(tmp_path):
-        raw = file.read_bytes()
-        file.unlink()
-        file.write_bytes(raw[:-9] + bytes([raw[-9] ^ 1]) + raw[-8:])
+    for digest, raw in sql(tmp_path, "SELECT digest, data FROM payloads"):
+        sql(
+            tmp_path,
+            "UPDATE payloads SET data = ? WHERE digest = ?",
+            raw[:-9] + bytes([raw[-9] ^ 1]) + raw[-8:],
+            digest,
+        )
     damaged = loads(cache_dir=tmp_path, serialized_binary_cache=cold.blob[:200])
     assert not damaged.given and damaged.compiled == cold.compiled
     assert loads(cache_dir=tmp_path).compiled == 0
@@ -126,7 +131,7 @@ def test_damaged_data_never_reaches_the_driver(loads, tmp_path):
 
 def test_a_binary_that_the_driver_refuses_is_replaced(loads, tmp_path):
     texts = loads().texts
-    BinaryCache(loads.entry, litegpu.Options(cache_dir=tmp_path)).put(dict.fromkeys(texts, b"not a binary" * 9))
+    cache_in(tmp_path).put({open_context(loads.entry).identity + text: b"not a binary" * 9 for text in texts})
     refused = loads(cache_dir=tmp_path)
     assert len(refused.given) == refused.compiled == len(texts)
     assert loads(cache_dir=tmp_path).compiled == 0
@@ -134,7 +139,7 @@ def test_a_binary_that_the_driver_refuses_is_replaced(loads, tmp_path):
 
 def test_every_truncation_and_alteration_is_noticed(tmp_path):
     entries = {"a": b"first", "b": b"second", "c": b"first"}
-    blob = cache_in(False).serialize(entries.items())
+    blob = serialize(entries.items())
     assert cache_in(False, blob).get_all(entries) == list(entries.values())
     for at in range(len(blob)):
         for bad in (blob[:at], blob[:at] + bytes([blob[at] ^ 0x80]) + blob[at + 1 :]):
@@ -142,81 +147,77 @@ def test_every_truncation_and_alteration_is_noticed(tmp_path):
             assert None in got and all(one in (None, want) for one, want in zip(got, entries.values(), strict=True))
 
 
-@pytest.mark.parametrize("blob", [b"", b"\x80\x04K\x01.", b"LGPUBIN1" + bytes(200), b"LGPUBIN2" + b"\xff" * 200])
-def test_other_formats_are_absent(tmp_path, blob):
-    cache_in(tmp_path).put({"a": b"value"})
-    records(tmp_path)[0].write_bytes(blob)
-    assert cache_in(tmp_path, blob).get("a") is None and not records(tmp_path)
+@pytest.mark.parametrize("junk", [b"", b"\x80\x04K\x01.", b"LGPUBIN1" + bytes(200), b"LGPUBIN2" + b"\xff" * 200])
+def test_other_formats_are_absent_and_are_replaced(tmp_path, junk):
+    (tmp_path / database.FILE_NAME).write_bytes(junk)
+    cache = cache_in(tmp_path, junk)
+    assert cache.get("a") is None
+    cache.put({"a": b"value"})
+    assert cache_in(tmp_path).get("a") == b"value"
 
 
-def test_keys_cover_version_device_driver_and_source(tmp_path, monkeypatch):
-    cache_in(tmp_path).put({"source": b"value"})
-    blob = cache_in(False).serialize([("source", b"value")])
-    assert cache_in(tmp_path).get("source") == cache_in(False, blob).get("source") == b"value"
-    assert cache_in(tmp_path, blob).get("source ") is None
-    for change in ("backend", "name", "vendor", "driver_version"):
-        assert cache_in(tmp_path, blob, **{change: "other"}).get("source") is None
-    monkeypatch.setattr(cache_module, "__version__", "0.0.0.other")
-    assert cache_in(tmp_path, blob).get("source") is None
+def test_a_damaged_database_gives_nothing_wrong(tmp_path):
+    entries = {str(number): bytes([number]) * 3000 for number in range(8)}
+    cache_in(tmp_path).put(entries)
+    path, rng = tmp_path / database.FILE_NAME, random.Random(0)
+    whole = path.read_bytes()
+    for trial in range(200):
+        damaged = bytearray(whole[: rng.randrange(len(whole))] if trial % 4 == 0 else whole)
+        for _ in range(20):
+            page = rng.randrange(max(len(damaged), 1)) // 4096 * 4096
+            if (at := page + rng.randrange(rng.choice([120, 4096]))) < len(damaged):
+                damaged[at] = rng.randrange(256)
+        path.write_bytes(damaged)
+        got = cache_in(tmp_path).get_all(entries)
+        assert all(one in (None, want) for one, want in zip(got, entries.values(), strict=True))
+        cache_in(tmp_path).put({"new": b"value"})
 
 
-def test_a_record_under_another_name_is_absent(tmp_path):
-    cache_in(tmp_path).put({"a": b"one", "b": b"two"})
-    first, second = records(tmp_path)
-    one, two = first.read_bytes(), second.read_bytes()
-    first.write_bytes(two)
-    second.write_bytes(one)
-    assert cache_in(tmp_path).get_all("ab") == [None, None]
+def test_keys_cover_version_device_and_driver(monkeypatch):
+    def identity(backend="api", **changes):
+        info = replace(GpuInfo(name="card", kind="discrete", driver_version="1", vendor="maker"), **changes)
+        adapter = SimpleNamespace(open=lambda: SimpleNamespace(info=info, release=lambda: None))
+        return opened.Context(SimpleNamespace(backend=backend, info=info, adapter=adapter)).identity
+
+    found = [identity(), *(identity(**{change: "other"}) for change in ("backend", "name", "vendor", "driver_version"))]
+    monkeypatch.setattr(opened, "__version__", "0.0.0.other")
+    assert len({*found, identity()}) == 6
 
 
-@pytest.mark.parametrize("links", [True, False])
-def test_keys_of_one_payload_can_be_replaced_singly(tmp_path, monkeypatch, links):
-    def refuse(*args):
-        raise OSError("this file system has no links")
-
-    if not links:
-        monkeypatch.setattr(os, "link", refuse)
+def test_keys_of_one_payload_can_be_replaced_singly(tmp_path):
     cache = cache_in(tmp_path)
-    cache.put(dict.fromkeys("abc", bytes(10_000)))
-    assert stored_bytes(tmp_path) // 10_000 == (1 if links else 3)
-    cache.discard("b")
+    cache.put(dict.fromkeys("abc", bytes(100_000)))
+    assert stored_bytes(tmp_path) // 100_000 == 1
     cache.put({"c": b"new"})
-    assert cache.get_all("abc") == [bytes(10_000), None, b"new"]
+    assert cache.get_all("abcd") == [bytes(100_000), bytes(100_000), b"new", None]
 
 
-def test_the_size_is_bounded_and_scans_are_rare(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "MAX_DISK_BYTES", 400_000)
-    scans, scandir = [], os.scandir
-    (tmp_path / "notes.txt").write_text("not ours")
-    leftover = tmp_path / "killed.part.lgbin"
-    leftover.write_bytes(bytes(500_000))
+def test_the_size_is_bounded_and_what_is_used_stays(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "MAX_DISK_BYTES", 400_000)
+    monkeypatch.setattr(database, "_NOTE_AFTER_SECONDS", 0)
     for number in range(200):
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "scandir", lambda path: scans.append(path) or scandir(path))
-            cache = cache_in(tmp_path)
-            cache.put({str(number): os.urandom(8000)})
-            # What is used stays.
-            assert cache.get("0") is not None
-        assert stored_bytes(tmp_path) <= 400_000
-    assert len(scans) < 20 and cache.get("199") and cache.get("1") is None
-    assert (tmp_path / "notes.txt").exists() and not leftover.exists()
+        cache = cache_in(tmp_path)
+        cache.put({str(number): os.urandom(8000)})
+        assert cache.get("0") is not None and stored_bytes(tmp_path) <= 400_000
+    assert cache.get("199") and cache.get("1") is None
+
+
+def test_files_of_the_first_format_make_way_and_no_others(tmp_path):
+    for name in ("notes.txt", "0123.lgbin", "blocks.lgtally"):
+        (tmp_path / name).write_bytes(b"LGPUBIN2")
+    cache_in(tmp_path).put({"a": b"value"})
+    assert sorted(path.name for path in tmp_path.iterdir()) == [database.FILE_NAME, "notes.txt"]
 
 
 def test_a_read_only_folder_is_read_and_is_no_error(tmp_path, monkeypatch):
-    cache_in(tmp_path).put({"a": b"value", "bad": b"value two"})
-    before = sorted(tmp_path.iterdir())
-
-    def refuse(*args, **named):
-        raise PermissionError("read-only file system")
-
+    cache_in(tmp_path).put({"a": b"value"})
+    before, connect = (tmp_path / database.FILE_NAME).read_bytes(), sqlite3.connect
     # Permissions do not bind root.
-    for name in ("utime", "unlink", "replace", "link", "mkdir"):
-        monkeypatch.setattr(os, name, refuse)
-    monkeypatch.setattr(cache_module, "open", refuse, raising=False)
+    monkeypatch.setattr(sqlite3, "connect", lambda path, *a, **k: connect(f"file:{path}?mode=ro", *a, **k, uri=True))
+    monkeypatch.setattr(database, "_NOTE_AFTER_SECONDS", 0)
     cache = cache_in(tmp_path)
     cache.put({"b": b"more"})
-    cache.discard("bad")
-    assert cache.get_all("ab") == [b"value", None] and sorted(tmp_path.iterdir()) == before
+    assert cache.get_all("ab") == [b"value", None] and (tmp_path / database.FILE_NAME).read_bytes() == before
 
 
 def test_a_folder_that_cannot_be_made_is_no_error(loads, tmp_path):
@@ -231,26 +232,17 @@ def test_where_the_folder_is(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
     cache_in(None).put({"a": b"value"})
     cache_in(tmp_path / "given" / "deep").put({"a": b"value"})
-    assert len(records(tmp_path / "named")) == len(records(tmp_path / "given" / "deep")) == 1
+    assert stored_bytes(tmp_path / "named") == stored_bytes(tmp_path / "given" / "deep") > 0
 
 
 WORKER = """
 import random, sys
-from types import SimpleNamespace
 from litegpu import Options
-from litegpu.backend.info import GpuInfo
-from litegpu.device import cache as module
+from litegpu.device import database
+from litegpu.device.cache import Cache
 
-module.MAX_DISK_BYTES = 300_000
-entry = SimpleNamespace(backend="api", info=GpuInfo(name="card", kind="discrete", driver_version="1"))
-cache = module.BinaryCache(entry, Options(cache_dir=sys.argv[1]))
-unpack, found = module._unpack, 0
-
-def whole(blob):
-    assert unpack(blob), "a file was seen half written"
-    return unpack(blob)
-
-module._unpack = whole
+database.MAX_DISK_BYTES = 300_000
+cache, found = Cache(Options(cache_dir=sys.argv[1])), 0
 print(flush=True)
 sys.stdin.read()
 for _ in range(150):
@@ -273,5 +265,4 @@ def test_many_processes(tmp_path):
     for worker in workers:
         worker.stdin.close()
     assert [worker.wait(120) for worker in workers] == [0] * 4
-    # Each may have had one record under way while another counted.
-    assert stored_bytes(tmp_path) <= 300_000 + 4 * 21_000 and not list(tmp_path.glob("*.part*"))
+    assert stored_bytes(tmp_path) <= 300_000 and sql(tmp_path, "PRAGMA integrity_check") == [("ok",)]

@@ -7,7 +7,7 @@ import pytest
 from reference import run_litert
 
 import litegpu
-from litegpu.kernels.product import emit
+from litegpu.compiler import fusion
 from litegpu.kernels.product.chains import Apart, Chained, ranked_pairs
 from litegpu.plugin import unregister_backend
 from litegpu.testing import RASPBERRY_PI_5, GraphBuilder, assert_close, register_limited
@@ -93,7 +93,7 @@ def offer_only(monkeypatch, kind, seed):
         pairs = ranked_pairs(first, second, replace(info, kind="discrete", compute_units=64), 150)
         return [random.Random(seed).choice([pair for pair in pairs if isinstance(pair, kind)])]
 
-    monkeypatch.setattr(emit, "ranked_pairs", pick)
+    monkeypatch.setattr(fusion, "ranked_pairs", pick)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

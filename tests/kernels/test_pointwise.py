@@ -8,7 +8,7 @@ import pytest
 import litegpu
 from litegpu.passes import lower, specialize
 from litegpu.plugin import unregister_backend
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.limited import register_limited
 from litegpu.testing.poison import run_poisoned

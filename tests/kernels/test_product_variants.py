@@ -8,8 +8,8 @@ import pytest
 from reference import run_litert
 
 import litegpu
+from litegpu.compiler import fusion
 from litegpu.kernels import convolution
-from litegpu.kernels.product import emit
 from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
 from litegpu.kernels.product.matrix_units import Fragments
 from litegpu.kernels.product.variants import ranked
@@ -69,7 +69,7 @@ def run_variant(monkeypatch, problem, kind, seed, **options):
         variants = ranked(size, replace(info, kind="discrete"), 100_000)
         return [random.Random(seed).choice([variant for variant in variants if KINDS[kind](variant)])]
 
-    monkeypatch.setattr(emit, "ranked", pick)
+    monkeypatch.setattr(fusion, "ranked", pick)
     b = GraphBuilder()
     data = b.build(problem(b))
     with litegpu.load(data, cpu_fallback=False, **options) as model:

@@ -13,6 +13,7 @@ from ops.test_host_ops import judge
 from reference import LiteRT, run_litert
 
 import litegpu
+from litegpu.device.processor import HostContext
 from litegpu.graph import ModelDef, Signature
 from litegpu.kernels.toolkit.registry import KERNELS
 from litegpu.litert import delegated_node as partition
@@ -169,7 +170,7 @@ def test_a_loop_whose_value_grows(backend):
 
 @one_backend
 def test_without_a_gpu_litert_runs_everything(backend, monkeypatch):
-    monkeypatch.setattr(engine, "start_device", lambda *args: None)
+    monkeypatch.setattr(engine, "start_device", lambda *args: HostContext())
     data, inputs = split_model()
     model = Delegated(data)
     assert_close(model(inputs), run_litert(data, inputs))

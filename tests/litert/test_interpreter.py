@@ -12,6 +12,7 @@ from ai_edge_litert.interpreter import OpResolverType
 from conftest import BACKENDS
 
 import litegpu
+from litegpu.device.processor import HostContext
 from litegpu.graph import ModelDef, Signature
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases import CASES
@@ -199,7 +200,7 @@ def test_variable_tensors(name):
 @pytest.mark.parametrize("device", [True, False])
 def test_variable_tensors_follow_a_new_batch(device, monkeypatch):
     if not device:
-        monkeypatch.setattr("litegpu.runtime.engine.start_device", lambda *arguments: None)
+        monkeypatch.setattr("litegpu.runtime.engine.start_device", lambda *arguments: HostContext())
     data, (x,) = CASES["lstm_sequence"].make()
     states = [tensor for tensor in read_model(data).subgraphs[0].tensors if tensor.is_variable]
 
@@ -425,6 +426,7 @@ def test_it_needs_no_litert(tmp_path):
 import sys
 sys.modules["ai_edge_litert"] = None
 import litegpu
+from litegpu.device.processor import HostContext
 it = litegpu.Interpreter("model.tflite", options=litegpu.Options(backend={QUICKEST!r}))
 it.allocate_tensors()
 it.invoke()

@@ -10,7 +10,7 @@ from conftest import SHARED
 
 from litegpu import UnsupportedError
 from litegpu.passes import lower, specialize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import assert_close
 from litegpu.tflite import read_model
 

@@ -4,7 +4,7 @@ import pytest
 from reference import judge
 
 from litegpu.passes import DynamicShape, lower, specialize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import assert_close
 from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model

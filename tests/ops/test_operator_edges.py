@@ -8,7 +8,7 @@ from litegpu import InputError
 from litegpu.graph import ModelDef
 from litegpu.ops import InvalidNode, evaluate
 from litegpu.passes import lower
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model, write_model

@@ -10,7 +10,7 @@ import litegpu
 from litegpu.backend.info import GpuInfo
 from litegpu.passes import lower, specialize
 from litegpu.passes.optional import optimize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
 from litegpu.testing.cases.fused import dense, group_norm, layer_norm, rms_norm

@@ -8,7 +8,7 @@ from litegpu import InputError, ModelError, UnsupportedError
 from litegpu.ops import OPS
 from litegpu.ops.custom import register_op
 from litegpu.passes import DynamicShape, lower, specialize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases import CASES
 from litegpu.testing.cases.control import assign, call, counts_to_limit, handle, initialize, read
@@ -85,7 +85,7 @@ def test_a_clamp_joins_the_rounding_and_weights_stay_packed():
     lowered = lower(graph)
     assert ops(lowered) == ["DEQUANTIZE", "CONV_2D", "REQUANTIZE", "QUANTIZE"]
     assert {node.origins for node in lowered.nodes} == {graph.nodes[0].origins}
-    assert lowered.nodes[1].input(1).packed is graph.nodes[0].input(1)
+    assert lowered.nodes[1].input(1).value.stored is graph.nodes[0].input(1).value
     assert (lowered.nodes[2].attrs["low"], lowered.nodes[2].attrs["high"]) == (11, 127)
 
 

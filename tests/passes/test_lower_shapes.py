@@ -6,9 +6,9 @@ from reference import LiteRT
 
 from litegpu import InputError, ModelError, UnsupportedError
 from litegpu.passes import DynamicShape, lower, specialize
-from litegpu.runtime import host
-from litegpu.runtime.host import run_graph
+from litegpu.runtime import steps
 from litegpu.runtime.stages import Staged
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
 from litegpu.testing.cases.control import assign, call, counts_to_limit, initialize, read
@@ -92,7 +92,7 @@ def test_a_large_fill_is_left_to_run_time():
 
 
 def test_an_endless_loop_is_stopped(monkeypatch):
-    monkeypatch.setattr(host, "MAX_LOOP_TRIPS", 3)
+    monkeypatch.setattr(steps, "MAX_LOOP_TRIPS", 3)
     data, inputs = CASES["while"].make()
     with pytest.raises(UnsupportedError, match=r"WHILE.*3 trips"):
         run_graph(lowered(data), inputs, {})

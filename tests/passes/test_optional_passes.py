@@ -11,7 +11,7 @@ from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
 from litegpu.passes import lower, specialize
 from litegpu.passes.optional import optimize
-from litegpu.runtime.host import run_graph
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases.control import call, counts_to_limit
 from litegpu.tflite import read_model
@@ -331,7 +331,7 @@ def test_quantised_weights_take_a_shift_but_no_scale():
     weights = b.constant(b.rng.integers(-127, 128, (4, 8), np.int8), quantization(0.01))
     x = b.op("FULLY_CONNECTED", b.input(b.random(3, 8)), weights, None)
     layer, product = optimize(specialized(b.build(b.op("MUL", b.op("ADD", x, 1.0), 2.0))), INFO).nodes
-    assert layer.input(1).packed is not None
+    assert layer.input(1).value.stored.dtype == np.int8
     assert (layer.input(2).data.tolist(), product.op) == ([1] * 4, "MUL")
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from litegpu.codegen.kernel import Kernel
 from litegpu.codegen.selectors import resolve
+from litegpu.codegen.slots import parse
 from litegpu.descriptors import (
     Access,
     DataType,
@@ -55,7 +56,7 @@ def source(device, expression, threads=COUNT // 4, out=DataType.FLOAT32, **args)
     """A kernel that writes `expression` of the vec4 `x`."""
     code = f"int i = LOCAL_ID; vec4 x = args.src.Read4(i * 4); vec4 y = {expression}; args.dst.Write4(y, i * 4);"
     args = {"src": tensor(Access.READ), **args, "dst": tensor(Access.WRITE, out)}
-    shader, _ = resolve(Kernel("test", code, args, 1, threads), 65535)
+    shader, _ = resolve(Kernel("test", parse(code), args, 1, threads), 65535)
     return ProgramSource(shader, device.dialect.program(shader))
 
 
@@ -255,13 +256,13 @@ def test_shuffle_is_offered_only_where_it_works(bench):
 LOOPS = """
 int t = LOCAL_ID; vec4 x = args.src.Read4(t * 4); vec4 y = vec4(0.0f);
 vec4 a[6], b[2];
-UNROLL for (int i = 0; i < 12 / 2; i++) a[i] = x + float(i);
-UNROLL for (int i = 0; i <= 1; ++i) if (i > 0) b[i] = b[i - 1] * 2.0f; else b[i] = x;
+$repeat:i:6$ a[i] = x + float(i); $end$
+$repeat:i:2$ if (i > 0) b[i] = b[i - 1] * 2.0f; else b[i] = x; $end$
 UNROLL for (int kept = 0; kept < 3; kept++)
-  UNROLL for (int i = 0; i < 6; i += 2) {
-    int base = i;
-    UNROLL for (int j = 0; j < 2; j++) { y += a[base + j] * b[j] + float(kept); }
-  }
+  $repeat:i:3$
+    int base = 2 * i;
+    $repeat:j:2$ y += a[base + j] * b[j] + float(kept); $end$
+  $end$
 UNROLL for (int kept = 0; kept < 6; kept++) { if (kept == 2) break; y += a[kept]; }
 UNROLL for (int kept = 0; kept < t % 2; kept++) y += a[kept];
 args.dst.Write4(y, t * 4);
@@ -270,7 +271,7 @@ args.dst.Write4(y, t * 4);
 
 def test_loops_over_local_arrays_are_written_out(bench):
     args = {"src": tensor(Access.READ), "dst": tensor(Access.WRITE)}
-    shader, _ = resolve(Kernel("loops", LOOPS, args, 1, COUNT // 4), 65535)
+    shader, _ = resolve(Kernel("loops", parse(LOOPS), args, 1, COUNT // 4), 65535)
     text = GlDialect(bench.gl.es, unrolls=True).program(shader)
     assert text.count("for (") == text.count("for (int kept") == 3
     program = bench.keep(bench.device.compile([ProgramSource(shader, text)])[0])

@@ -102,13 +102,13 @@ def test_running_out_of_host_memory_is_a_device_error(backend, monkeypatch):
         raise MemoryError
 
     with litegpu.load(models.partitioned(), backend=backend) as model:
-        monkeypatch.setattr("litegpu.runtime.executable.run_static", refuse)
+        monkeypatch.setattr("litegpu.runtime.steps.compute", refuse)
         with pytest.raises(litegpu.DeviceError, match="out of memory"):
             model(X)
-    for step in ("runtime.engine.make_plan", "runtime.runner.specialize", "api.model.lower"):
+    for step in ("compiler.compile.plan_memory", "compiler.compile.specialize", "api.outline.lower"):
         monkeypatch.setattr(f"litegpu.{step}", refuse)
         with pytest.raises(litegpu.DeviceError, match="out of memory"):
-            litegpu.load(dense(), backend=backend)
+            litegpu.load(dense(), backend=backend, cache_dir=False)
 
 
 @pytest.mark.parametrize("index", [-1, models.WIDTH, 2**31 - 1])

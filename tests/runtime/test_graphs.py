@@ -75,7 +75,7 @@ def test_control_flow_stays_on_the_gpu(backend, name):
 
 
 def test_an_endless_loop_is_ended(backend, monkeypatch):
-    monkeypatch.setattr("litegpu.runtime.executable.MAX_LOOP_TRIPS", 5)
+    monkeypatch.setattr("litegpu.runtime.steps.MAX_LOOP_TRIPS", 5)
     data, (_, x) = CASES["while_nested"].make()
     with litegpu.load(data, backend=backend) as model, pytest.raises(litegpu.UnsupportedError, match="5 trips"):
         model(2**31 - 1, x)

@@ -5,12 +5,13 @@ python checked_run.py BACKEND SHAPE NAME... [--once] [--without-barriers]
 SHAPE is a key of SHAPES, and NAME a case or a path.
 """
 
+import os
 import sys
 
 import numpy as np
 
 import litegpu
-from litegpu.runtime import loader
+from litegpu.compiler import linking
 from litegpu.testing import RASPBERRY_PI_5, register_limited
 from litegpu.testing.cases import CASES
 
@@ -37,7 +38,8 @@ def run(name, shape):
 if __name__ == "__main__":
     backend, shape, *names = (argument for argument in sys.argv[1:] if not argument.startswith("--"))
     if "--without-barriers" in sys.argv:
-        loader.barriers = lambda kernels, places: [False] * len(kernels)
+        os.environ["LITEGPU_CACHE_DIR"] = os.devnull
+        linking.barriers = lambda kernels, places: [False] * len(kernels)
     register_limited(backend, "checked", **SHAPES[shape])
     for name in names:
         run(name, shape)

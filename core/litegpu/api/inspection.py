@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from ..compiler.plan import Block
 from ..graph import CUSTOM, Origin, Shape
 from ..runtime.executable import Executable
 from ..runtime.replay import DispatchInfo, Replay
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from .model import Function, Model
-
-
-@dataclass(frozen=True)
-class Block:
-    """A tensor's place in the arena, and the first and last step that use it."""
-
-    name: str
-    buffer: int
-    offset: int
-    size: int
-    first: int
-    last: int
 
 
 def _executables(model: Model) -> list[Executable]:
@@ -60,7 +47,7 @@ def memory_plan(model: Model) -> list[Block]:
     for part in _executables(model):
         buffers = max((block.buffer + 1 for block in blocks), default=0)
         steps = max((block.last + 1 for block in blocks), default=0)
-        for name, buffer, offset, size, first, last in part.holdings.memory_map if part.holdings else ():
+        for name, buffer, offset, size, first, last in part.blocks:
             blocks.append(Block(name, buffers + buffer, offset, size, steps + first, steps + last))
     return blocks
 

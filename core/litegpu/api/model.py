@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from ..device.cache import Cache
 from ..device.opened import out_of_memory
 from ..errors import Error, InputError, ModelError
-from ..graph import Graph, ModelDef, Signature
 from ..options import Options
-from ..passes import lower
-from ..runtime.engine import Engine, memory_needed, resolve_options
+from ..runtime.engine import Engine, resolve_options
 from ..runtime.executable import Executable
 from ..runtime.pipeline import pipelined
 from ..runtime.report import Report
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from ..tflite.source import ModelSource, Source
-from .conversion import arrange, check_targets, spec_of
+from .conversion import arrange, check_targets
+from .outline import Interface, ModelFile
 
 
 class _Lifetime:
@@ -35,14 +35,9 @@ class _Lifetime:
 class Function:
     """One of a model's graphs, as something to call."""
 
-    def __init__(self, runner: Runner, graph: Graph, signature: Signature | None, lifetime: _Lifetime) -> None:
-        self.inputs = tuple(spec_of(tensor) for tensor in graph.inputs)
-        self.outputs = tuple(spec_of(tensor) for tensor in graph.outputs)
-        self._aliases = {spec.name: position for position, spec in enumerate(self.inputs)}
-        for name, tensor in signature.inputs.items() if signature else ():
-            if tensor in graph.inputs:
-                self._aliases[name] = graph.inputs.index(tensor)
-        self._shapes = [tensor.shape for tensor in graph.inputs]
+    def __init__(self, runner: Runner, interface: Interface, lifetime: _Lifetime) -> None:
+        self.inputs, self.outputs = interface.inputs, interface.outputs
+        self._aliases, self._shapes = interface.aliases, interface.shapes
         self._runner = runner
         self._engine = runner.engine
         self._lifetime = lifetime
@@ -111,20 +106,20 @@ class Model(Function):
     def __init__(self, source: ModelSource, options: Options, optimized: bool = True) -> None:
         self.options = options
         self._source = Source(source)
+        cache = Cache(options)
         try:
-            definition = self._source.parse()
-            main = definition.subgraphs[0]
-            graphs = dict.fromkeys([main, *(signature.graph for signature in definition.signatures.values())])
-            lowered = {graph: lower(graph) for graph in graphs}
+            file = ModelFile(self._source.snapshot())
+            outline, records = file.outline(cache)
         except MemoryError as error:
             raise out_of_memory(error) from error
-        engine = Engine(options, memory_needed(definition.subgraphs), optimized)
+        engine = Engine(options, outline.needs, optimized, cache)
+        engine.records |= records
         lifetime = _Lifetime(engine)
-        runners = {graph: Runner(engine, lowered[graph]) for graph in graphs}
-        super().__init__(runners[main], main, _signature_of(main, definition), lifetime)
+        subgraphs = {interface.subgraph for interface in (outline.main, *outline.signatures.values())}
+        runners = {subgraph: Runner(engine, file.graph(subgraph)) for subgraph in subgraphs}
+        super().__init__(runners[0], outline.main, lifetime)
         self._functions = {
-            key: Function(runners[signature.graph], signature.graph, signature, lifetime)
-            for key, signature in definition.signatures.items()
+            key: Function(runners[each.subgraph], each, lifetime) for key, each in outline.signatures.items()
         }
         try:
             self._prepare()
@@ -195,10 +190,6 @@ def _reopen(data: bytes, options: Options) -> Model:
 # Pickles of format 1 look for `_reopen` in a module of this name.
 _reopen.__module__ = "litegpu.runtime.model"
 sys.modules[_reopen.__module__] = sys.modules[__name__]
-
-
-def _signature_of(graph: Graph, definition: ModelDef) -> Signature | None:
-    return next((each for each in definition.signatures.values() if each.graph is graph), None)
 
 
 def load(model: ModelSource, options: Options | None = None, **fields: Any) -> Model:

@@ -66,7 +66,7 @@ class Timeline:
             "kernels": kernels,
             "cpu_ops": [asdict(op) for op in self.report.cpu_ops],
             "arena_bytes": self.report.arena_bytes,
-            "memory": [asdict(block) for block in self.memory],
+            "memory": [block._asdict() for block in self.memory],
         }
 
     def as_trace(self) -> dict[str, Any]:

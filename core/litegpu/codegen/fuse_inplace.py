@@ -8,33 +8,17 @@ follower:  value_0 = max(value_0, 0.0f);                 args.dst.Write4(sum, ou
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from ..backend.info import GpuInfo
-from ..descriptors import GPUObjectDescriptor, MemoryType, TensorDescriptor
+from ..descriptors import TensorDescriptor
 from ..descriptors.base import vector_of
-from .kernel import Arguments, Kernel
-from .tokens import replace_words
+from .kernel import Kernel, Update, within_binding_limits
+from .slots import without_epilogues
 from .transformer import KernelGraph, NodeTransformation, SequenceTransformation, TransformStatus
-
-MARKER = re.compile(r"\$inplace_update:(\w+)\$")
 
 # Longer chains save little, and compile slowly.
 _LONGEST_CHAIN = 24
-
-
-def within_binding_limits(args: Arguments, info: GpuInfo) -> bool:
-    # No argument takes more than one binding.
-    if len(args) <= min(info.max_storage_buffers, info.max_constant_buffers, info.max_textures):
-        return True
-    resources = [arg.get_gpu_resources() for arg in args.values() if isinstance(arg, GPUObjectDescriptor)]
-    memories = [buffer.memory_type for each in resources for buffer in each.buffers.values()]
-    return (
-        memories.count(MemoryType.GLOBAL) <= info.max_storage_buffers
-        and memories.count(MemoryType.CONSTANT) <= info.max_constant_buffers
-        and sum(len(each.images2d) for each in resources) <= info.max_textures
-    )
 
 
 class FuseInplaceUpdate(SequenceTransformation):
@@ -45,7 +29,7 @@ class FuseInplaceUpdate(SequenceTransformation):
 
     def apply_to_nodes_sequence(self, sequence: Sequence[Kernel], graph: KernelGraph) -> TransformStatus:
         producer, follower = sequence
-        if follower.inline is None or not MARKER.search(producer.code):
+        if follower.inline is None or not producer.takes_followers:
             return TransformStatus.SKIPPED
         old, new = producer.args["dst"], follower.args["dst"]
         assert isinstance(old, TensorDescriptor) and isinstance(new, TensorDescriptor)
@@ -79,26 +63,16 @@ class FuseInplaceUpdate(SequenceTransformation):
         if not within_binding_limits(args, self._info):
             return TransformStatus.DECLINED
 
-        def splice(marker: re.Match[str]) -> str:
-            keep = f"{vector_of(old.compute_type, producer.lanes)} {kept} = {marker[1]};"
-            update = replace_words(code, {"value_0": marker[1]})
-            return f"{keep}\n{_store(kept, producer)}{{\n{update}\n}}\n{marker[0]}"
-
-        producer.code = MARKER.sub(splice, producer.code)
-        for name in unneeded:
-            producer.code = producer.code.replace(_store(name, producer), "")
+        producer.updates.append(Update(kept, vector_of(old.compute_type, producer.lanes), code))
         producer.args, producer.held, producer.inline = args, held, None
         producer.origins += follower.origins
         graph.uses.subtract(view.storage for view in taken)
         return TransformStatus.APPLIED
 
 
-def _store(name: str, kernel: Kernel) -> str:
-    guard = f"if ({kernel.write_if}) " if kernel.write_if else ""
-    return f"{guard}args.{name}.Write{'4' if kernel.lanes == 4 else ''}({name}, out_index);\n"
-
-
 class RemoveUnusedInplaceUpdates(NodeTransformation):
     def apply_to_node(self, node: Kernel, graph: KernelGraph) -> TransformStatus:
-        node.code, count = MARKER.subn("", node.code)
-        return TransformStatus.APPLIED if count else TransformStatus.SKIPPED
+        if node.updates or node.tail or not node.takes_followers:
+            return TransformStatus.SKIPPED
+        node.body = without_epilogues(node.body)
+        return TransformStatus.APPLIED

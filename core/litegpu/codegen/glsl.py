@@ -5,11 +5,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping
 
-from ..backend.shader import Binding, Shader
+from ..backend.shader import Binding, Shader, spell
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from ..descriptors.base import vector_of
 from .dialect import Dialect
-from .unroll import unroll
 
 _PROGRAM = """\
 {header}
@@ -49,7 +48,7 @@ class GlslDialect(Dialect):
         """The #version line, and any extensions, precisions and macros."""
 
     def unrolls(self, shader: Shader) -> bool:
-        """Whether to write out the UNROLL loops over local arrays, for a compiler that would leave them rolled."""
+        """Whether to write out the loops over a thread's own arrays, for a compiler that would leave them rolled."""
         return False
 
     def slot(self, shader: Shader, position: int) -> str:
@@ -78,7 +77,8 @@ class GlslDialect(Dialect):
     def program(self, shader: Shader) -> str:
         declarations = [self.declare(binding, self.slot(shader, i)) for i, binding in enumerate(shader.bindings)]
         declarations += [f"shared {array.type} {array.name}[{array.length}];" for array in shader.shared]
-        body = self.translate(unroll(shader.body) if self.unrolls(shader) else shader.body, shader)
+        written_out = shader.outline and self.unrolls(shader)
+        body = self.translate(spell(shader.outline, written_out=True) if written_out else shader.body, shader)
         functions = self.translate(shader.functions, shader)
         helpers = [source for name, source in _HELPERS.items() if f"{name}(" in functions + body]
         return _PROGRAM.format(

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
-from ..backend.shader import Binding, Shader, words_in
+from ..backend.shader import Binding, Repeat, Shader, spell, words_in
 from ..descriptors import GPUObjectDescriptor, SelectorError
 from .functions import functions_for
-from .kernel import Kernel
+from .kernel import Kernel, Looped, Text
 from .tokens import rewrite_calls
 
 _SELECTOR = re.compile(r"args(?<!\wargs)\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
 _SCALAR = re.compile(r"args(?<!\wargs)\.(\w+)")
 _RESOURCE = re.compile(r"@(\w+)")
-_COMMENT = re.compile(r"//.*")
 
 
 def literal(value: int | float | np.generic) -> str:
@@ -35,11 +35,22 @@ def literal(value: int | float | np.generic) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
-def selectors_used(code: str) -> dict[str, set[str]]:
-    used = defaultdict(set)
-    for name, selector, _ in _SELECTOR.findall(code):
-        used[name].add(selector)
+def selectors_used(pieces: Sequence[Text | Looped]) -> dict[str, set[str]]:
+    """By the name of each argument that has any called."""
+    used: dict[str, set[str]] = {}
+    waiting = list(pieces)
+    for piece in waiting:
+        if isinstance(piece, Looped):
+            waiting += piece.pieces
+            continue
+        for name, selector, _ in _SELECTOR.findall(piece.code):
+            used.setdefault(piece.scope + name, set()).add(selector)
     return used
+
+
+def drop_unused_arguments(kernel: Kernel) -> None:
+    used = selectors_used(kernel.compose())
+    kernel.args = {n: arg for n, arg in kernel.args.items() if n in used or not isinstance(arg, GPUObjectDescriptor)}
 
 
 def grid(groups: int, limit: int) -> tuple[int, int]:
@@ -50,30 +61,36 @@ def grid(groups: int, limit: int) -> tuple[int, int]:
 
 def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjectDescriptor]]:
     """The kernel's shader, and the descriptor behind each of its bindings."""
-    code = _COMMENT.sub("", kernel.code)
-    used = selectors_used(code)
+    pieces, arguments = kernel.compose(), kernel.arguments
+    used = selectors_used(pieces)
     objects = {
         name: arg.for_selectors(used[name])
-        for name, arg in kernel.args.items()
+        for name, arg in arguments.items()
         if isinstance(arg, GPUObjectDescriptor) and name in used
     }
 
-    def select(call: re.Match[str], args: list[str]) -> str:
-        name, selector, templates = call.groups("")
+    def select(scope: str, call: re.Match[str], args: list[str]) -> str:
+        name, selector, templates = scope + call[1], call[2], call[3] or ""
         if name not in objects:
             raise SelectorError(f"kernel {kernel.name} has no object named {name}")
         scalars = objects[name].scalars()
         text = objects[name].perform_selector(selector, args, templates.replace(",", " ").split())
         return _RESOURCE.sub(lambda m: literal(scalars[m[1]]) if m[1] in scalars else f"{name}_{m[1]}", text)
 
-    def scalar(match: re.Match[str]) -> str:
-        value = kernel.args.get(match[1])
+    def scalar(scope: str, match: re.Match[str]) -> str:
+        value = arguments.get(scope + match[1])
         if value is None or isinstance(value, GPUObjectDescriptor):
             raise SelectorError(f"kernel {kernel.name} has no number named {match[1]}")
         return literal(value)
 
-    body = _SCALAR.sub(scalar, rewrite_calls(code, _SELECTOR, select))
-    body = _with_group_id(_indented(body), kernel.groups, max_work_groups)
+    def resolved(text: Text) -> str:
+        code = rewrite_calls(text.code, _SELECTOR, partial(select, text.scope))
+        return _SCALAR.sub(partial(scalar, text.scope), code)
+
+    outline = _with_group_id(_outline(pieces, resolved), kernel.groups, max_work_groups)
+    body = spell(outline)
+    if not any(isinstance(piece, Repeat) for piece in outline):
+        outline = ()
 
     # Drivers drop resources that the code never touches, so those are not declared either.
     named, bindings, descriptors = words_in(body), [], []
@@ -83,20 +100,20 @@ def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjec
             if f"{name}_{local}" in named:
                 bindings.append(Binding(f"{name}_{local}", resource))  # type: ignore[arg-type]
                 descriptors.append(descriptor)
-    return Shader(tuple(bindings), kernel.shared, functions_for(named), body, kernel.threads), descriptors
+    return Shader(tuple(bindings), kernel.shared, functions_for(named), body, kernel.threads, outline), descriptors
 
 
-def _indented(code: str) -> str:
-    """Templates nest at any depth, so the layout is made anew from the braces."""
-    lines, depth = [], 0
-    for line in filter(None, map(str.strip, code.splitlines())):
-        lines.append("  " * (depth - line.startswith("}")) + line)
-        depth += line.count("{") - line.count("}")
-    return "\n".join(lines)
+def _outline(pieces: Sequence[Text | Looped], resolved: Callable[[Text], str]) -> tuple[str | Repeat, ...]:
+    return tuple(
+        resolved(piece)
+        if isinstance(piece, Text)
+        else Repeat(piece.counter, piece.trips, _outline(piece.pieces, resolved))
+        for piece in pieces
+    )
 
 
-def _with_group_id(body: str, groups: int, limit: int) -> str:
+def _with_group_id(outline: tuple[str | Repeat, ...], groups: int, limit: int) -> tuple[str | Repeat, ...]:
     columns, rows = grid(groups, limit)
     if rows == 1:
-        return f"int GROUP_ID = GROUP_X;\n{body}"
-    return f"int GROUP_ID = GROUP_Y * {columns} + GROUP_X;\nif (GROUP_ID < {groups}) {{\n{body}\n}}"
+        return ("int GROUP_ID = GROUP_X;\n", *outline)
+    return (f"int GROUP_ID = GROUP_Y * {columns} + GROUP_X;\nif (GROUP_ID < {groups}) {{\n", *outline, "\n}")

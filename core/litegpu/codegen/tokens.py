@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping
 
 _PUNCTUATION = re.compile(r"[()\[\],]")
-_ARGUMENT = re.compile(r"\bargs\.(?=\w)")
 
 
 def replace_words(code: str, words: Mapping[str, str]) -> str:
@@ -16,10 +15,6 @@ def replace_words(code: str, words: Mapping[str, str]) -> str:
     # Looking behind after each word, rather than before all, lets the search skip ahead.
     pattern = "|".join(rf"{word}(?<![\w.@]{word})\b" for word in present)
     return re.sub(pattern, lambda match: words[match[0]], code)
-
-
-def prefix_arguments(code: str, prefix: str) -> str:
-    return _ARGUMENT.sub(f"args.{prefix}", code)
 
 
 def rewrite_calls(code: str, head: re.Pattern[str], write: Callable[[re.Match[str], list[str]], str]) -> str:

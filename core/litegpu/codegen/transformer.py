@@ -61,14 +61,14 @@ class KernelGraph:
         self.kernels = list(kernels)
         self.uses = Counter(storage for kernel in self.kernels for storage in kernel.reads)
         self.uses.update(needed)
-        # A node transformation adds the kernels that it has made redundant.
-        self.removed: set[Kernel] = set()
+        # A node transformation notes here what takes a kernel's place, if that is not just the kernel.
+        self.replaced: dict[Kernel, list[Kernel]] = {}
 
     def apply(self, transformation: NodeTransformation | SequenceTransformation) -> int:
         """Returns how often it applied."""
         if isinstance(transformation, NodeTransformation):
             results = [transformation.apply_to_node(kernel, self) for kernel in self.kernels]
-            self.kernels = [kernel for kernel in self.kernels if kernel not in self.removed]
+            self.kernels = [each for kernel in self.kernels for each in self.replaced.pop(kernel, [kernel])]
             return results.count(TransformStatus.APPLIED)
 
         kept: list[Kernel] = []

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 _REPAIRS = 12
 
@@ -16,10 +19,6 @@ class Usage(NamedTuple):
     size: int
     first: int
     last: int
-
-    @property
-    def steps(self) -> range:
-        return range(self.first, self.last + 1)
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,16 @@ def plan_memory(usages: Sequence[Usage], alignment: int, buffer_limit: int) -> M
     """Tries several greedy orders and keeps the smallest result."""
     usages = [usage._replace(size=-(-usage.size // alignment) * alignment) for usage in usages]
     span = -(-buffer_limit // alignment) * alignment
-    breadth: dict[int, int] = defaultdict(int)
-    for usage in usages:
-        for step in usage.steps:
-            breadth[step] += usage.size
-    peak = max(breadth.values(), default=0)
+    changes = np.zeros(max((usage.last for usage in usages), default=0) + 2, np.int64)
+    for size, first, last in usages:
+        changes[first] += size
+        changes[last + 1] -= size
+    breadth = changes.cumsum()
+    peak = int(breadth.max())
+    nodes = [_tree_nodes(first, last, len(breadth)) for _, first, last in usages]
 
     def attempt(order: Sequence[int]) -> MemoryPlan:
-        places = [divmod(address, span) for address in _place(usages, order, span)]
+        places = [divmod(address, span) for address in _place(usages, nodes, order, span)]
         sizes = [0] * (1 + max((buffer for buffer, _ in places), default=-1))
         for (buffer, offset), usage in zip(places, usages, strict=True):
             sizes[buffer] = min(max(sizes[buffer], offset + usage.size), span)
@@ -72,29 +73,51 @@ def plan_memory(usages: Sequence[Usage], alignment: int, buffer_limit: int) -> M
     return best
 
 
-def _orders(usages: Sequence[Usage], breadth: dict[int, int]) -> Iterator[list[int]]:
+def _orders(usages: Sequence[Usage], breadth: np.ndarray) -> Iterator[list[int]]:
     indices = range(len(usages))
     yield sorted(indices, key=lambda i: -usages[i].size)
-    yield sorted(indices, key=lambda i: (-max(breadth[step] for step in usages[i].steps), -usages[i].size))
-    yield sorted(indices, key=lambda i: -usages[i].size * len(usages[i].steps))
-    yield sorted(indices, key=lambda i: (-len(usages[i].steps), -usages[i].size))
+    yield sorted(indices, key=lambda i: (-breadth[usages[i].first : usages[i].last + 1].max(), -usages[i].size))
+    yield sorted(indices, key=lambda i: -usages[i].size * (usages[i].last - usages[i].first + 1))
+    yield sorted(indices, key=lambda i: (usages[i].first - usages[i].last, -usages[i].size))
     yield sorted(indices, key=lambda i: (usages[i].first, -usages[i].size))
     yield sorted(indices, key=lambda i: (-usages[i].last, -usages[i].size))
 
 
-def _place(usages: Sequence[Usage], order: Sequence[int], span: int) -> list[int]:
+def _tree_nodes(first: int, last: int, steps: int) -> tuple[list[int], list[int]]:
+    """In a binary tree over the steps: the nodes that together cover `first` to `last`, and all above those."""
+    leaves = 1 << (steps - 1).bit_length()
+    low, high, covering = first + leaves, last + leaves + 1, []
+    while low < high:
+        covering += [low] * (low & 1) + [high - 1] * (high & 1)
+        low, high = (low + 1) >> 1, high >> 1
+    above: set[int] = set()
+    for node in covering:
+        while (node := node >> 1) and node not in above:
+            above.add(node)
+    return covering, sorted(above)
+
+
+def _place(
+    usages: Sequence[Usage], nodes: Sequence[tuple[list[int], list[int]]], order: Sequence[int], span: int
+) -> list[int]:
     """The lowest free address for each in turn, in a space where a new buffer starts every `span` bytes."""
     addresses = [0] * len(usages)
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    # For each node, the bytes taken during all of its steps and during any, as the sorted edges of merged ranges.
+    throughout: dict[int, list[int]] = defaultdict(list)
+    at_times: dict[int, list[int]] = defaultdict(list)
     for index in order:
-        usage, address = usages[index], 0
-        for start, end in sorted({block for step in usage.steps for block in taken[step]}):
-            if address + usage.size <= start:
-                break
-            address = max(address, end)
-            if address % span + usage.size > span:
-                address = -(-address // span) * span
+        size, (covering, above) = usages[index].size, nodes[index]
+        taken = [edges for edges in [*map(at_times.get, covering), *map(throughout.get, above)] if edges]
+        address, tried = 0, -1
+        while address != tried:
+            tried = address
+            for edges in taken:
+                while (at := bisect_right(edges, address)) < len(edges) and (at & 1 or edges[at] < address + size):
+                    address = edges[at | 1]
+            if address % span and address % span + size > span:
+                address += -address % span
         addresses[index] = address
-        for step in usage.steps:
-            taken[step].append((address, address + usage.size))
+        for edges in [*(throughout[node] for node in covering), *(at_times[node] for node in covering + above)]:
+            low, high = bisect_left(edges, address), bisect_right(edges, address + size)
+            edges[low:high] = [address] * (~low & 1) + [address + size] * (~high & 1)
     return addresses

@@ -2,71 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
-from ..descriptors import Storage, View
+from ..descriptors import DataType, Storage, View
 from ..errors import UnsupportedError
 from ..graph import Graph, Node, Origin, Tensor
-from ..kernels.toolkit.context import Batch, Lowering
+from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.expression import emit_copy, materialise
 from ..kernels.toolkit.registry import MOVABLE, Unsupported
-from ..runtime.variables import Variables
+from ..passes.inference import describe
+from .host_steps import node_steps, own
+from .plan import Batch, Branch, Loop, Step, Variable
 from .ports import Port, read_port, write_port
 
-
-@dataclass(eq=False)
-class HostStep:
-    node: Node
-
-
-@dataclass(eq=False)
-class Loop:
-    cond: list[Step]
-    flag: Tensor
-    body: list[Step]
-
-
-@dataclass(eq=False)
-class Branch:
-    flag: Tensor
-    then: list[Step]
-    otherwise: list[Step]
-
-
-Step = Batch | HostStep | Loop | Branch
-
-
-class Replan(Exception):
-    """`node` must run on the host after all, which showed only when part of its work had been planned."""
-
-    def __init__(self, node: Node, reason: str) -> None:
-        super().__init__(reason)
-        self.node = node
-
-
-def batches_in(steps: Sequence[Step]) -> Iterator[Batch]:
-    for step in steps:
-        if isinstance(step, Batch):
-            yield step
-        elif isinstance(step, Loop):
-            yield from batches_in(step.cond + step.body)
-        elif isinstance(step, Branch):
-            yield from batches_in(step.then + step.otherwise)
+_CONTROL = ("CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")
 
 
 class Partitioner:
     """Values stay on the device from batch to batch; the host gets only those that it needs itself."""
 
-    def __init__(self, ctx: Lowering, variables: Variables, refused: Mapping[Node, str] | None = None) -> None:
+    def __init__(self, ctx: Lowering) -> None:
         self.on_gpu: set[Origin] = set()
         self.on_cpu: dict[Origin, str] = {}
+        # Each is yet to be filled in from its draft.
+        self.drafts: dict[Batch, Draft] = {}
+        self.variables: dict[str, tuple[Storage, Variable]] = {}
+        self.host_variables: dict[str, str] = {}
+        self.initialisers: list[Step] = []
         self._ctx = ctx
-        self._variables = variables
         self._steps: list[Step] = []
         self._on_host: set[Tensor] = set()
-        self._refused = refused or {}
-        self._producers: dict[Tensor, Node] = {}
 
     def run(self, graph: Graph, external: Mapping[Port, Storage]) -> list[Step]:
         """`external` holds the inputs and outputs that lie in the caller's device memory."""
@@ -85,8 +50,6 @@ class Partitioner:
         return self._finish()
 
     def _add_nodes(self, graph: Graph) -> None:
-        self._ctx.survey(graph)
-        self._producers.update(graph.producers())
         for node in graph.nodes:
             try:
                 self._add(node)
@@ -95,44 +58,48 @@ class Partitioner:
                 self._add_host(node, str(refusal))
 
     def _add(self, node: Node) -> None:
-        if node in self._refused:
-            raise Unsupported(self._refused[node])
-        if node.op not in ("CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF"):
+        if not self._ctx.info.max_buffer_bytes:
+            raise Unsupported("there is no usable GPU")
+        if node.op not in _CONTROL:
             return self._ctx.lower(node)
-        for tensor in node.present_inputs + node.outputs:
-            if tensor.dtype.name not in MOVABLE or tensor.size * 4 > self._ctx.info.max_buffer_bytes:
-                raise Unsupported(f"the device cannot hold {tensor.dtype.name}{list(tensor.shape)}")
-        try:
-            self._add_control(node)
-        except Unsupported as refusal:
-            raise Replan(node, str(refusal)) from None
-
-    def _add_control(self, node: Node) -> None:
         if node.op == "CALL_ONCE":
-            self._variables.call_once(node)
-        elif node.op == "READ_VARIABLE":
+            self.initialisers += node_steps(node, static=False)
+            return
+        # All that it will copy is checked first, since its steps cannot be taken back.
+        for tensor in [*node.present_inputs, *node.outputs, *(t for graph in node.subgraphs for t in graph.outputs)]:
+            if tensor.dtype.name not in MOVABLE:
+                raise Unsupported(f"the device cannot hold {tensor.dtype.name}{list(tensor.shape)}")
+            self._ctx.check_holds(tensor)
+        if node.op == "READ_VARIABLE":
             # A copy, since the value must outlive later assignments.
-            state = self._ctx.alias(node.output, node.output.shape, self._variables.view(node, node.output))
+            state = self._ctx.alias(node.output, node.output.shape, self._variable(node, node.output))
             self._copy(state, self._ctx.allocate(node.output))
         elif node.op == "ASSIGN_VARIABLE":
-            self._copy(node.input(0), self._variables.view(node, node.input(0)))
+            self._copy(node.input(0), self._variable(node, node.input(0)))
         elif node.op == "WHILE":
             self._add_loop(node)
         else:
             self._add_branch(node)
 
+    def _variable(self, node: Node, value: Tensor) -> View:
+        key, stored = node.attrs["variable"], DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
+        wanted = Variable(key, value.size, stored.dtype, node.attrs.get("initial"))
+        storage, known = self.variables.setdefault(key, (Storage(key, value.size, stored, mutable=True), wanted))
+        if (known.size, known.dtype) != (wanted.size, wanted.dtype):
+            raise changed_variable(key)
+        return View.whole(storage)
+
     def _add_host(self, node: Node, reason: str) -> None:
-        inner = [each for graph in node.subgraphs for each in graph.walk()]
-        if any(each.op in ("READ_VARIABLE", "ASSIGN_VARIABLE") for each in inner):
-            raise UnsupportedError(f"{node.op} uses variables, but cannot run on the GPU with them: {reason}")
-        if self._variables.on_device(node.attrs.get("variable")):
-            raise UnsupportedError(f"{node.op} cannot run on the GPU, where its variable is: {reason}")
+        nodes = list(Graph([node], [], []).walk())
+        for each in nodes:
+            if "variable" in each.attrs:
+                self.host_variables[each.attrs["variable"]] = f"{node.op} cannot run on the GPU: {reason}"
         for tensor in node.present_inputs:
             self._fetch(tensor)
         self._close_batch()
-        self._steps.append(HostStep(node))
+        self._steps += node_steps(node, static=True)
         self._on_host.update(node.outputs)
-        self.on_cpu.update({origin: reason for each in [node, *inner] for origin in each.origins})
+        self.on_cpu.update({origin: reason for each in nodes for origin in each.origins})
 
     def _add_loop(self, node: Node) -> None:
         ctx, (cond, body) = self._ctx, node.subgraphs
@@ -157,7 +124,7 @@ class Partitioner:
                 self._copy(result, ctx.allocate(results[i]))
         for i, result in results.items():
             self._copy(result, arguments[i])
-        self._steps = [*outer, Loop(cond_steps, cond.outputs[0], self._finish())]
+        self._steps = [*outer, Loop(describe(node), cond_steps, own(cond.outputs[0]), self._finish())]
         ctx.views.update(zip(node.outputs, arguments, strict=True))
 
     def _add_branch(self, node: Node) -> None:
@@ -171,7 +138,7 @@ class Partitioner:
             for tensor, view in zip(graph.outputs, results, strict=True):
                 self._copy(tensor, view)
             branches.append(self._finish())
-        self._steps = [*outer, Branch(flag, *branches)]
+        self._steps = [*outer, Branch(own(flag), *branches)]
 
     def _enter(self, graph: Graph, arguments: Sequence[View]) -> None:
         self._ctx.views.update(zip(graph.inputs, arguments, strict=True))
@@ -188,21 +155,20 @@ class Partitioner:
 
     def _fetch(self, tensor: Tensor) -> None:
         if tensor.size and not tensor.is_constant and tensor not in self._on_host:
-            try:
-                self._ctx.batch.downloads[tensor] = materialise(self._ctx, tensor).storage
-            except Unsupported as refusal:
-                # A view, such as a broadcast, may stand for more than the device can hold.
-                if tensor not in self._producers:
-                    raise
-                raise Replan(self._producers[tensor], str(refusal)) from None
+            self._ctx.batch.downloads[tensor] = materialise(self._ctx, tensor).storage
             self._on_host.add(tensor)
 
     def _close_batch(self) -> None:
-        batch, self._ctx.batch = self._ctx.batch, Batch()
-        if batch.kernels or batch.uploads or batch.downloads:
-            self._steps.append(batch)
+        draft, self._ctx.batch = self._ctx.batch, Draft()
+        if draft.kernels or draft.uploads or draft.downloads:
+            self._steps.append(batch := Batch([], [], [], None, draft.errors))
+            self.drafts[batch] = draft
 
     def _finish(self) -> list[Step]:
         self._close_batch()
         steps, self._steps = self._steps, []
         return steps
+
+
+def changed_variable(key: str) -> UnsupportedError:
+    return UnsupportedError(f"the variable {key!r} changes its size or type, which a device's cannot")

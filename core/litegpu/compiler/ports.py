@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..descriptors import Access, DataType, Storage, View
@@ -53,13 +52,6 @@ class Port:
         if self.half and self.is_output:
             return Storage(tensor.name, ceil_div(count, 2), DataType.INT32)
         return Storage(tensor.name, count, DataType.FLOAT16 if self.half else DataType.FLOAT32)
-
-
-def without_results(graph: Graph, ports: Iterable[Port]) -> Graph:
-    """The graph's interface, in which each output that stays with the caller is a tensor that nothing makes."""
-    staying = {port.position for port in ports if port.is_output}
-    outputs = [t.like(data=None) if position in staying else t for position, t in enumerate(graph.outputs)]
-    return Graph([], graph.inputs, outputs, graph.name)
 
 
 def read_port(ctx: Lowering, tensor: Tensor, port: Port, storage: Storage) -> None:

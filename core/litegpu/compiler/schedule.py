@@ -1,13 +1,14 @@
-"""Orders a batch's kernels, and finds where they need barriers."""
+"""Orders the kernels, and finds where they need barriers and how long each storage lives."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..backend.interfaces import BufferView
 from ..codegen.kernel import Kernel
 from ..codegen.transformer import Hazards
 from ..descriptors import Storage
+from ..kernels.toolkit.context import Draft
+from .plan import Batch, Branch, Loop, Region, Step
 
 # Bounds the quadratic search for overlaps; a barrier this rarely costs nothing.
 _LONGEST_RUN = 64
@@ -26,19 +27,19 @@ def waves(kernels: Iterable[Kernel]) -> list[list[Kernel]]:
     return groups
 
 
-def barriers(kernels: Sequence[Kernel], places: Mapping[Storage, BufferView]) -> list[bool]:
+def barriers(kernels: Sequence[Kernel], places: Mapping[Storage, Region]) -> list[bool]:
     """For each kernel, whether its bytes clash with those of any kernel since the last barrier."""
 
     def overlap(a: Storage, b: Storage) -> bool:
         x, y = places[a], places[b]
-        return x.buffer is y.buffer and x.offset < y.offset + y.size and y.offset < x.offset + x.size
+        return x[:2] == y[:2] and x.offset < y.offset + y.size and y.offset < x.offset + x.size
 
     found: list[bool] = []
     read: set[Storage] = set()
     written: set[Storage] = set()
     run = 0
     for kernel in kernels:
-        reads, writes = [storage for storage in kernel.reads if storage.data is None], kernel.writes
+        reads, writes = [storage for storage in kernel.reads if storage.value is None], kernel.writes
         clash = (
             run >= _LONGEST_RUN
             or any(overlap(a, b) for a in reads for b in written)
@@ -53,3 +54,46 @@ def barriers(kernels: Sequence[Kernel], places: Mapping[Storage, BufferView]) ->
         run += 1
         found.append(clash)
     return found
+
+
+class Timeline:
+    """The kernels of each batch in order, and the first and last step at which each storage is used."""
+
+    def __init__(self, steps: Sequence[Step], drafts: Mapping[Batch, Draft], side_by_side: bool) -> None:
+        self.orders: dict[Batch, list[Kernel]] = {}
+        self.spans: dict[Storage, tuple[int, int]] = {}
+        self._drafts, self._side_by_side = drafts, side_by_side
+        self._now = 0
+        self._used: list[Storage] = []
+        self._add(steps)
+
+    def _add(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Batch):
+                self._add_batch(step, self._drafts[step])
+            elif isinstance(step, Branch):
+                self._add(step.then + step.otherwise)
+            elif isinstance(step, Loop):
+                start, earlier = self._now, len(self._used)
+                self._add(step.cond + step.body)
+                # What a loop takes from outside must survive every trip.
+                self._use(
+                    [storage for storage in dict.fromkeys(self._used[earlier:]) if self.spans[storage][0] < start]
+                )
+                self._now += 1
+
+    def _add_batch(self, batch: Batch, draft: Draft) -> None:
+        flag = [draft.flag] if draft.flag else []
+        groups = waves(draft.kernels) if self._side_by_side else [[kernel] for kernel in draft.kernels]
+        self.orders[batch] = [kernel for group in groups for kernel in group]
+        self._use([*draft.uploads.values(), *flag])
+        for position, group in enumerate(groups):
+            self._now += position > 0
+            self._use([storage for kernel in group for storage in kernel.reads + kernel.writes])
+        self._use([*draft.downloads.values(), *flag])
+        self._now += 1
+
+    def _use(self, storages: Sequence[Storage]) -> None:
+        self._used += storages
+        for storage in storages:
+            self.spans[storage] = (self.spans.get(storage, (self._now,))[0], self._now)

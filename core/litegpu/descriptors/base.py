@@ -8,6 +8,7 @@ from collections.abc import Sequence, Set
 import numpy as np
 
 from ..errors import Error
+from ..graph import Constant
 from .resources import Access, GPUResources
 
 
@@ -23,8 +24,12 @@ class GPUObjectDescriptor(ABC):
     """
 
     access: Access = Access.READ
-    # The host copy of constant contents, until `release`.
-    data: np.ndarray | None = None
+    # Constant contents, until `release`.
+    value: Constant | None = None
+
+    @property
+    def data(self) -> np.ndarray | None:
+        return None if self.value is None else self.value.array()
 
     @abstractmethod
     def get_gpu_resources(self) -> GPUResources: ...
@@ -42,7 +47,7 @@ class GPUObjectDescriptor(ABC):
 
     def release(self) -> None:
         """Drops the host copy."""
-        self.data = None
+        self.value = None
 
     def _expect(self, selector: str, args: Sequence[str], *counts: int) -> None:
         if len(args) not in counts:

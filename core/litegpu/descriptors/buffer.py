@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..graph import Constant
 from .base import GPUObjectDescriptor, convert
 from .resources import DataType, GPUBufferDescriptor, GPUResources
 
 
-@dataclass(eq=False)
 class BufferDescriptor(GPUObjectDescriptor):
     """Selectors: `Length()`, `Read(i)` and `GetPtr()`, counted in elements of `element_size` values.
 
-    The type comes from `data`. Bytes must be 4-wide, and are read as ints unless `Read<float>` is asked.
+    The type is that of `data`, unless its bytes are to be `read_as` another. Bytes must be 4-wide, and are read
+    as ints unless `Read<float>` is asked.
     """
 
-    data: np.ndarray | None = field(repr=False)
-    element_size: int = 4
-
-    def __post_init__(self) -> None:
-        assert self.data is not None and self.data.size % self.element_size == 0
-        self.element_type = DataType(self.data.dtype.name)
-        self.size = self.data.size // self.element_size
-        self._bytes = self.data.itemsize == 1
-        assert self.element_size == 4 or not self._bytes
+    def __init__(self, data: np.ndarray | Constant, element_size: int = 4, read_as: DataType | None = None) -> None:
+        self.value, self.element_size = Constant.of(data), element_size
+        self.element_type = read_as or DataType(self.value.dtype.name)
+        self.size, rest = divmod(self.value.nbytes, self.element_type.dtype.itemsize * element_size)
+        self._bytes = self.element_type.dtype.itemsize == 1
+        assert not rest and (element_size == 4 or not self._bytes)
 
     def get_gpu_resources(self) -> GPUResources:
         if self._bytes:

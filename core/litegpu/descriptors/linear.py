@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import InputError
+from ..graph import Constant
 from .base import GPUObjectDescriptor, SelectorError, convert
 from .resources import DataType, GPUBufferDescriptor, GPUImage2DDescriptor, GPUResources, MemoryType
 
@@ -27,21 +28,20 @@ class TensorLinearDescriptor(GPUObjectDescriptor):
     element_type: DataType = DataType.FLOAT32
     memory_type: MemoryType = MemoryType.GLOBAL
     size: int = 0
-    data: np.ndarray | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.element_type not in (DataType.FLOAT32, DataType.FLOAT16):
             raise InputError(f"a linear tensor holds float32 or float16, not {self.element_type.value}")
 
-    def upload_linear_data(self, values: ArrayLike, aligned_size: int = 0) -> None:
+    def upload_linear_data(self, values: ArrayLike | Constant, aligned_size: int = 0) -> None:
         """Keeps `values`, padded with zeros to `aligned_size` 4-vectors, or to as few as hold them."""
-        flat = np.asarray(values).reshape(-1)
+        given = values if isinstance(values, Constant) else Constant.of(np.array(values))
+        flat = given.reshape((given.size,)).astype(self.element_type.dtype)
         needed = -(-flat.size // 4)
         if aligned_size and aligned_size < needed:
             raise InputError(f"{flat.size} values need an aligned_size of {needed} or more, not {aligned_size}")
         self.size = aligned_size or needed
-        self.data = np.zeros((self.size, 4), self.element_type.dtype)
-        self.data.reshape(-1)[: flat.size] = flat
+        self.value = flat.pad([(0, 4 * self.size - flat.size)]).reshape((self.size, 4))
 
     def get_gpu_resources(self) -> GPUResources:
         if self.storage_type is LinearStorageType.TEXTURE_2D:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..graph import Shape
+from ..graph import Constant, Shape
 from .addressing import Layout, flat_index
 from .base import GPUObjectDescriptor, SelectorError, convert, vector_of
 from .resources import Access, DataType, GPUBufferDescriptor, GPUResources
@@ -23,7 +23,7 @@ class Storage:
     size: int
     data_type: DataType
     # Contents, for a constant.
-    data: np.ndarray | None = field(default=None, repr=False)
+    value: Constant | None = field(default=None, repr=False)
     # Written more than once: state, and values carried around a loop.
     mutable: bool = False
     # Half precision would do.

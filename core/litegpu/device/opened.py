@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
+import platform
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +19,11 @@ from ..backend.interfaces import Device, Job, Program, ProgramSource, Resource
 from ..backend.process import check_not_forked, new_lock, run_when_safe
 from ..backend.shader import Shader
 from ..errors import DeviceError, Error, UnsupportedError
-from .cache import BinaryCache
+from ..graph import Graph
+from ..kernels.toolkit.registry import Build
+from ..version import __version__
+from .cache import Cache
+from .code_digests import digest_of_object
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
 
@@ -35,6 +41,13 @@ class Context:
         self.device = entry.adapter.open()
         self.info = self.device.info
         self.pid = os.getpid()
+        # As reports name it.
+        self.listed: DeviceEntry | None = entry
+        info = entry.info
+        # Starts the name of all that is cached for it.
+        self.identity = repr(
+            (__version__, platform.machine(), entry.backend, info.vendor, info.name, info.driver_version)
+        )
         # Programs that were compiled from source, and that were made from a binary.
         self.compiled = self.restored = 0
         self.alive: set[Resource] = set()
@@ -45,6 +58,20 @@ class Context:
         # Something has failed since the device was last seen to work.
         self._suspect = False
         weakref.finalize(self, _retire, self.device, self.pid).atexit = False
+
+    @property
+    def forked(self) -> bool:
+        return self.pid != os.getpid()
+
+    @cached_property
+    def dialect_digest(self) -> str | None:
+        return digest_of_object(self.device.dialect)
+
+    def own_passes(self) -> Sequence[Callable[[Graph], Graph]]:
+        return self.entry.plugin.hooks.litegpu_passes(info=self.info) or ()
+
+    def own_kernels(self) -> Mapping[str, Build]:
+        return self.entry.plugin.hooks.litegpu_kernels(info=self.info) or {}
 
     def failure(self, error: Exception) -> BaseException:
         """What to raise for an exception out of the plugin."""
@@ -83,19 +110,19 @@ class Context:
 
     def release(self, resource: Resource) -> None:
         # A forked child must leave its parent's driver alone, even through a binding's destructors.
-        if os.getpid() == self.pid:
+        if not self.forked:
             self.alive.discard(resource)
             # One refusal must not keep the rest from being freed.
             with suppress(Exception), self.guard():
                 resource.release()
 
-    def acquire_programs(self, shaders: Mapping[str, Shader], cache: BinaryCache) -> dict[str, Program]:
+    def acquire_programs(self, shaders: Mapping[str, Shader], cache: Cache) -> dict[str, Program]:
         """A program for each source text, to be handed back through `release_programs`."""
         with self._lock:
             self._users.update(shaders.keys())
             missing = [text for text in shaders if text not in self._programs]
         try:
-            binaries = zip(missing, cache.get_all(missing), strict=True)
+            binaries = zip(missing, cache.get_all(self.identity + text for text in missing), strict=True)
             sources = [ProgramSource(shaders[text], text, binary) for text, binary in binaries]
             with self.guard():
                 made = self.device.compile(sources) if sources else []
@@ -108,13 +135,22 @@ class Context:
                 self.restored += restored
                 self.compiled += len(made) - restored
                 programs = {text: self._programs[text] for text in shaders}
-            for source, program in zip(sources, made, strict=True):
-                if source.binary and not program.from_binary:
-                    cache.discard(source.text)
+            # A fresh binary takes the place of one that the driver has refused.
+            fresh = {text for text, program in zip(missing, made, strict=True) if not program.from_binary}
+            absent = set(cache.not_on_disk(self.identity + text for text in programs if text not in fresh))
+            if cache.persists:
+                cache.put(
+                    self.binaries({t: p for t, p in programs.items() if t in fresh or self.identity + t in absent})
+                )
             return programs
         except BaseException:
             self.release_programs(shaders)
             raise
+
+    def binaries(self, programs: Mapping[str, Program]) -> dict[str, bytes]:
+        """By their names in a cache."""
+        with self.guard():
+            return {self.identity + text: binary for text, program in programs.items() if (binary := program.binary())}
 
     def release_programs(self, texts: Iterable[str]) -> None:
         with self._lock:

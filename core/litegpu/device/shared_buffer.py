@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import hashlib
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..backend.interfaces import Buffer, BufferView
+from ..graph import Constant
+from ..graph.values import copy_into
 from .opened import Context
 
 # Small constants travel together, since each write waits for the device.
-_WRITE_BYTES = 8 << 20
+_WRITE_BYTES = 2 << 20
+# Threads pack this far ahead of the upload, so the host never holds much more of the packed form.
+_AHEAD_BYTES = 32 << 20
+_MOST_THREADS = 8
 
 
 @dataclass(eq=False)
 class _Chunk:
     size: int = 0
-    pending: list[tuple[int, np.ndarray]] = field(default_factory=list)
+    pending: list[tuple[int, Constant]] = field(default_factory=list)
     buffer: Buffer | None = None
     users: set[object] = field(default_factory=set)
 
@@ -44,7 +51,7 @@ class SharedBufferData:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._chunks: list[_Chunk] = []
-        self._known: dict[bytes, SharedView] = {}
+        self._known: dict[str, SharedView] = {}
 
     @property
     def empty(self) -> bool:
@@ -54,25 +61,26 @@ class SharedBufferData:
     def nbytes(self) -> int:
         return sum(chunk.size for chunk in self._chunks)
 
-    def add(self, data: np.ndarray, user: object = None) -> SharedView:
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        digest = hashlib.sha256(raw.data).digest()
+    def add(self, data: np.ndarray | Constant, user: object = None, key: str | None = None) -> SharedView:
+        """Only reserves its place. `key` spares working out that of the constant."""
+        value = Constant.of(data)
+        digest = key or value.key
         if digest not in self._known:
             info = self._context.info
-            size = max(-(-raw.size // 16), 1) * 16
+            size = max(-(-value.nbytes // 16), 1) * 16
             chunk = self._chunks[-1] if self._chunks else None
             offset = -(-chunk.size // info.offset_alignment) * info.offset_alignment if chunk else 0
             if chunk is None or chunk.buffer is not None or offset + size > info.max_buffer_bytes:
                 chunk, offset = _Chunk(), 0
                 self._chunks.append(chunk)
-            chunk.pending.append((offset, raw))
+            chunk.pending.append((offset, value))
             chunk.size = offset + size
             self._known[digest] = SharedView(chunk, offset, size)
         self._known[digest].chunk.users.add(user)
         return self._known[digest]
 
     def create_buffers(self) -> None:
-        """Uploads what has been added since the last call, and lets go of the host copies."""
+        """Packs and uploads what has been added since the last call, a few at a time, and lets go of it."""
         for chunk in self._chunks:
             if chunk.buffer is None:
                 with self._context.guard():
@@ -89,13 +97,31 @@ class SharedBufferData:
         self._known = {digest: view for digest, view in self._known.items() if view.chunk.users}
 
 
-def _upload(buffer: Buffer, pieces: list[tuple[int, np.ndarray]]) -> None:
-    first = 0
+def _upload(buffer: Buffer, pieces: list[tuple[int, Constant]]) -> None:
+    blocks, first = [], 0
     for position, end in enumerate([offset for offset, _ in pieces[1:]] + [buffer.size], start=1):
-        start = pieces[first][0]
-        if end - start >= _WRITE_BYTES or position == len(pieces):
-            block = np.zeros(end - start, np.uint8)
-            for offset, raw in pieces[first:position]:
-                block[offset - start : offset - start + raw.size] = raw
-            buffer.write(start, block)
+        if end - pieces[first][0] >= _WRITE_BYTES or position == len(pieces):
+            blocks.append((pieces[first][0], end, pieces[first:position]))
             first = position
+    if len(blocks) == 1:
+        return buffer.write(0, _packed(*blocks[0]))
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "litegpu-pack")
+    ahead: deque[tuple[int, Future[np.ndarray]]] = deque()
+    try:
+        for start, end, inside in [*blocks, (buffer.size, buffer.size + _AHEAD_BYTES, [])]:
+            while ahead and end - ahead[0][0] > _AHEAD_BYTES:
+                offset, packed = ahead.popleft()
+                buffer.write(offset, packed.result())
+                del packed
+            if inside:
+                ahead.append((start, pool.submit(_packed, start, end, inside)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _packed(start: int, end: int, pieces: list[tuple[int, Constant]]) -> np.ndarray:
+    block = np.zeros(end - start, np.uint8)
+    for offset, value in pieces:
+        place = block[offset - start : offset - start + value.nbytes]
+        copy_into(place.view(value.dtype).reshape(value.shape), value.array())
+    return block

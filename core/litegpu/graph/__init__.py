@@ -1,10 +1,14 @@
 """The model as litegpu sees it: tensors, nodes and graphs."""
 
+from .dequantized import Dequantized
 from .graph import CUSTOM, Graph, ModelDef, Node, Origin, Signature
-from .tensor import Quantization, Shape, Tensor, constant
+from .tensor import Quantization, Tensor, constant
+from .values import Constant, Shape, recipe
 
 __all__ = [
     "CUSTOM",
+    "Constant",
+    "Dequantized",
     "Graph",
     "ModelDef",
     "Node",
@@ -14,4 +18,5 @@ __all__ = [
     "Signature",
     "Tensor",
     "constant",
+    "recipe",
 ]

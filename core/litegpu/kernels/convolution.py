@@ -11,7 +11,6 @@ from ..graph import Node, Shape, Tensor, constant
 from ..ops.convolution import transposed_window, window_3d
 from ..ops.window import Window, window_2d
 from .product import Product, emit_matmul, emit_product
-from .product.ending import padded
 from .product.winograd import emit_winograd
 from .toolkit.context import Lowering
 from .toolkit.registry import Unsupported, kernel
@@ -84,7 +83,7 @@ def _windowed(
 
 def _padded_by(ctx: Lowering, tensor: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     shape = tuple(size + sum(pair) for size, pair in zip(tensor.shape, widths, strict=True))
-    pad = Node("PAD", [tensor, constant(widths, np.int32)], [tensor.like(shape=shape, data=None, packed=None)])
+    pad = Node("PAD", [tensor, constant(widths, np.int32)], [tensor.like(shape=shape, data=None)])
     ctx.lower(pad)
     return pad.output
 
@@ -94,14 +93,13 @@ def _widened(ctx: Lowering, image: Tensor, weights: Tensor, window: Window) -> t
 
     With an even stride, two neighbouring pixels of four channels are taken as one of eight.
     """
-    assert weights.data is not None
     image = _padded_by(ctx, image, [(0, 0)] * 3 + [(0, -image.shape[3] % 4)])
     batch, height, width, channels = image.shape
-    data = padded(weights.data, 1, 1, 1, 4)
+    data = weights.known.pad_to(1, 1, 1, 4)
     if ctx.half and channels == 4 and width % 2 == window.stride[1] % 2 == 0 and window.dilation[1] == 1:
         shift = window.before[1] % 2
-        data = padded(np.pad(data, [(0, 0), (0, 0), (shift, 0), (0, 0)]), 1, 1, 2, 1)
-        data = data.reshape(*data.shape[:2], -1, 8)
+        data = data.pad([(0, 0), (0, 0), (shift, 0), (0, 0)]).pad_to(1, 1, 2, 1)
+        data = data.reshape((*data.shape[:2], data.shape[2] // 2, 8))
         image = ctx.alias(image, (batch, height, width // 2, 8))
         stride, before = (window.stride[0], window.stride[1] // 2), (window.before[0], (window.before[1] + shift) // 2)
         window = Window(data.shape[1:3], stride, window.dilation, before, window.output)
@@ -164,10 +162,15 @@ def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, S
     reach = [(size - 1) * dilation + 1 for size, dilation in zip(window.size, window.dilation, strict=True)]
     taps = tuple(ceil_div(length, stride) for length, stride in zip(reach, window.stride, strict=True))
     full = (*(count * stride for count, stride in zip(taps, window.stride, strict=True)), units, channels)
-    if weights.data is not None:
-        spread = np.zeros(full, np.float32)
-        spread[tuple(map(slice, [0] * axes, reach, window.dilation))] = weights.data
-        weights = constant(spread)
+    if weights.value is not None:
+        # Each tap is followed by the zeros of its dilation.
+        spaced = weights.value.reshape((*(n for size in window.size for n in (size, 1)), units, channels))
+        gaps = [pair for dilation in window.dilation for pair in ((0, 0), (0, dilation - 1))]
+        lengths = [size * dilation for size, dilation in zip(window.size, window.dilation, strict=True)]
+        spread = spaced.pad([*gaps, (0, 0), (0, 0)]).reshape((*lengths, units, channels))
+        for axis, length in enumerate(lengths):
+            spread = spread.part(axis, 0, full[axis]) if length > full[axis] else spread
+        weights = constant(spread.pad([(0, want - have) for want, have in zip(full, spread.shape, strict=True)]))
     elif max(window.dilation) > 1:
         raise Unsupported("its weights are dilated and not constant")
     elif full != weights.shape:

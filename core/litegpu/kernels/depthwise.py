@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ..codegen.kernel import Arguments
+from ..descriptors import BufferDescriptor
 from ..graph import Node
 from ..ops.window import window_2d
-from .product.ending import padded
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast
+from .toolkit.matrices import float_weights
 from .toolkit.registry import kernel
 from .toolkit.template import ceil_div, digits, fill, suffix
 
@@ -49,17 +50,19 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         return read if lanes == 4 else f"lane_of({read}, channel % 4)"
 
     args: Arguments = {"src": ctx.read(image), "dst": ctx.write(node.output)}
-    if weights.data is None:
+    if weights.value is None:
         args["weights"] = ctx.read(weights, (taps, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel)"
     else:
-        args["weights"] = ctx.weights(padded(ctx.weight_values(weights).reshape(taps, units), 1, 4))
+        table = float_weights(ctx, weights.value.reshape((taps, units)), ctx.half).pad_to(1, 4)
+        ctx.check_size(table.nbytes)
+        args["weights"] = BufferDescriptor(table)
         weight = constant_read("weights", f"tap * {ceil_div(units, 4)} + channel / 4")
     start = f"{value_type}(0.0f)"
-    if bias is not None and bias.data is None:
+    if bias is not None and bias.value is None:
         args["bias"], start = ctx.read(bias), f"args.bias.Read{suffix(lanes)}(channel)"
-    elif bias is not None and bias.data is not None:
-        args["bias"], start = ctx.linear(bias.data), constant_read("bias", "channel / 4")
+    elif bias is not None and bias.value is not None:
+        args["bias"], start = ctx.linear(bias.value), constant_read("bias", "channel / 4")
 
     batch, y, x, channel = digits("out_index", node.output.shape)
     body = fill(

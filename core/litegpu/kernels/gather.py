@@ -7,14 +7,16 @@ import math
 import numpy as np
 
 from ..codegen.kernel import Arguments
-from ..codegen.selectors import literal
-from ..descriptors import DataType, Layout, Storage, TensorDescriptor, View
+from ..descriptors import Layout, View
 from ..graph import Node, Shape, Tensor, constant
 from ..ops.indexing import gather_axes, one_hot_axis, sequence_axes
 from .toolkit.context import Lowering
+from .toolkit.matrices import Weights
 from .toolkit.picking import complain, emit_picked, scalar
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
 from .toolkit.template import digits, fill
+from .toolkit.viewing import rearrange
+from .toolkit.weights import FEWEST_SHARED, stays_packed, weights_of
 
 _REVERSE_SEQUENCE = """
     {find_length}
@@ -71,33 +73,14 @@ def _evenly_spaced(ctx: Lowering, source: Tensor, shape: Shape, indices: Tensor)
     return View(view.storage, Layout.of([*axes[0], *runs, *axes[2]], view.layout.offset + int(values.flat[0]) * stride))
 
 
-def _packed_table(table: Tensor) -> Tensor | None:
-    """The bytes that a constant table was dequantised from, if no four elements of a row differ in scale."""
-    packed = table.packed
-    if packed is None or packed.quant is None or packed.shape != table.shape or packed.dtype.itemsize != 1:
+def _as_weights(ctx: Lowering, table: Tensor, output: Tensor) -> Weights | None:
+    """A quantised table stays packed, and one that a product may read too has the form that products want."""
+    if table.value is None or table.dtype != np.float32 or table.size < FEWEST_SHARED:
         return None
-    quant = packed.quant
-    fits = quant.block_size % 4 == 0 if quant.block_size else quant.per_tensor or quant.axis == 0
-    return packed if fits else None
-
-
-def _read_packed(ctx: Lowering, args: Arguments, packed: Tensor, column: str) -> str:
-    """An embedding table is often most of a model, so it stays in bytes on the device."""
-    assert packed.data is not None and packed.quant is not None
-    if packed.size > min(ctx.info.max_buffer_bytes - 16, 2**31 - 1):
-        raise Unsupported("its table is above the device's buffer limit")
-    stored = DataType.INT8 if packed.dtype == np.int8 else DataType.UINT8
-    view = View.whole(Storage(packed.name, packed.size, stored, np.ascontiguousarray(packed.data)))
-    args["src"] = TensorDescriptor(view, (packed.size,), packed.dtype, "float")
-    place = f"row * {packed.size // packed.shape[0]} + {column}"
-    terms = []
-    for name, values in (("zero_points", packed.quant.zero_point), ("scales", packed.quant.scale)):
-        if values.min() == values.max():
-            terms.append(literal(float(values.flat[0])))
-        else:
-            args[name] = ctx.read(constant(values.reshape(-1), np.float32))
-            terms.append(f"args.{name}.Read(({place}) / {packed.size // values.size})")
-    return f"(args.src.ReadValue({place}) - {terms[0]}) * {terms[1]}"
+    rows = table.shape[0]
+    columns = rearrange(ctx, table, (1, rows, table.size // rows), (0, 2, 1), (1, table.size // rows, rows))
+    shared = table.reused or stays_packed(ctx, columns.known)
+    return weights_of(ctx, columns, ctx.half and not output.needs_fp32) if shared else None
 
 
 def _emit_gather(
@@ -109,9 +92,8 @@ def _emit_gather(
     rows, inner = math.prod(limits), math.prod(source.shape[axis + depth :])
     if not rows:
         raise Unsupported("an input is empty")
-    packed = _packed_table(source) if axis == 0 and depth == 1 else None
-    may_view = packed is None and depth == batch == 1 and output.size * 4 <= ctx.info.max_buffer_bytes
-    if may_view and (view := _evenly_spaced(ctx, source, (outer, rows, inner), indices)):
+    packed = _as_weights(ctx, source, output) if axis == 0 and depth == 1 else None
+    if packed is None and depth == batch == 1 and (view := _evenly_spaced(ctx, source, (outer, rows, inner), indices)):
         ctx.views[output] = view
         return
     count = output.size // (batch * outer * inner)
@@ -121,7 +103,9 @@ def _emit_gather(
         args["src"] = ctx.read(source, (batch, outer, rows, inner))
         value = f"args.src.ReadValue({group}, {before}, row, {after})"
     else:
-        value = _read_packed(ctx, args, packed, after)
+        value, weights = packed.along(f"({after} & -4)", "row")
+        value = f"lane_of({value}, {after} & 3)" if inner % 4 else value
+        args.update(weights)
     body = find_row(ctx, node, args, indices, limits, f"{group} * {count} + {item}")
     emit_picked(ctx, "gather", f"{body}\npicked = {value};", args, in_fours=inner % 4 == 0, reads=1 + depth)
 

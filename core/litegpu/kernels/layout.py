@@ -9,14 +9,12 @@ from ..ops.layout import batch_blocks
 from .pad import emit_pad
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast
-from .toolkit.registry import MOVABLE, Unsupported, kernel
+from .toolkit.registry import MOVABLE, kernel
 from .toolkit.viewing import derive, transpose
 
 
 def stretch(ctx: Lowering, source: Tensor, shape: Shape, stretched: Shape, output: Tensor) -> None:
     """`output` is `source`, taken to have `shape` and broadcast to `stretched`."""
-    if output.size * 4 > ctx.info.max_buffer_bytes:
-        raise Unsupported("its output is above the device's buffer limit")
     ctx.views[output] = ctx.view(broadcast(ctx, ctx.alias(source, shape), stretched))
 
 

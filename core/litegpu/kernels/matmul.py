@@ -40,6 +40,4 @@ def batch_matmul(ctx: Lowering, node: Node) -> None:
 def _adjoint(ctx: Lowering, tensor: Tensor) -> Tensor:
     *leading, rows, columns = tensor.shape
     shape = (math.prod(leading), rows, columns)
-    return rearrange(
-        ctx, tensor.like(packed=None) if tensor.is_constant else tensor, shape, (0, 2, 1), (*leading, columns, rows)
-    )
+    return rearrange(ctx, tensor, shape, (0, 2, 1), (*leading, columns, rows))

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
+from ..codegen.slots import parse, without_epilogues
 from ..descriptors import BufferDescriptor
-from ..graph import Node, Tensor, constant
+from ..graph import Constant, Node, Tensor, constant
 from ..ops.recurrent import is_time_major, lstm_gates
 from .elementwise import FLOAT_EXPRESSIONS
 from .product import emit_matmul
@@ -26,7 +27,7 @@ _WALK = """
     int sequence = GROUP_ID;
     {load}
     BARRIER;
-    for (int step = 0; step < {steps}; step++) {
+    for (int step = 0; step < args.steps; step++) {
       int moment = args.first_step.Read(0) + step;
       int out_row = {row};
       {recur}
@@ -40,9 +41,9 @@ _PUBLISH = """
     float value_0 = {value};
     if (k_exists) {
       {remember}
-      if (step == {steps} - 1) args.state.Write(value_0, sequence, k);
+      if (step == args.steps - 1) args.state.Write(value_0, sequence, k);
       int out_index = out_row * {size} + k;
-      {marker}
+      $inplace_update:value_0$
       args.dst.Write(value_0, out_index);
     }
 """
@@ -97,7 +98,7 @@ def _clipped(value: str, limit: float) -> str:
 def _joined(ctx: Lowering, pieces: Sequence[Tensor], axis: int) -> Tensor:
     """The concatenation, which is a constant if all the pieces are."""
     if all(piece.is_constant for piece in pieces):
-        return constant(np.concatenate([np.asarray(piece.data) for piece in pieces], axis))
+        return constant(pieces[0].known.join([piece.known for piece in pieces[1:]], axis))
     shape = list(pieces[0].shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
     result = ctx.scratch(tuple(shape))
@@ -110,7 +111,9 @@ def _by_cell(ctx: Lowering, gates: Sequence[Tensor | None]) -> Tensor:
     model = next(tensor for tensor in gates if tensor)
     cells = model.shape[0]
     depth = model.size // cells
-    pieces = [ctx.alias(t or constant(np.zeros(model.shape, np.float32)), (cells, depth, 1)) for t in gates]
+    pieces = [
+        ctx.alias(t or constant(Constant.of(np.float32(0)).broadcast(model.shape)), (cells, depth, 1)) for t in gates
+    ]
     joined = _joined(ctx, pieces, 2)
     return rearrange(ctx, joined, joined.shape, (1, 0, 2), (1, depth, cells * len(gates)))
 
@@ -143,7 +146,7 @@ class _Walk:
 
     def each(self, count: int, body: str) -> str:
         self.group.trips += 2 * self.everyone.turns(count)
-        return self.everyone.share(count, body)
+        return self.everyone.share(count, body, own_arrays=True)
 
     def product(self, name: str, factor: str, matrix: Tensor, finish: str = "{0}") -> str:
         depth, columns = matrix.shape[-2:]
@@ -152,7 +155,7 @@ class _Walk:
 
     def publish(self, value: str) -> str:
         remember = "hidden[k] = value_0;" if self.whole else ""
-        return fill(_PUBLISH, value=value, remember=remember, size=self.size, steps="STEPS", marker="MARKER")
+        return fill(_PUBLISH, value=value, remember=remember, size=self.size)
 
     def rnn(self) -> tuple[str, str]:
         recur = self.product("sums", "hidden[k]", self.recurrent) if self.whole else ""
@@ -220,7 +223,6 @@ class _Walk:
         )
 
     def source(self, row: str) -> str:
-        """With STEPS and MARKER yet to be replaced."""
         load = save = ""
         if self.whole:
             self.group.shared.append(SharedArray("float", "hidden", self.size))
@@ -230,7 +232,7 @@ class _Walk:
             load += self.each(self.cells, "cell[turn] = args.c.Read(sequence, k);")
             save = self.each(self.cells, f"if (k_exists) args.state.Write(cell[turn], sequence, {self.size} + k);")
         recur, update = self.lstm() if _is_lstm(self.node) else self.rnn()
-        return fill(_WALK, load=load, steps="STEPS", row=row, recur=recur, update=update, save=save)
+        return fill(_WALK, load=load, row=row, recur=recur, update=update, save=save)
 
 
 def _is_lstm(node: Node) -> bool:
@@ -273,7 +275,7 @@ def recurrent_layer(ctx: Lowering, node: Node) -> None:
     walk, code, stride = _plan(ctx, node, recurrent, row)
     table, group = _joined(ctx, walk.table, 0), walk.group
     # A follower must see all of the output.
-    code = code.replace("MARKER", "$inplace_update:value_0$" if stride >= duration else "")
+    body = parse(code) if stride >= duration else without_epilogues(parse(code))
     for first in range(0, duration, stride):
         state = ctx.scratch((batch, sum(widths)))
         args: Arguments = {
@@ -285,12 +287,11 @@ def recurrent_layer(ctx: Lowering, node: Node) -> None:
             "dst": ctx.write(output),
             **{name: ctx.read(old, (batch, width)) for name, old, width in zip("hc", states, widths, strict=False)},
         }
-        if "args.sums." in code:
+        if not walk.whole and not node.attrs.get("diagonal_recurrent_tensors"):
             sums = ctx.scratch((batch, recurrent.shape[2]))
             emit_matmul(ctx, "recurrent_step", states[0], recurrent, None, sums)
             args["sums"] = ctx.read(sums)
-            del args["h"]
-        steps = str(min(stride, duration - first))
-        ctx.emit("recurrence", code.replace("STEPS", steps), args, batch, group.threads, group.shared)
+        args["steps"] = min(stride, duration - first)
+        ctx.emit("recurrence", body, args, batch, group.threads, group.shared)
         states = [part(ctx, state, state.shape, 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     ctx.views.update({new: ctx.view(state) for new, state in zip(node.outputs[1:], states, strict=False)})

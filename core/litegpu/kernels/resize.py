@@ -108,7 +108,7 @@ def nearest(ctx: Lowering, node: Node) -> None:
     sources = [nearest_sources(node, image.shape[axis], shape[axis]) for axis in (1, 2)]
     down, across = shape[1] // rows, shape[2] // columns
     repeats = [np.arange(rows).repeat(down), np.arange(columns).repeat(across)]
-    if all(map(np.array_equal, sources, repeats)) and node.output.size * 4 <= ctx.info.max_buffer_bytes:
+    if all(map(np.array_equal, sources, repeats)):
         # Repeating each pixel is a view.
         spaced = ctx.alias(image, (batches, rows, 1, columns, 1, channels))
         ctx.views[node.output] = ctx.view(broadcast(ctx, spaced, (batches, rows, down, columns, across, channels)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..graph import Node, constant
-from ..ops import evaluate
+from ..passes.folding import folded
 from .layout import stretch
 from .pad import emit_pad
 from .toolkit.context import Lowering
@@ -16,10 +16,8 @@ from .toolkit.registry import MOVABLE, kernel
 @kernel("SHAPE", "RANK", "ZEROS_LIKE", "RANGE", types=MOVABLE, limits="becomes a constant", takes_empty=True)
 def known_beforehand(ctx: Lowering, node: Node) -> None:
     """A RANGE's inputs are constants by now, since they decide its shape. The others read no value."""
-    arrays = [
-        np.broadcast_to(np.zeros((), t.dtype), t.shape) if t.data is None else t.data for t in node.present_inputs
-    ]
-    ctx.views[node.output] = ctx.view(constant(evaluate(node, arrays)[0]))
+    values = [tensor.value if node.op == "RANGE" else None for tensor in node.present_inputs]
+    ctx.views[node.output] = ctx.view(constant(folded(node, values)[0]))
 
 
 @kernel("FILL", types=MOVABLE)

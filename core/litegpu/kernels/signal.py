@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..codegen.functions import define_function
-from ..graph import Node, Tensor, constant
+from ..graph import Constant, Node, Tensor, constant, recipe
 from ..ops.signal import fft_lengths
-from .product import emit_matmul
+from .product import emit_product
+from .product.dense import matmul_product
 from .toolkit.context import Lowering
 from .toolkit.expression import emit_expression
 from .toolkit.registry import FLOAT, Unsupported, kernel
@@ -25,20 +28,22 @@ define_function("""
     }""")
 
 
-def _waves(samples: int, frequencies: int, length: int) -> np.ndarray:
+@recipe
+def fourier_waves(samples: int, frequencies: int, length: int, of_pairs: bool) -> np.ndarray:
+    """As pairs of floats. With `of_pairs`, a row for what a sample's real part adds, and one for its imaginary part."""
     turns = np.exp(-2j * np.pi * np.arange(length) / length).astype(np.complex64)
-    return turns[np.outer(np.arange(samples), np.arange(frequencies)) % length]
+    waves = turns[np.outer(np.arange(samples), np.arange(frequencies)) % length]
+    if of_pairs:
+        waves = np.stack([waves, waves * np.complex64(1j)], axis=1).reshape(2 * samples, frequencies)
+    return waves.view(np.float32)[None]
 
 
-def _transform(ctx: Lowering, source: Tensor, waves: np.ndarray) -> Tensor:
-    """The product with `waves`, which become pairs of floats. Half precision would drown quiet frequencies."""
-    matrix = constant(waves.view(np.float32)[None])
-    result = ctx.scratch((source.size // len(waves), matrix.shape[2]))
-    half, ctx.half = ctx.half, False
-    try:
-        emit_matmul(ctx, "fourier", source, matrix, None, result)
-    finally:
-        ctx.half = half
+def _transform(ctx: Lowering, source: Tensor, samples: int, frequencies: int, length: int, of_pairs: bool) -> Tensor:
+    shape = (1, samples * (1 + of_pairs), 2 * frequencies)
+    waves = constant(Constant(fourier_waves, shape, np.float32, samples, frequencies, length, of_pairs))
+    result = ctx.scratch((source.size // shape[1], shape[2]))
+    # Half precision would drown quiet frequencies.
+    emit_product(ctx, replace(matmul_product(ctx, "fourier", source, waves, None, result), exact=True))
     return result
 
 
@@ -50,12 +55,11 @@ def rfft2d(ctx: Lowering, node: Node) -> None:
     rows, columns, bins = min(source.shape[-2], height), min(source.shape[-1], width), width // 2 + 1
     source = part(ctx, source, source.shape, source.rank - 2, 0, rows)
     source = part(ctx, source, source.shape, source.rank - 1, 0, columns)
-    result = _transform(ctx, source, _waves(columns, bins, width))
+    result = _transform(ctx, source, columns, bins, width, of_pairs=False)
     if height > 1:
-        batches, waves = source.size // (rows * columns), _waves(rows, height, height)
-        # What a real part and an imaginary part each add to the result.
-        waves = np.stack([waves, waves * np.complex64(1j)], axis=1).reshape(2 * rows, height)
-        result = _transform(ctx, transpose(ctx, result, (0, 2, 1, 3), (batches, rows, bins, 2)), waves)
+        batches = source.size // (rows * columns)
+        result = transpose(ctx, result, (0, 2, 1, 3), (batches, rows, bins, 2))
+        result = _transform(ctx, result, rows, height, height, of_pairs=True)
         result = transpose(ctx, result, (0, 2, 1, 3), (batches, bins, height, 2))
     ctx.views[node.output] = ctx.view(result)
 

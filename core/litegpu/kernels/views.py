@@ -30,8 +30,6 @@ def transpose_op(ctx: Lowering, node: Node) -> None:
 
 @kernel("BROADCAST_TO", types=MOVABLE)
 def broadcast_to(ctx: Lowering, node: Node) -> None:
-    if node.output.size * 4 > ctx.info.max_buffer_bytes:
-        raise Unsupported("its output is above the device's buffer limit")
     ctx.views[node.output] = ctx.view(broadcast(ctx, node.input(0), node.output.shape))
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..compiler import refusals
 from ..errors import Error, ModelError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..kernels.toolkit.registry import KERNELS
@@ -89,7 +89,7 @@ def _plain_refusal(node: Node, read: ReadSubgraph, engine: Engine) -> str:
         return read.unreadable[node]
     if any(tensor.dtype.kind == "O" for tensor in node.present_inputs + node.outputs):
         return "a GPU holds no strings, resources or variants"
-    return "there is no usable GPU" if engine.context is None else ""
+    return "there is no usable GPU" if engine.device is None else ""
 
 
 def _reorders_state(graph: Graph, subsets: Sequence[Subset]) -> bool:
@@ -107,7 +107,6 @@ class _Trial:
         self._known = {t: t.like(data=np.empty(t.shape, t.dtype)) for t in graph.inputs if not t.size}
         # Tensors whose shapes in the file may be mere placeholders.
         self._unsure = {tensor for tensor in graph.inputs if tensor.shape_signature}
-        self._unread = Counter(tensor for node in graph.nodes for tensor in node.present_inputs)
         self._verdicts: dict[Hashable, str] = {(): ""}
 
     def folded(self, node: Node) -> bool:
@@ -121,20 +120,12 @@ class _Trial:
         if not self._unsure.isdisjoint(node.present_inputs):
             self._unsure.update(node.outputs)
         seen = node.like(inputs=[tensor and self._known.get(tensor, tensor) for tensor in node.inputs])
-        self._forget(node.present_inputs)
         inputs = [t for t in dict.fromkeys(seen.present_inputs) if not t.is_constant and not t.is_variable]
         try:
             return self._plan(node, lower(Graph([seen], inputs, node.outputs), expose_variables=True))
         except Error as error:
             self.skip(node)
             return str(error)
-
-    def _forget(self, tensors: Sequence[Tensor]) -> None:
-        """Dequantised weights are large."""
-        for tensor in tensors:
-            self._unread[tensor] -= 1
-            if not self._unread[tensor]:
-                self._known.pop(tensor, None)
 
     def _plan(self, node: Node, lowered: Graph) -> str:
         try:
@@ -149,7 +140,7 @@ class _Trial:
                 raise
             return _refusal_at_any_shape(lowered)
         for tensor, result in zip(node.outputs, static.outputs, strict=False):
-            self._known[tensor] = tensor.like(shape=result.shape, data=result.data)
+            self._known[tensor] = tensor.like(shape=result.shape, value=result.value)
         form = tuple(map(_form, static.nodes))
         if form not in self._verdicts:
             self._verdicts[form] = self._ask_device(static)
@@ -157,16 +148,17 @@ class _Trial:
 
     def _ask_device(self, static: Graph) -> str:
         # The passes may spell an operator out with others, but most need no such help.
-        if not self._engine.plan(static, {}).on_cpu:
+        info, settings = self._engine.context.info, self._engine.settings()
+        if not refusals(static, info, replace(settings, optimized=False, passes=())):
             return ""
-        return next(iter(self._engine.plan(self._engine.prepare(static), {}).on_cpu.values()), "")
+        return next(iter(refusals(static, info, settings).values()), "")
 
 
 def _form(node: Node) -> Hashable:
     """What decides whether a node has kernels: all but its float constants' values. Models repeat their blocks."""
 
     def of(tensor: Tensor) -> Hashable:
-        integers = tensor.data.tobytes() if tensor.data is not None and tensor.dtype.kind != "f" else None
+        integers = tensor.value.key if tensor.value and tensor.dtype.kind != "f" else None
         scales = tensor.quant and (tensor.quant.scale.shape, tensor.quant.axis, tensor.quant.block_size)
         return tensor.shape, tensor.dtype, tensor.is_constant, integers, scales
 

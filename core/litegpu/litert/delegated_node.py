@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -92,7 +91,7 @@ class Partition:
         self._output_shapes = [tensor.shape for tensor in compiled.graph.outputs]
         for tensor, result in zip(self._results, compiled.graph.outputs, strict=False):
             subgraph.resize(tensor.index, result.shape)
-            if result.data is not None and result.size <= _MOST_SHAPE_VALUES and not self._is_bound(tensor):
+            if result.size <= _MOST_SHAPE_VALUES and result.data is not None and not self._is_bound(tensor):
                 self._shape_values[tensor.index] = result.data
 
     def _is_bound(self, tensor: Tensor) -> bool:
@@ -191,6 +190,6 @@ class Partition:
 
 def _close(engine: Engine, runners: OrderedDict[Hashable, Runner]) -> None:
     with engine.lock:
-        if not engine.closed and (engine.context is None or engine.context.pid == os.getpid()):
+        if not engine.closed and not engine.context.forked:
             for runner in runners.values():
                 runner.close()

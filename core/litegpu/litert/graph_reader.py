@@ -11,10 +11,9 @@ from ..errors import Error, ModelError, UnsupportedError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..ops import OPS
 from ..tflite.flatbuffer import Record
-from ..tflite.packing import unpack_numbers, unpack_strings
+from ..tflite.packing import stored_value
 from ..tflite.scales import read_quantization
 from ..tflite.schema import DTYPES, OPERATORS, PACKED_TYPES
-from ..tflite.sparse import stored_positions
 from . import abi
 from .builtin_options import read_options
 from .native import Subgraph
@@ -119,8 +118,9 @@ class _TensorReader:
                 -1 if free == -1 else n for free, n in zip(signature, tensor.shape, strict=True)
             )
         if is_constant:
-            tensor.data = _values(tensor, raw, stored_type)
-            tensor.data.flags.writeable = False
+            stored = bytes_at(raw.data, raw.bytes)
+            stored.flags.writeable = False
+            tensor.value = stored_value(tensor, stored, stored_type, _sparsity(raw.sparsity) if raw.sparsity else None)
         record, operands = self._quantization(raw.quantization, tensor)
         tensor.quant = read_quantization(record, tensor, operands)
 
@@ -153,30 +153,6 @@ class _TensorReader:
 
 def _integers(address: int | None) -> np.ndarray:
     return np.array(abi.read_array(address), np.int64)
-
-
-def _values(tensor: Tensor, raw: abi.Tensor, stored_type: str) -> np.ndarray:
-    stored = bytes_at(raw.data, raw.bytes)
-    if not raw.sparsity:
-        return _elements(stored, stored_type, tensor.size, tensor.name).reshape(tensor.shape)
-    positions = stored_positions(_sparsity(raw.sparsity), tensor.shape, tensor.name)
-    dense = np.zeros(tensor.size, tensor.dtype)
-    dense[positions] = _elements(stored, stored_type, positions.size, tensor.name)
-    return dense.reshape(tensor.shape)
-
-
-def _elements(stored: np.ndarray, stored_type: str, count: int, name: str) -> np.ndarray:
-    if stored_type == "STRING":
-        return unpack_strings(stored, count, name)
-    dtype = DTYPES[stored_type]
-    bits = PACKED_TYPES[stored_type][0] if stored_type in PACKED_TYPES else 8 * dtype.itemsize
-    size = (count * bits + 7) // 8
-    if stored.size < size or dtype.kind == "O":
-        raise ModelError(f"the {stored.size} bytes of tensor {name!r} do not fit its shape and type")
-    stored = stored[:size]
-    if stored_type in PACKED_TYPES:
-        return unpack_numbers(stored, stored_type, count)
-    return stored != 0 if stored_type == "BOOL" else np.require(stored.view(dtype), requirements="A")
 
 
 def _sparsity(address: int) -> Record:

@@ -52,13 +52,12 @@ class Interpreter:
         self.options = resolve_options(options, {})
         self._compress_zero_points = bool(experimental_compress_quantization_zero_points)
         with loading:
-            source = _source_of(model_path, model_content)
-            data = source.read()
-            definition = source.parse(data)
+            file = _source_of(model_path, model_content).snapshot()
+            definition = file.parse()
             self._engine = Engine(self.options, memory_needed(definition.subgraphs))
         weakref.finalize(self, self._engine.close_when_safe).atexit = False
 
-        self._records = [graph["tensors"] for graph in decode(data)["subgraphs"]]
+        self._records = [graph["tensors"] for graph in decode(file.data)["subgraphs"]]
         self._signatures = definition.signatures
         # Tensor indices alone name tensors of the main graph, so only that has buffers bound.
         self._bindings = GlBindings(self.options)

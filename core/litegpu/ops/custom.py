@@ -50,7 +50,8 @@ def register_op(
         return copies
 
     # It may keep state of its own, so it is called in every run, even on constants.
-    OPS[CUSTOM + name] = OpDef(CUSTOM + name, infer, call, (0, None), keeps_quantization=True, has_effects=True)
+    traits = {"keeps_quantization": True, "has_effects": True, "registered": True}
+    OPS[CUSTOM + name] = OpDef(CUSTOM + name, infer, call, (0, None), **traits)
 
 
 def _options(node: Node) -> bytes:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..graph import Node, Quantization, Shape, Tensor
+from ..graph import Constant, Dequantized, Node, Quantization, Shape, Tensor
+from ..tflite.packing import stored_bits
 from .registry import op, require, same_shape
 
 
@@ -24,6 +25,21 @@ def dequantize(stored: np.ndarray, quant: Quantization | None) -> np.ndarray:
         real -= zero_point
     real *= scale
     return real
+
+
+def real_value(tensor: Tensor) -> Dequantized:
+    """As `dequantize`, for a constant, which stays as it is stored."""
+    stored, quant, shape = tensor.known, tensor.quant, tensor.shape
+    if quant is None or stored.dtype.kind == "f":
+        return Dequantized(stored, None, None, 16)
+    _check_scales(quant, shape)
+    table = [1] * len(shape)
+    if quant.block_size and not quant.per_tensor:
+        table = [*shape[:-1], shape[-1] // quant.block_size]
+    elif not quant.per_tensor:
+        table[_axis(quant, shape)] = quant.scale.size
+    zero = None if quant.symmetric else Constant.of(quant.zero_point).reshape(table)
+    return Dequantized(stored, Constant.of(quant.scale).reshape(table), zero, stored_bits(stored))
 
 
 def quantize(real: np.ndarray, quant: Quantization | None, dtype: np.dtype) -> np.ndarray:

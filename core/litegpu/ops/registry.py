@@ -41,6 +41,8 @@ class OpDef:
     keeps_quantization: bool = False
     # It may be neither folded nor dropped.
     has_effects: bool = False
+    # A user's functions implement it, and another process may have others.
+    registered: bool = False
 
 
 OPS: dict[str, OpDef] = {}
@@ -61,9 +63,9 @@ def op(*names: str, infer: Infer, inputs: int | tuple[int, int | None], **traits
 def static(node: Node, position: int) -> np.ndarray:
     """The value of an input that decides a shape."""
     tensor = node.input(position)
-    if tensor.data is None:
+    if tensor.value is None:
         raise NeedsValue(tensor)
-    return tensor.data
+    return tensor.value.array()
 
 
 def require(condition: object, problem: str) -> None:

@@ -1,4 +1,4 @@
-"""Groups of operators that the optional passes treat alike."""
+"""Groups of operators that passes treat alike."""
 
 from __future__ import annotations
 
@@ -27,3 +27,5 @@ SELECTIONS = RESHAPES | _names(
     SPACE_TO_DEPTH SPLIT SPLIT_V STRIDED_SLICE TILE TRANSPOSE UNPACK
     """
 )
+
+REDUCTIONS = _names("ARG_MAX ARG_MIN MEAN REDUCE_ALL REDUCE_ANY REDUCE_MAX REDUCE_MIN REDUCE_PROD SUM")

@@ -63,7 +63,7 @@ def check_tensor_size(tensor: Tensor) -> None:
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A fresh tensor of `shape`, without a value."""
-    return tensor.like(shape=tuple(int(n) for n in shape), data=None, packed=None)
+    return tensor.like(shape=tuple(int(n) for n in shape), data=None)
 
 
 def compute(node: Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:

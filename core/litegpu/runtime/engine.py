@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ..backend.choice import Needs, candidates, named_choice
 from ..backend.interfaces import BufferView
 from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
-from ..compiler.partition import HostStep, Replan
-from ..compiler.plan import Plan, make_plan
-from ..compiler.ports import Port, without_results
-from ..descriptors import Storage
-from ..device.cache import BinaryCache
+from ..compiler import Plan, Settings, compile_graph
+from ..compiler.ports import Port
+from ..device.cache import Cache, serialize
+from ..device.holdings import Holdings
 from ..device.opened import Context, open_context, out_of_memory
+from ..device.processor import HostContext
 from ..device.shared_buffer import SharedBufferData
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
-from ..graph import Graph, Node, Origin
-from ..kernels.toolkit.context import Chooser, Lowering
+from ..graph import Graph, Origin, Shape
 from ..options import Options
-from ..passes.optional import optimize
-from ..passes.optional.keep_precision import ranks_floats
-from .executable import Executable
-from .loader import Holdings, Loader
+from ..tflite.packing import stored_bits
+from .executable import Executable, unpack_for_host
+from .loader import load_plan
+from .plan_cache import KeyedGraph, through_cache, translate
 from .report import Report, op_reports
 from .tuning import Tuner
 from .variables import Variables
@@ -42,14 +44,14 @@ def resolve_options(options: Options | None, fields: Mapping[str, Any]) -> Optio
 def memory_needed(graphs: Iterable[Graph]) -> Needs:
     """A lower bound (the constants, and the largest operator's tensors), and the largest tensor."""
     nodes = [node for graph in graphs for node in graph.nodes]
-    constants = {t: t.data.nbytes for node in nodes for t in node.present_inputs if t.data is not None}
-    widest = max((sum(2 * t.size for t in n.present_inputs + n.outputs if t.data is None) for n in nodes), default=0)
+    constants = {t.value: t.size * stored_bits(t.value) // 8 for node in nodes for t in node.present_inputs if t.value}
+    widest = max((sum(2 * t.size for t in n.present_inputs + n.outputs if not t.value) for n in nodes), default=0)
     largest = max((4 * t.size for node in nodes for t in node.present_inputs + node.outputs), default=0)
     return Needs(sum(constants.values()) // 2 + widest, largest)
 
 
-def start_device(options: Options, needs: Needs | None = None) -> Context | None:
-    """The best device that starts; None if the CPU must do."""
+def start_device(options: Options, needs: Needs | None = None) -> Context:
+    """The best device that starts, or else the host."""
     check_not_forked()
     named = named_choice(options) != (None, None)
     entries, reasons = candidates(options, needs)
@@ -68,7 +70,7 @@ def start_device(options: Options, needs: Needs | None = None) -> Context | None
     if not options.cpu_fallback:
         raise DeviceError(f"no GPU can be used, and cpu_fallback is off: {why}")
     _warn(f"no GPU can be used, so the model runs on the CPU through NumPy, slowly: {why}")
-    return None
+    return HostContext()
 
 
 def _warn(problem: str) -> None:
@@ -79,113 +81,114 @@ def _warn(problem: str) -> None:
 class Engine:
     """`optimized=False` leaves out every optional pass and all fusion, to check them against."""
 
-    def __init__(self, options: Options, needs: Needs | None = None, optimized: bool = True) -> None:
+    def __init__(
+        self, options: Options, needs: Needs | None = None, optimized: bool = True, cache: Cache | None = None
+    ) -> None:
         self.options = options
-        self.optimized = optimized
         self.context = start_device(options, needs)
-        self.device = self.context.entry if self.context else None
+        self.device = self.context.listed
+        # Optional passes prepare for kernels, and would only hide operators from the host's report.
+        self.optimized = optimized and self.device is not None
         self.variables = Variables(self.context)
+        self.constants = SharedBufferData(self.context)
+        self.cache = cache or Cache(options)
+        self.tuner = Tuner(self.cache, self.context.identity)
+        # What its owner wants in the blob too.
+        self.records: dict[str, bytes] = {}
         # Held for the whole of a call, since calls share the arena and the state.
         self.lock = new_lock()
         self.closed = False
         self._executables: set[Executable] = set()
-        if self.context is not None:
-            self.constants = SharedBufferData(self.context)
-            self.cache = BinaryCache(self.context.entry, options)
-            self.tuner = Tuner(self.cache)
-
-    @property
-    def half(self) -> bool:
-        return bool(self.options.precision_loss_allowed) and self.options.inference_priority != "max_precision"
+        self._unpacked: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
     def check_usable(self) -> None:
         if self.closed:
             raise Error("this model has been closed; load it again")
-        if self.context is not None and self.context.pid != os.getpid():
+        if self.context.forked:
             raise fork_error()
 
-    def compile(self, graph: Graph, external: Mapping[Port, BufferView] | None = None) -> Executable:
-        """`graph` must be specialised. `external` places some inputs and outputs in the caller's device memory."""
+    def settings(self, shapes: Sequence[Shape] | None = None, ports: Iterable[Port] = ()) -> Settings:
+        priority = self.options.inference_priority
+        return Settings(
+            shapes=None if shapes is None else tuple(shapes),
+            variable_shapes=self.variables.shapes,
+            ports=tuple(ports),
+            half=bool(self.options.precision_loss_allowed) and priority != "max_precision",
+            priority=priority,
+            optimized=self.optimized,
+            passes=self.context.own_passes(),
+            kernels=self.context.own_kernels(),
+        )
+
+    def compile(
+        self,
+        graph: Graph | KeyedGraph,
+        shapes: Sequence[Shape] | None = None,
+        external: Mapping[Port, BufferView] | None = None,
+    ) -> Executable:
+        """`external` places some inputs and outputs in the caller's device memory. A plain graph is not cached."""
+        keyed, external = KeyedGraph(lambda: graph) if isinstance(graph, Graph) else graph, external or {}
         with self.lock:
             self.check_usable()
+            settings = self.settings(shapes, external)
             try:
-                return self._compile(graph, external)
+                compiled = through_cache(self.cache, self.context, keyed, settings, lambda g: self._plan(g, settings))
+                executable = self.load(compiled.plan, compiled.sources, list(external.values()))
             except MemoryError as error:
                 raise out_of_memory(error) from error
+            executable.records = compiled.records
+            self._executables = {each for each in self._executables if not each.closed} | {executable}
+            return executable
 
-    def _compile(self, graph: Graph, external: Mapping[Port, BufferView] | None) -> Executable:
-        if self.context is None:
-            reasons = {origin: "there is no usable GPU" for node in graph.walk() for origin in node.origins}
-            steps = [HostStep(node) for node in graph.nodes]
-            return Executable(graph, steps, {}, self.variables, Report(None, [], op_reports(reasons)))
-
-        external = external or {}
-        graph, executable = self.prepare(graph), None
-        if self.options.inference_priority == "min_latency":
-            # Trial runs must change neither the state nor the caller's memory.
-            with self.variables.preserved():
-                executable = self.tuner.tune(lambda chooser: self._load(graph, {}, chooser), keep=not external)
-        executable = executable or self._load(graph, external, self.tuner.best if self.tuner.used else None)
-        self._executables = {each for each in self._executables if not each.closed} | {executable}
-        return executable
-
-    def prepare(self, graph: Graph) -> Graph:
-        """Runs the plugin's passes and the optional ones."""
-        assert self.context is not None
-        for own_pass in self.context.entry.plugin.hooks.litegpu_passes(info=self.context.info) or ():
-            graph = own_pass(graph)
-        return optimize(graph, self.context.info, self.half) if self.optimized else graph
-
-    def plan(self, graph: Graph, external: Mapping[Port, Storage], chooser: Chooser | None = None) -> Plan:
-        assert self.context is not None
+    def _plan(self, graph: Graph, settings: Settings) -> Plan:
         info = self.context.info
-        own_kernels = self.context.entry.plugin.hooks.litegpu_kernels(info=info)
-        priority = self.options.inference_priority
-        side_by_side = priority != "min_memory_usage"
-        refused: dict[Node, str] = {}
-        while True:
-            ctx = Lowering(info, self.half and not ranks_floats(graph), chooser, own_kernels, priority)
-            try:
-                return make_plan(graph, ctx, self.variables, external, self.optimized, side_by_side, refused)
-            except Replan as late:
-                refused[late.node] = str(late)
+        plan = compile_graph(graph, info, settings)
+        if settings.priority != "min_latency" or not plan.offered:
+            return plan
+
+        def trial(choices: Mapping[str, str], number: int) -> Executable:
+            return self.load(compile_graph(graph, info, replace(settings, ports=(), choices=choices, trial=number)))
+
+        # Trial runs must change neither the state nor the caller's memory.
+        self.refuse_fallback(dict(plan.on_cpu))
+        with self.variables.preserved():
+            choices = self.tuner.choices(plan.offered, trial)
+        return compile_graph(graph, info, replace(settings, choices=choices))
 
     def refuse_fallback(self, reasons: Mapping[Origin, str]) -> None:
         if reasons and not self.options.cpu_fallback:
             listed = "; ".join(dict.fromkeys(f"{op.op} ({op.reason})" for op in op_reports(reasons)))
             raise UnsupportedError(f"cpu_fallback is off, but these would run on the CPU: {listed}")
 
-    def _load(self, graph: Graph, external: Mapping[Port, BufferView], chooser: Chooser | None) -> Executable:
-        assert self.context is not None
-        storages = {port: port.storage(graph) for port in external}
-        plan = self.plan(graph, storages, chooser)
-        self.refuse_fallback(plan.on_cpu)
+    def load(self, plan: Plan, sources: Sequence[str] | None = None, ports: Sequence[BufferView] = ()) -> Executable:
+        """The caller closes what it gets."""
+        self.refuse_fallback(dict(plan.on_cpu))
+        sources = translate(plan, self.context) if sources is None else sources
+        self.variables.adopt(plan)
+        unpack_for_host(plan, self._unpacked)
         holdings = Holdings(self.context, self.constants)
         try:
-            loader = Loader(holdings, self.variables, {storages[port]: place for port, place in external.items()})
-            replays = loader.load(plan, self.cache)
+            replays = load_plan(plan, sources, holdings, self.variables, ports, self.cache)
         except BaseException:
             holdings.release()
             raise
         report = Report(
             self.device,
             op_reports(dict.fromkeys(plan.on_gpu, "")),
-            op_reports(plan.on_cpu),
-            sum(len(replay.dispatches) for replay in replays.values()),
-            plan.memory.nbytes,
+            op_reports(dict(plan.on_cpu)),
+            sum(len(batch.launches) for batch in replays),
+            sum(plan.arena),
             self.constants.nbytes,
         )
-        return Executable(without_results(graph, external), plan.steps, replays, self.variables, report, holdings)
+        return Executable(plan, replays, self.variables, holdings, report)
 
     def serialized_binary_cache(self) -> bytes:
         with self.lock:
             self.check_usable()
-            if self.context is None:
-                return b""
-            programs = {t: p for each in self._executables if each.holdings for t, p in each.holdings.programs.items()}
-            with self.context.guard():
-                binaries = [(text, program.binary()) for text, program in sorted(programs.items())]
-            return self.cache.serialize([*((t, b) for t, b in binaries if b), *self.tuner.entries()])
+            records = self.records | self.tuner.entries()
+            for each in self._executables:
+                records |= {} if each.closed else each.records | self.context.binaries(each.holdings.programs)
+            return serialize(sorted(records.items()))
 
     def close_when_safe(self) -> None:
         """For finalizers. Never waits for the lock, and frees everything at once if litegpu is idle."""
@@ -209,7 +212,7 @@ class Engine:
     def close(self) -> None:
         with self.lock:
             self.closed = True
-            if self.context is not None and self.context.pid != os.getpid():
+            if self.context.forked:
                 return
             while self._executables:
                 self._executables.pop().close()

@@ -222,14 +222,13 @@ class _BoundRunner(Runner):
         return compiled
 
     def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
-        assert self._graph is not None
         engine, bindings = self.engine, [*self._inputs.values(), *self._outputs.values()]
         for position, binding in self._inputs.items():
             binding.open(self._gl.device, shapes[position])
         try:
-            graph = specialize(self._graph, shapes, engine.variables.shapes)
+            graph = specialize(self._keyed.make(), shapes, dict(engine.variables.shapes))
             external, copied = self._share(graph)
-            compiled: Executable | Staged = engine.compile(graph, external)
+            compiled: Executable | Staged = engine.compile(self._keyed, shapes, external)
         except DynamicShape:
             compiled, copied = super()._compile(shapes), dict.fromkeys(bindings, "shapes depend on the data")
         except Unsupported as refusal:
@@ -253,8 +252,8 @@ class _BoundRunner(Runner):
 
     def _why_copied(self, binding: _Binding, needed: int, buffer: Buffer) -> str:
         context = self.engine.context
-        if context is None or context is not self._gl:
-            return f"{context.entry.id if context else 'the CPU'} cannot share GL buffers"
+        if context is not self._gl:
+            return f"{context.entry.id if context.listed else 'the CPU'} cannot share GL buffers"
         if not 0 < needed <= context.info.max_buffer_bytes:
             return f"a shader cannot bind {needed} bytes"
         if buffer.size < ceil_div(needed, 4) * 4:

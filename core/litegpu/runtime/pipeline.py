@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -20,13 +19,13 @@ class _Lane:
     """Recordings of its own, so that other calls of the model may come between its calls."""
 
     def __init__(self, runner: Runner, executable: Executable) -> None:
-        assert executable.holdings is not None
         self.executable = executable
         self.pending: deque[tuple[Recording, Values]] = deque()
         self._runner = runner
         self._holdings = executable.holdings
         self._replay = executable.replays[0]
         self._idle: list[Recording] = []
+        self._passed_through = set(executable.graph.inputs) & set(executable.graph.outputs)
         runner.pinned.append(executable)
 
     def submit(self, inputs: Arrays) -> None:
@@ -34,7 +33,7 @@ class _Lane:
             self._idle.append(self._holdings.record(self._replay.job))
         graph = self.executable.graph
         # The caller may reuse an input's memory before an output that is that very input is handed back.
-        values = {t: a.copy() if t in graph.outputs else a for t, a in zip(graph.inputs, inputs, strict=True)}
+        values = {t: a.copy() if t in self._passed_through else a for t, a in zip(graph.inputs, inputs, strict=True)}
         self._replay.submit(self._idle[-1], values)
         self.pending.append((self._idle.pop(), values))
         self._holdings.unfinished[self.pending[-1][0]] = len(self._replay.job.downloads)
@@ -56,7 +55,7 @@ class _Lane:
         with self._runner.engine.lock:
             self._runner.pinned.remove(self.executable)
             # A closed engine frees them itself, and a forked child must not wait for its parent's work.
-            if self._runner.engine.closed or self._holdings.context.pid != os.getpid():
+            if self._runner.engine.closed or self._holdings.context.forked:
                 return
             for recording in self._idle + [recording for recording, _ in self.pending]:
                 self._holdings.disown(recording)

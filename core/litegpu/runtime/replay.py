@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from ..backend.interfaces import Job, Recording
-from ..device.opened import Context
+from ..compiler.plan import Batch
+from ..device.holdings import Holdings
 from ..errors import InputError
 from ..graph import Origin, Tensor
-from ..kernels.toolkit.context import Batch, fits_int32
+from ..kernels.toolkit.context import fits_int32
 
 Values = MutableMapping[Tensor, np.ndarray]
 
+# A recording pins host memory for its transfers. More than this waits until it is called, if it ever is.
+_STAGED_AT_LOAD = 32 << 20
 _BYTE = np.dtype(np.uint8)
 _CLEAR_FLAG = np.zeros(4, np.uint8)
 
@@ -34,21 +38,20 @@ class DispatchInfo:
     choice: str | None
 
 
-def _wire_type(tensor: Tensor, stored: np.dtype) -> np.dtype:
-    """The type in which a tensor's bytes are those of its storage."""
-    return tensor.dtype if tensor.dtype.itemsize == stored.itemsize or tensor.dtype.kind == "c" else stored
-
-
 class Replay:
-    def __init__(
-        self, context: Context, batch: Batch, job: Job, recording: Recording, dispatches: list[DispatchInfo]
-    ) -> None:
-        self._context = context
-        self.job, self.recording, self.dispatches = job, recording, dispatches
-        self._uploads = [(t, _wire_type(t, s.data_type.dtype)) for t, s in batch.uploads.items() if t.size]
-        self._downloads = [(t, _wire_type(t, s.data_type.dtype)) for t, s in batch.downloads.items()]
+    def __init__(self, holdings: Holdings, batch: Batch, job: Job, dispatches: list[DispatchInfo]) -> None:
+        self._holdings, self._context = holdings, holdings.context
+        self.job, self.dispatches = job, dispatches
+        self._uploads = [(tensor, wire) for tensor, _, wire in batch.uploads]
+        self._downloads = [(tensor, wire) for tensor, _, wire in batch.downloads]
         self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
+        if sum(view.size for view in job.uploads + job.downloads) <= _STAGED_AT_LOAD:
+            self.recording = holdings.record(job)
+
+    @cached_property
+    def recording(self) -> Recording:
+        return self._holdings.record(self.job)
 
     def run(self, values: Values, targets: Mapping[Tensor, np.ndarray]) -> None:
         payload = self._payload(values)

@@ -9,9 +9,10 @@ import numpy as np
 
 from ..device.opened import out_of_memory
 from ..graph import Graph, Origin, Shape
-from ..passes import DynamicShape, specialize
+from ..passes import DynamicShape
 from .engine import Engine
 from .executable import Arrays, Executable
+from .plan_cache import KeyedGraph
 from .report import Report, combine, op_reports
 from .stages import Staged
 
@@ -22,14 +23,14 @@ SHAPES_KEPT = 8
 class Runner:
     """The caller holds the engine's lock."""
 
-    def __init__(self, engine: Engine, lowered: Graph) -> None:
+    def __init__(self, engine: Engine, lowered: Graph | KeyedGraph) -> None:
         self.engine = engine
         self.latest: Executable | Staged | None = None
         # In use by a pipeline, and so not to be evicted.
         self.pinned: list[Executable] = []
         self._last_report = Report(engine.device)
         self._latest_shapes: tuple[Shape, ...] = ()
-        self._graph: Graph | None = lowered
+        self._graph: Graph | KeyedGraph | None = lowered
         self._compiled: OrderedDict[tuple[Shape, ...], Executable | Staged] = OrderedDict()
 
     def prepare(self, shapes: Sequence[Shape]) -> Executable | Staged:
@@ -49,13 +50,19 @@ class Runner:
         self.latest, self._latest_shapes = self._compiled[key], key
         return self.latest
 
-    def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
+    @property
+    def _keyed(self) -> KeyedGraph:
         assert self._graph is not None, "the graph was dropped"
+        if isinstance(self._graph, Graph):
+            self._graph = KeyedGraph.of(self._graph)
+        return self._graph
+
+    def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
         engine = self.engine
         try:
-            return engine.compile(specialize(self._graph, shapes, engine.variables.shapes))
+            return engine.compile(self._keyed, shapes)
         except DynamicShape:
-            return Staged(self._graph, shapes, engine.variables.shapes, engine.compile)
+            return Staged(self._keyed.make(), shapes, engine.variables.shapes, engine.compile)
 
     def drop_graph(self) -> None:
         """Frees the host's copy of the weights, when no other shapes will come."""

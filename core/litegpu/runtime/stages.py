@@ -18,8 +18,8 @@ from ..graph import Graph, Node, Shape, Tensor
 from ..ops.control import assigned_variables
 from ..passes import DynamicShape, specialize
 from ..passes.remove_dead_nodes import remove_dead_nodes
-from .host import run_graph
 from .report import Report
+from .steps import run_graph
 
 # Stages are kept for about this many different calls.
 _KEPT_CALLS = 8

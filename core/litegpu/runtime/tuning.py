@@ -5,15 +5,13 @@ from __future__ import annotations
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median
-from typing import Any
 
 from ..backend.interfaces import Job
-from ..device.cache import BinaryCache
+from ..device.cache import Cache
 from ..errors import UnsupportedError
 from ..kernels.product.variants import OFFERED, launch_micros
-from ..kernels.toolkit.context import Chooser
 from .executable import Executable
 
 ROUNDS = OFFERED
@@ -26,7 +24,7 @@ _MARGIN = 0.98
 def _warm_up(executable: Executable, seconds: float) -> None:
     """Keeps the device busy. An idle one drops its clock, to a fifth on some cards, and raises it slowly."""
     holdings = executable.holdings
-    if holdings is None or holdings.context.info.kind == "software":
+    if holdings.context.info.kind == "software":
         return
     dispatches = tuple(dispatch for replay in executable.replays for dispatch in replay.job.dispatches)
     recording = holdings.own(holdings.context.device.record(Job((), dispatches, ())))
@@ -42,8 +40,7 @@ def time_choices(
     """For each executable, seconds by tuning key. They take turns, so that drift hits all alike."""
     _warm_up(executables[0], warm_up)
     runs = [[[t for replay in each.replays for t in replay.profile()] for each in executables] for _ in range(repeats)]
-    holdings = executables[0].holdings
-    launch = launch_micros(holdings.context.info) * 1e-6 if holdings else 0.0
+    launch = launch_micros(executables[0].holdings.context.info) * 1e-6
     found = []
     for executable, profiles in zip(executables, zip(*runs, strict=True), strict=True):
         totals: dict[str, float] = defaultdict(float)
@@ -58,57 +55,41 @@ def time_choices(
 class Tuner:
     """Round r loads the whole model with the r-th variant of every problem, so one profile times them all."""
 
-    def __init__(self, cache: BinaryCache) -> None:
-        self.used = False
-        self._cache = cache
-        # The winning variant's repr, by key.
+    def __init__(self, cache: Cache, identity: str) -> None:
+        self._cache, self._prefix = cache, f"{identity}tuning "
+        # The winning variant's name, by key.
         self._best: dict[str, str] = {}
 
-    def best(self, key: str, variants: Sequence[Any]) -> int:
-        names = [repr(variant) for variant in variants[:ROUNDS]]
-        return names.index(self._best[key]) if self._best.get(key) in names else 0
+    def entries(self) -> dict[str, bytes]:
+        return {self._prefix + key: name.encode() for key, name in sorted(self._best.items())}
 
-    def entries(self) -> list[tuple[str, bytes]]:
-        return [(f"tuning {key}", name.encode()) for key, name in sorted(self._best.items())]
-
-    def tune(self, load: Callable[[Chooser], Executable], keep: bool) -> Executable | None:
-        """With `keep`, returns the first load if there was nothing to time."""
-        self.used = True
-        unknown: dict[str, list[str]] = {}
+    def choices(
+        self, offered: Mapping[str, Sequence[str]], load: Callable[[Mapping[str, str], int], Executable]
+    ) -> dict[str, str]:
+        """The quickest of each problem's variants. `load` takes the choices made so far, and the round."""
+        for key, stored in zip(offered, self._cache.get_all(self._prefix + key for key in offered), strict=True):
+            if stored is not None:
+                self._best.setdefault(key, stored.decode())
+        # A stored winner that is no longer offered was found by another release.
+        unknown = {key: names for key, names in offered.items() if len(names) > 1 and self._best.get(key) not in names}
         rounds: list[Executable] = []
-
-        def choose(key: str, variants: Sequence[Any]) -> int:
-            if key not in self._best and (stored := self._cache.get(f"tuning {key}")) is not None:
-                self._best[key] = stored.decode()
-            names = [repr(variant) for variant in variants[:ROUNDS]]
-            # A stored winner that is no longer offered was found by another release.
-            if self._best.get(key) in names or len(names) == 1:
-                return self.best(key, variants)
-            unknown[key] = names
-            return min(len(rounds), len(unknown[key]) - 1)
-
         try:
-            for _ in _progress(ROUNDS):
-                rounds.append(load(choose))
-                memory = rounds[0].report.device.info.memory_bytes if rounds[0].report.device else 0
-                crowded = (len(rounds) + 1) * rounds[0].report.arena_bytes > (memory or 4 << 30) // 4
-                if crowded or len(rounds) >= max(map(len, unknown.values()), default=0):
+            for trial in _progress(min(max(map(len, unknown.values())), ROUNDS)) if unknown else ():
+                rounds.append(load(self._best, trial))
+                memory = rounds[0].holdings.context.info.memory_bytes
+                if (len(rounds) + 1) * rounds[0].report.arena_bytes > (memory or 4 << 30) // 4:
                     break
-            if not unknown:
-                return rounds.pop() if keep else None
-            times = time_choices(rounds)
+            times = time_choices(rounds) if rounds else []
         except UnsupportedError:
-            return None
+            return dict(self._best)
         finally:
             for executable in rounds:
                 executable.close()
-        won = {}
         for key, names in unknown.items():
             seconds = [each[key] * (1 if position else _MARGIN) for position, each in enumerate(times[: len(names)])]
-            won[key] = names[seconds.index(min(seconds))]
-        self._best.update(won)
-        self._cache.put({f"tuning {key}": name.encode() for key, name in won.items()})
-        return None
+            self._best[key] = names[seconds.index(min(seconds))]
+        self._cache.put({self._prefix + key: self._best[key].encode() for key in unknown})
+        return dict(self._best)
 
 
 def _progress(rounds: int) -> Iterator[int]:

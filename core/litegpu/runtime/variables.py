@@ -7,90 +7,88 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..backend.interfaces import Buffer, BufferView
-from ..descriptors import DataType, Storage, View
+from ..backend.interfaces import Buffer
+from ..compiler.partition import changed_variable
+from ..compiler.plan import Plan, Variable
 from ..device.opened import Context
 from ..errors import UnsupportedError
-from ..graph import Graph, Node, Shape, Tensor
-from .host import run_graph
+from ..graph import Shape
+from .steps import run_steps
 
 
 class Variables:
-    def __init__(self, context: Context | None) -> None:
+    def __init__(self, context: Context) -> None:
         self.shapes: dict[str, Shape] = {}
         # Those that only the CPU touches.
         self.host: dict[str, np.ndarray] = {}
         self._context = context
         self._initial: dict[str, np.ndarray] = {}
-        self._storages: dict[str, Storage] = {}
-        self._buffers: dict[Storage, Buffer] = {}
+        self._on_device: dict[str, Variable] = {}
+        self._buffers: dict[str, Buffer] = {}
 
-    def call_once(self, node: Node) -> None:
-        """An initialiser has no inputs, so its values are worked out at load, like any constant."""
-        run_graph(Graph([node], [], []), [], self._initial)
-        self.host.update(self._initial | self.host)
+    def adopt(self, plan: Plan) -> None:
+        """Takes on the variables that a plan brings, if they fit those that are there."""
+        # An initialiser has no inputs, so its values are worked out now, like any constant.
+        assigned = dict(self._initial)
+        run_steps(plan.initialisers, {}, assigned, {})
+        initial = {v.key: np.array(v.initial) for v in plan.variables if v.initial is not None} | assigned
+        on_device = {variable.key: variable for variable in plan.variables} | self._on_device
+        for key, size, dtype, _ in plan.variables:
+            if (on_device[key].size, on_device[key].dtype) != (size, dtype) or (
+                key in initial and initial[key].size != size
+            ):
+                raise changed_variable(key)
+        for key in plan.host_variables.keys() & on_device.keys():
+            raise UnsupportedError(f"the variable {key!r} is on the GPU, but {plan.host_variables[key]}")
+        self._initial, self._on_device = initial, on_device
+        self.shapes.update(plan.variable_shapes)
+        if plan.initialisers:
+            self.host.update(assigned | self.host)
 
     def declare(self, key: str, initial: np.ndarray) -> bool:
         """Sets a variable's shape and reset value. If it had another shape, nothing compiled for that may run."""
         changed = self.shapes.get(key, initial.shape) != initial.shape
         self.shapes[key], self._initial[key] = initial.shape, initial
-        storage = self._storages.pop(key, None) if changed else None
-        if storage is not None and storage in self._buffers and self._context is not None:
-            self._context.release(self._buffers.pop(storage))
+        if changed:
+            self._on_device.pop(key, None)
+        if changed and key in self._buffers:
+            self._context.release(self._buffers.pop(key))
         return changed
 
-    def view(self, node: Node, value: Tensor) -> View:
-        key = node.attrs["variable"]
-        if node.attrs.get("initial") is not None:
-            self._initial.setdefault(key, np.array(node.attrs["initial"]))
-        stored = DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
-        storage = self._storages.setdefault(key, Storage(key, value.size, stored, mutable=True))
-        initial_size = self._initial[key].size if key in self._initial else value.size
-        if (storage.size, initial_size, storage.data_type) != (value.size, value.size, stored):
-            raise UnsupportedError(f"the variable {key!r} changes its size or type, which a device's cannot")
-        return View.whole(storage)
-
-    def on_device(self, key: object) -> bool:
-        return key in self._storages
-
-    def holds(self, storage: Storage) -> bool:
-        return self._storages.get(storage.name) is storage
-
-    def place(self, storage: Storage) -> BufferView:
-        if storage not in self._buffers:
-            assert self._context is not None
+    def place(self, key: str) -> Buffer:
+        if key not in self._buffers:
             with self._context.guard():
-                buffer = self._context.track(self._context.device.allocate(storage.nbytes))
+                buffer = self._context.track(
+                    self._context.device.allocate(max(-(-self._on_device[key].size // 4), 1) * 16)
+                )
             try:
-                self._initialise(storage, buffer)
+                self._fill(key, buffer)
             except BaseException:
                 self._context.release(buffer)
                 raise
-            self._buffers[storage] = buffer
-        return self._buffers[storage].view(0, storage.nbytes)
+            self._buffers[key] = buffer
+        return self._buffers[key]
 
-    def _initialise(self, storage: Storage, buffer: Buffer, value: np.ndarray | None = None) -> None:
-        assert self._context is not None
-        values = np.zeros(storage.nbytes // 4, storage.data_type.dtype)
-        values[: storage.size] = np.reshape(self._initial.get(storage.name, 0) if value is None else value, -1)
+    def _fill(self, key: str, buffer: Buffer, value: np.ndarray | None = None) -> None:
+        _, size, dtype, _ = self._on_device[key]
+        values = np.zeros(buffer.size // 4, dtype)
+        values[:size] = np.reshape(self._initial.get(key, 0) if value is None else value, -1)
         with self._context.guard():
             buffer.write(0, values)
 
+    def _fetch(self, key: str) -> np.ndarray:
+        values = np.empty(self._on_device[key].size, self._on_device[key].dtype)
+        with self._context.guard():
+            self._buffers[key].read(0, values)
+        return values
+
     def read(self, key: str) -> np.ndarray:
         """The current value, as float32 or int32."""
-        storage = self._storages.get(key)
-        if storage is None or storage not in self._buffers:
-            return self.host[key].copy()
-        values = np.empty(storage.size, storage.data_type.dtype)
-        assert self._context is not None
-        with self._context.guard():
-            self._buffers[storage].read(0, values)
-        return values.reshape(self.shapes[key])
+        return self._fetch(key).reshape(self.shapes[key]) if key in self._buffers else self.host[key].copy()
 
     def write(self, key: str, value: np.ndarray) -> None:
-        storage = self._storages.get(key)
-        if storage is not None and storage.size:
-            self._initialise(storage, self.place(storage).buffer, value)
+        if key in self._on_device and self._on_device[key].size:
+            self._fill(key, self.place(key), value)
         else:
             # Should a later stage put it on the device, it starts there with this value.
             self.host[key] = self._initial[key] = value.copy()
@@ -98,27 +96,19 @@ class Variables:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undoes what trial runs do to the state."""
-        assert self._context is not None
-        saved = {storage: np.empty(storage.nbytes, np.uint8) for storage in self._buffers}
-        with self._context.guard():
-            for storage, values in saved.items():
-                self._buffers[storage].read(0, values)
+        saved = {key: self._fetch(key) for key in self._buffers}
         try:
             yield
         finally:
-            for storage, buffer in self._buffers.items():
-                if storage not in saved:
-                    self._initialise(storage, buffer)
-                    continue
-                with self._context.guard():
-                    buffer.write(0, saved[storage])
+            for key, buffer in self._buffers.items():
+                self._fill(key, buffer, saved.get(key))
 
     def reset(self) -> None:
         self.host = dict(self._initial)
-        for storage, buffer in self._buffers.items():
-            self._initialise(storage, buffer)
+        for key, buffer in self._buffers.items():
+            self._fill(key, buffer)
 
     def close(self) -> None:
         self.host, self._initial = {}, {}
-        while self._buffers and self._context is not None:
+        while self._buffers:
             self._context.release(self._buffers.popitem()[1])

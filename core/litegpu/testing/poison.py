@@ -24,8 +24,7 @@ def run_poisoned(model: Function, inputs: Sequence[np.ndarray]) -> list[np.ndarr
     with runner.engine.lock:
         compiled = runner.prepare([np.shape(array) for array in inputs])
         for part in [compiled] if isinstance(compiled, Executable) else compiled.parts:
-            holdings = part.holdings if isinstance(part, Executable) else None
-            for buffer in holdings.arena if holdings else ():
+            for buffer in part.holdings.arena if isinstance(part, Executable) else ():
                 buffer.write(0, _poisoned(buffer.size))
         if not isinstance(compiled, Executable):
             # Its output shapes are not known before the call.

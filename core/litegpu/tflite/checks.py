@@ -24,12 +24,11 @@ def check_dataflow(graph: Graph) -> None:
         if tensor in defined:
             # Some converters store a sample value with an input.
             tensor.data = None
-        elif tensor.is_variable or tensor.data is not None:
+        elif tensor.is_variable or tensor.is_constant:
             defined.add(tensor)
         elif 0 in tensor.shape and tensor not in produced:
             # An empty constant has no bytes to tell it by.
             tensor.data = np.empty(tensor.shape, tensor.dtype)
-            tensor.data.flags.writeable = False
             defined.add(tensor)
 
     for node in graph.nodes:

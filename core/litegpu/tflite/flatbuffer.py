@@ -43,7 +43,7 @@ class _Layout(NamedTuple):
 
 
 class _Decoder:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data = data
         self.layouts: dict[tuple[str, int], _Layout] = {}
         self.counts = dict.fromkeys(_COUNT_LIMITS, 0)
@@ -130,7 +130,7 @@ class _Decoder:
     def string(self, at: int, name: str) -> str:
         count = self.length(at, 1, name)
         self.spend(count)
-        return self.data[at + 4 : at + 4 + count].decode(errors="replace")
+        return str(self.data[at + 4 : at + 4 + count], errors="replace")
 
     def tables(self, table: str, at: int, name: str) -> list[Record]:
         count = self.length(at, 4, name)
@@ -143,7 +143,7 @@ class _Decoder:
         return [self.table(table, at + 4 + 4 * i + offset) for i, offset in enumerate(offsets)]
 
 
-def decode(data: bytes) -> Record:
+def decode(data: bytes | memoryview) -> Record:
     """The file's Model table. Its arrays are read-only views of `data`."""
     try:
         return _Decoder(data).table("Model", _U32(data, 0)[0])

@@ -18,6 +18,12 @@ MAX_LOOP_TRIPS = 100_000
 # Sparse and sub-byte constants may unpack to this many bytes, plus a multiple of the file's size.
 MAX_UNPACKED_BYTES = 2**28
 MAX_UNPACKED_RATIO = 64
+# Constant folding may spend this many operations on a graph, plus a multiple of its constants' elements.
+MAX_FOLDING_WORK = 2**28
+MAX_FOLDING_RATIO = 32
+# One folded result may have this many bytes, plus a multiple of its operands'.
+MAX_FOLDED_BYTES = 2**25
+MAX_FOLDED_RATIO = 8
 
 
 def check_limit(value: int, limit: int, what: str) -> None:

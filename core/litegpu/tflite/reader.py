@@ -19,22 +19,22 @@ from .tensors import TensorReader
 T = TypeVar("T")
 
 
-def read_model(data: bytes) -> ModelDef:
-    """Reads and checks a whole file. Constants are read-only views of `data` where possible.
+def read_model(file: bytes | bytearray | memoryview) -> ModelDef:
+    """Reads and checks a whole file. Constants refer to its bytes, and unpack nothing yet.
 
     Raises ModelError for a bad file and UnsupportedError for one past `limits` or with a tensor that
     litegpu cannot represent. Unknown operators are left for the caller to report.
     """
     # A mutable buffer is copied, so that no constant can change later.
-    data = bytes(data)
-    check_is_tflite(data)
+    data = file if isinstance(file, memoryview) and file.readonly else memoryview(bytes(file))
+    check_is_tflite(bytes(data[:256]))
     model = decode(data)
     if model["version"] != VERSION:
         raise UnsupportedError(f"the file has schema version {model['version']}; only {VERSION} is known")
     if not model["subgraphs"]:
         raise damaged("it has no subgraph")
 
-    tensors = TensorReader(data, model["buffers"] or [])
+    tensors = TensorReader(data, model)
     names = [_operator_name(code) for code in model["operator_codes"] or []]
     graphs = [_subgraph(record, index, names, tensors) for index, record in enumerate(model["subgraphs"])]
     for graph in graphs:

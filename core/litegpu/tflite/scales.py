@@ -42,7 +42,9 @@ def _affine(record: Record, tensor: Tensor) -> Quantization:
     axis = record["quantized_dimension"] if scale.size > 1 and tensor.rank > 1 else 0
     if scale.size > 1 and not (0 <= axis < tensor.rank and tensor.shape[axis] == scale.size):
         raise damaged(f"tensor {tensor.name!r} of shape {tensor.shape} has {scale.size} scales on axis {axis}")
-    return Quantization(scale.astype(np.float32), zero_point.astype(np.int64), axis)
+    # Those of weights stay in the file, like the weights. An input's or an output's outlive it.
+    copy = not tensor.is_constant
+    return Quantization(scale.astype(np.float32, copy=copy), zero_point.astype(np.int64, copy=copy), axis)
 
 
 def _blockwise(details: Record, tensor: Tensor, tensors: list[Tensor]) -> Quantization:
@@ -61,12 +63,12 @@ def _blockwise(details: Record, tensor: Tensor, tensors: list[Tensor]) -> Quanti
             raise damaged(f"tensor {tensor.name!r} lacks constant {field}, one for each block")
         return data.reshape(shape)
 
-    scale = per_block("scales", "f").astype(np.float32)
+    scale = per_block("scales", "f")
     # A file that omits the field seems to name tensor 0.
     if details["zero_points"] < 0 or (details["zero_points"] == 0 and not tensors[0].is_constant):
         zero_point = np.broadcast_to(np.int64(0), shape)
     else:
-        zero_point = per_block("zero_points", "iu").astype(np.int64)
+        zero_point = per_block("zero_points", "iu")
     return Quantization(scale, zero_point, tensor.rank - 1, block)
 
 
@@ -78,7 +80,7 @@ def _check_values(quant: Quantization, tensor: Tensor) -> None:
     if not usable.all():
         raise damaged(f"tensor {tensor.name!r} has the scale {quant.scale[~usable][0]}")
     bounds = np.iinfo(tensor.dtype)
-    if quant.zero_point.any():
+    if not quant.symmetric:
         low, high = int(quant.zero_point.min()), int(quant.zero_point.max())
         if low < bounds.min or high > bounds.max:
             raise damaged(f"tensor {tensor.name!r} has a zero point outside the range of {tensor.dtype}")

@@ -36,10 +36,11 @@ def _describe(head: bytes) -> str | None:
 
 
 def check_is_tflite(data: bytes) -> None:
+    """`data` is the start of the file."""
     if data[4:8] == IDENTIFIER:
         return
     if not data:
         raise ModelError("not a .tflite model: the file is empty")
-    if description := _describe(data[:256]):
+    if description := _describe(data):
         raise ModelError(f"not a .tflite model: it is {description}")
     raise ModelError(f"not a .tflite model: it lacks the identifier TFL3, and starts with {data[:12]!r}")

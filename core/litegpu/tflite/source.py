@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import stat
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
+
+import numpy as np
 
 from ..errors import InputError, ModelError
 from ..graph import ModelDef
-from . import read_model
+from .reader import read_model
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
+
+# Threads read and hash a file in pieces of this size.
+_PIECE_BYTES = 2 << 20
+_MOST_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A file's bytes as they were at one time. Whatever becomes of the file, constants can be read from this."""
+
+    data: memoryview
+    digest: str
+    path: Path | None
+
+    def parse(self) -> ModelDef:
+        try:
+            return read_model(self.data)
+        except ModelError as error:
+            if self.path is None:
+                raise
+            raise ModelError(f"{self.path}: {error}") from error
 
 
 class Source:
@@ -19,7 +48,7 @@ class Source:
     def __init__(self, source: ModelSource) -> None:
         self._data: bytes | None = None
         self._path: Path | None = None
-        self._version: tuple[int, int] | None = None
+        self._digest: str | None = None
         if isinstance(source, bytes | bytearray | memoryview):
             self._data = bytes(source)
         elif isinstance(source, str | os.PathLike):
@@ -27,36 +56,71 @@ class Source:
         else:
             raise InputError(f"a model is a path or the bytes of a .tflite file, not {type(source).__name__}")
 
-    def read(self) -> bytes:
-        if self._data is not None:
-            return self._data
+    def snapshot(self) -> Snapshot:
+        found = self._from_path() if self._data is None else None
+        if found is None:
+            data = memoryview(self._data or b"")
+            found = Snapshot(data, _digest(data, lambda piece, start: None), self._path)
+        if self._digest not in (None, found.digest):
+            raise ModelError(f"{self._path} has changed since it was loaded; load it again")
+        self._digest = found.digest
+        return found
+
+    def _from_path(self) -> Snapshot | None:
+        """None if it has been read into `_data`: a pipe cannot be read twice."""
         assert self._path is not None
         try:
-            with self._path.open("rb") as file:
+            with FileIO(self._path) as file:
                 status = os.fstat(file.fileno())
                 if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
                     raise ModelError(f"cannot read {self._path}: it is a device, not a file")
-                data = file.read()
+                if not stat.S_ISREG(status.st_mode):
+                    self._data = file.readall()
+                    return None
+                data = np.empty(status.st_size, np.uint8).data
+                digest = _digest(data, _reader(file))
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}") from error
-        version = status.st_size, status.st_mtime_ns
-        if self._version not in (None, version):
-            raise ModelError(f"{self._path} has changed since it was loaded; load it again")
-        self._version = version
-        # A pipe cannot be read twice.
-        if not stat.S_ISREG(status.st_mode):
-            self._data = data
-        return data
+        return Snapshot(data.toreadonly(), digest, self._path)
+
+    def read(self) -> bytes:
+        return bytes(self.snapshot().data) if self._data is None else self._data
+
+    def parse(self) -> ModelDef:
+        return self.snapshot().parse()
 
     def forget(self) -> None:
         self._data = None
 
-    def parse(self, data: bytes | None = None) -> ModelDef:
-        """`data` is what `read` gave, if the caller has it already."""
-        data = self.read() if data is None else data
-        try:
-            return read_model(data)
-        except ModelError as error:
-            if self._path is None:
-                raise
-            raise ModelError(f"{self._path}: {error}") from error
+
+def _reader(file: FileIO) -> Callable[[memoryview, int], None]:
+    turn = threading.Lock()
+
+    def read_some(piece: memoryview, start: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(file.fileno(), [piece], start)
+        with turn:
+            file.seek(start)
+            return file.readinto(piece)
+
+    def fill(piece: memoryview, start: int) -> None:
+        done = 0
+        while done < len(piece):
+            if not (count := read_some(piece[done:], start + done)):
+                raise OSError("it was cut short while it was being read")
+            done += count
+
+    return fill
+
+
+def _digest(data: memoryview, fill: Callable[[memoryview, int], None]) -> str:
+    """`fill` is given each piece, and where that starts, before it is hashed."""
+
+    def of_piece(start: int) -> bytes:
+        piece = data[start : start + _PIECE_BYTES]
+        fill(piece, start)
+        return hashlib.sha256(piece).digest()
+
+    starts = range(0, len(data), _PIECE_BYTES)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "litegpu-read") as pool:
+        return hashlib.sha256(b"".join((pool.map if len(starts) > 1 else map)(of_piece, starts))).hexdigest()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..graph import Shape, Tensor
+from ..graph import Constant, Shape, Tensor
 from . import limits
 from .flatbuffer import Record, damaged
-from .packing import unpack_numbers, unpack_strings
+from .packing import stored_value
 from .scales import read_quantization
 from .schema import DTYPES, PACKED_TYPES, PLAIN_TYPES
-from .sparse import stored_positions
 
 _NO_BYTES = np.frombuffer(b"", np.uint8)
 # A Python object and the pointer to it, roughly.
@@ -21,11 +21,12 @@ _STRING_BYTES = 48
 
 
 class TensorReader:
-    def __init__(self, data: bytes, buffers: list[Record]) -> None:
+    def __init__(self, data: memoryview, model: Record) -> None:
         self._data = data
-        self._buffers = buffers
-        # Signatures share weights by naming one buffer; they then share one array.
-        self._values: dict[tuple[int, str, Shape], np.ndarray] = {}
+        self._buffers = model["buffers"] or []
+        self._namers = Counter(t["buffer"] for subgraph in model["subgraphs"] for t in subgraph["tensors"] or [])
+        # Signatures share weights by naming one buffer; they then share one constant.
+        self._values: dict[tuple[int, str, Shape], Constant] = {}
         self._unpacked = 0
 
     def span(self, offset: int, size: int, what: str) -> np.ndarray:
@@ -46,7 +47,7 @@ class TensorReader:
         return _NO_BYTES if buffer["data"] is None else buffer["data"]
 
     def charge(self, size: int) -> None:
-        """Counts bytes that are about to be allocated."""
+        """Counts bytes that unpacking would allocate."""
         self._unpacked += size
         limit = limits.MAX_UNPACKED_BYTES + limits.MAX_UNPACKED_RATIO * len(self._data)
         limits.check_limit(self._unpacked, limit, "the size in bytes of the unpacked constants")
@@ -77,51 +78,18 @@ class TensorReader:
         if raw.size and tensor.is_variable:
             raise damaged(f"tensor {name!r} is both a variable and a constant")
         if record["sparsity"] and record["buffer"]:
-            tensor.data = self._densify(raw, record, tensor)
+            # The positions take up to eight bytes an element on the way.
+            self.charge(math.prod(max(n, 1) for n in shape) * max(dtype.itemsize, 8))
+            tensor.value = stored_value(tensor, raw, stored_type, record["sparsity"])
         elif raw.size:
             key = (record["buffer"], stored_type, shape)
             if key not in self._values:
-                self._values[key] = self._elements(raw, stored_type, tensor.size, name).reshape(shape)
-            tensor.data = self._values[key]
-        if tensor.data is not None:
-            tensor.data.flags.writeable = False
+                if stored_type not in PLAIN_TYPES:
+                    self.charge(raw.size + tensor.size * (_STRING_BYTES if dtype.kind == "O" else dtype.itemsize))
+                self._values[key] = stored_value(tensor, raw, stored_type)
+            tensor.value = self._values[key]
+            tensor.reused = self._namers[record["buffer"]] > 1
         return tensor
-
-    def _elements(self, raw: np.ndarray, stored_type: str, count: int, name: str) -> np.ndarray:
-        if stored_type == "STRING":
-            self.charge(raw.size + count * _STRING_BYTES)
-            return unpack_strings(raw, count, name)
-        if stored_type in PLAIN_TYPES:
-            bits = 8 * PLAIN_TYPES[stored_type].itemsize
-        elif stored_type in PACKED_TYPES:
-            bits = PACKED_TYPES[stored_type][0]
-        else:
-            raise UnsupportedError(f"tensor {name!r} is a constant of type {stored_type}")
-        size = (count * bits + 7) // 8
-        if raw.size < size:
-            raise damaged(f"tensor {name!r} holds {raw.size} bytes, but its shape and type need {size}")
-        # LiteRT allows padding after the values.
-        raw = raw[:size]
-        dtype = DTYPES[stored_type]
-        if stored_type in PLAIN_TYPES and stored_type != "BOOL":
-            values = raw.view(dtype)
-            if values.flags.aligned:
-                return values
-        self.charge(count * dtype.itemsize)
-        if stored_type in PACKED_TYPES:
-            return unpack_numbers(raw, stored_type, count)
-        return raw != 0 if stored_type == "BOOL" else raw.view(dtype).copy()
-
-    def _densify(self, raw: np.ndarray, record: Record, tensor: Tensor) -> np.ndarray:
-        if tensor.dtype == object:
-            raise damaged(f"tensor {tensor.name!r} is sparse, but holds no numbers")
-        # The positions take up to eight bytes an element on the way.
-        self.charge(math.prod(max(n, 1) for n in tensor.shape) * max(tensor.dtype.itemsize, 8))
-        positions = stored_positions(record["sparsity"], tensor.shape, tensor.name)
-        values = self._elements(raw, record["type"], positions.size, tensor.name)
-        dense = np.zeros(tensor.size, tensor.dtype)
-        dense[positions] = values
-        return dense.reshape(tensor.shape)
 
 
 def _shape(vector: np.ndarray | None, dtype: np.dtype, name: str) -> Shape:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import CUSTOM, Graph, ModelDef, Node, Quantization, Signature, Tensor, constant
+from ..graph.values import given
 from .attributes import subgraph_attrs, write_attrs
 from .flatbuffer import Record, encode
 from .packing import pack_int4, pack_strings
@@ -127,16 +128,18 @@ class _Writer:
         }
 
     def value(self, tensor: Tensor, stored_type: str) -> int:
-        if tensor.data is None:
+        value = tensor.value
+        if value is None:
             return 0
-        key = (id(tensor.data), stored_type)
+        # Tensors share a buffer if they were given one array, or were read from one buffer.
+        key = (id(value.args[0] if value.function is given else value), stored_type)
         if key not in self.stored:
             if stored_type == "STRING":
-                raw = pack_strings(tensor.data)
+                raw = pack_strings(value.array())
             elif stored_type == "INT4":
-                raw = pack_int4(tensor.data)
+                raw = pack_int4(value.array())
             else:
-                raw = np.ascontiguousarray(tensor.data, tensor.dtype).ravel().view(np.uint8)
+                raw = np.ascontiguousarray(value.array(), tensor.dtype).ravel().view(np.uint8)
             self.stored[key] = self.buffer(raw)
         return self.stored[key]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..passes import lower
-from ..runtime.host import run_graph
+from ..runtime.steps import run_graph
 from ..tflite import read_model
 
 Arrays = list[np.ndarray]

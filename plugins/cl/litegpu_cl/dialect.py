@@ -8,25 +8,16 @@ from collections.abc import Sequence
 from litegpu.plugin import (
     Access,
     Binding,
+    CDialect,
     DataType,
-    Dialect,
     GPUBufferDescriptor,
     GPUImage2DDescriptor,
     MemoryType,
     Shader,
+    SharedArray,
 )
 
 KERNEL_NAME = "litegpu_kernel"
-
-_PROGRAM = """\
-{functions}
-__kernel __attribute__((reqd_work_group_size({threads}, 1, 1)))
-void {name}({parameters}) {{
-{shared}
-{pointers}
-{body}
-}}
-"""
 
 _PACK_HALF2 = """\
 uint pack_half2(float a, float b) {
@@ -59,12 +50,7 @@ _RESERVED += [
 
 _WORDS = {
     **{word: f"{word}_" for word in _RESERVED},
-    "vec4": "float4",
-    "ivec4": "int4",
-    "uvec4": "uint4",
-    "abs": "fabs",
-    "roundEven": "rint",
-    "inversesqrt": "rsqrt",
+    **CDialect.words,
     "floatBitsToInt": "as_int",
     "intBitsToFloat": "as_float",
     "LOCAL_ID": "((int)get_local_id(0))",
@@ -77,45 +63,35 @@ _WORDS = {
 }
 
 
-class ClDialect(Dialect):
+class ClDialect(CDialect):
     def __init__(self, unroll: bool = True) -> None:
         self.words = {**_WORDS, "UNROLL": '_Pragma("unroll")' if unroll else ""}
-        # Definitions that a program gets if it names them.
-        self.helpers = {"pack_half2": _PACK_HALF2}
+        self.helpers: dict[str, str] = {"pack_half2": _PACK_HALF2}
 
-    def program(self, shader: Shader) -> str:
-        functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
-        helpers = [source for name, source in self.helpers.items() if f"{name}(" in functions + body]
-        shared = [
-            f"__local {array.type} {array.name}[{array.length}] __attribute__((aligned(16)));"
-            for array in shader.shared
-        ]
-        return _PROGRAM.format(
-            functions="\n".join([*helpers, functions]),
-            threads=shader.threads,
-            name=KERNEL_NAME,
-            parameters=", ".join(_parameter(binding) for binding in shader.bindings),
-            shared=self.translate("\n".join(shared), shader),
-            pointers="\n".join(_pointer(binding) for binding in shader.bindings if takes_offset(binding)),
-            body=body,
-        )
+    def signature(self, shader: Shader) -> str:
+        return f"__kernel __attribute__((reqd_work_group_size({shader.threads}, 1, 1)))\nvoid {KERNEL_NAME}"
 
-    def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
-        if buffer.data_type is not DataType.FLOAT16:
-            return f"{name}[{index}]"
+    def parameter(self, binding: Binding) -> str:
+        name, resource = binding.name, binding.resource
+        if isinstance(resource, GPUImage2DDescriptor):
+            return f"__read_only image2d_t {name}"
+        return f"{_element(resource)}* restrict {name}" + (f", uint {name}_offset" if takes_offset(binding) else "")
+
+    def shared_array(self, array: SharedArray) -> str:
+        return f"__local {array.type} {array.name}[{array.length}] __attribute__((aligned(16)));"
+
+    def prologue(self, shader: Shader) -> Sequence[str]:
+        return [f"{b.name} += {b.name}_offset / sizeof(*{b.name});" for b in shader.bindings if takes_offset(b)]
+
+    def read_halves(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
         load = "vloada_half4" if buffer.element_size == 4 else "vload_half"
         return f"{load}({index}, ({_space(buffer)} CL_HALF*){name})"
 
-    def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
-        if buffer.data_type is not DataType.FLOAT16:
-            return f"{name}[{index}] = {value}"
+    def write_halves(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
         return f"vstorea_half4_rte({value}, {index}, (__global CL_HALF*){name})"
 
     def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
         return f"read_imagef({name}, (CL_INT2)({x}, {y}))"
-
-    def construct(self, type_name: str, args: Sequence[str]) -> str:
-        return f"(({type_name})({', '.join(args)}))"
 
 
 def rename_definitions(text: str, suffix: str) -> str:
@@ -133,19 +109,6 @@ def _element(buffer: GPUBufferDescriptor) -> str:
     if buffer.data_type is DataType.FLOAT16:
         return f"{_space(buffer)} {'uint2' if buffer.element_size == 4 else 'uint'}"
     return f"{_space(buffer)} {buffer.data_type.scalar}{'4' if buffer.element_size == 4 else ''}"
-
-
-def _parameter(binding: Binding) -> str:
-    name, resource = binding.name, binding.resource
-    if isinstance(resource, GPUImage2DDescriptor):
-        return f"__read_only image2d_t {name}"
-    if takes_offset(binding):
-        return f"{_element(resource)}* restrict {name}, uint {name}_offset"
-    return f"{_element(resource)}* restrict {name}"
-
-
-def _pointer(binding: Binding) -> str:
-    return f"{binding.name} += {binding.name}_offset / sizeof(*{binding.name});"
 
 
 def _space(buffer: GPUBufferDescriptor) -> str:

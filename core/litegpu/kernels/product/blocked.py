@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...backend.shader import SharedArray
-from ...codegen.fuse_staged import STAGED_READ
+from ..toolkit.matrices import Matrix
 from ..toolkit.template import ceil_div, fill
-from .ending import Ending, RightOperand, locate
-from .problem import Product
+from .ending import Ending, locate
+from .problem import Product, Written
 
 # Where a thread takes its operands from.
 DIRECT, STAGED, TILED = 0, 1, 2
@@ -41,28 +41,28 @@ _KERNEL = """
     int first_m = row_tile * {tile_m};
     int first_k4 = part * {part_k4};
 
-    vec4 sums[{rows} * {vectors}];
-    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) sums[i] = vec4(0.0f);
+    vec4 sums[{block}];
+    $repeat:i:{block}$ sums[i] = vec4(0.0f); $end$
     {main_loop}
     {write_out}
 """
 
 _MULTIPLY = """
     vec4 left[{rows}];
-    UNROLL for (int i = 0; i < {rows}; i++) {
+    $repeat:i:{rows}$
       {load_left}
-    }
-    UNROLL for (int j = 0; j < {vectors}; j++) {
+    $end$
+    $repeat:j:{vectors}$
       {load_right}
-      UNROLL for (int i = 0; i < {rows}; i++) {
+      $repeat:i:{rows}$
         vec4 sum = sums[i * {vectors} + j];
         sum += left[i].x * b0;
         sum += left[i].y * b1;
         sum += left[i].z * b2;
         sum += left[i].w * b3;
         sums[i * {vectors} + j] = sum;
-      }
-    }
+      $end$
+    $end$
 """
 
 # Indices are clamped rather than tested, so that the compiler may issue all of a trip's loads at once.
@@ -84,18 +84,18 @@ _DIRECT_LEFT = """
 """
 
 _STAGE = """
-    // staging
+    $input_stage$
     UNROLL for (int turn = 0; turn < {stage_turns}; turn++) {
       int item = turn * {threads} + LOCAL_ID;
       if ((turn + 1) * {threads} <= {tile_m} * {depth4} || item < {tile_m} * {depth4}) {
         int row = int(uint(item) / uint({depth4}));
         int out_index = min(first_m + row, {last_m}) * {depth} + (item - row * {depth4}) * 4;
         vec4 value_0;
-        {staged_read}
-        a_tile[row * ({a_pitch} - {depth4}) + item] = value_0;
+        $staged_value$
+        {stage}[row * ({a_pitch} - {depth4}) + item] = value_0;
       }
     }
-    // end of staging
+    $end$
     BARRIER;
 """
 
@@ -108,14 +108,14 @@ _TILED_LOOP = """
       {fetch}
     }
     for (int trip = 0; trip < {trips}; trip++) {
-      UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+      $repeat:turn:{a_turns}$
         int item = turn * {threads} + LOCAL_ID;
         if (item < {tile_m} * {step_k4}) a_tile[item / {step_k4} * {a_pitch} + item % {step_k4}] = next_a[turn];
-      }
-      UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+      $end$
+      $repeat:turn:{b_turns}$
         int item = turn * {threads} + LOCAL_ID;
         if (item < {step_k4} * 4 * {tile_n4}) b_tile[item] = next_b[turn];
-      }
+      $end$
       BARRIER;
       if (trip + 1 < {trips}) {
         int tile_k4 = first_k4 + (trip + 1) * {step_k4};
@@ -130,7 +130,7 @@ _TILED_LOOP = """
 """
 
 _FETCH = """
-    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+    $repeat:turn:{a_turns}$
       int item = turn * {threads} + LOCAL_ID;
       int m = min(first_m + item / {step_k4}, {last_m});
       int k = (tile_k4 + LOCAL_ID % {step_k4}) * 4;
@@ -139,13 +139,13 @@ _FETCH = """
         {fetch_a}
       }
       next_a[turn] = a;
-    }
-    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+    $end$
+    $repeat:turn:{b_turns}$
       int item = turn * {threads} + LOCAL_ID;
       int k = min(tile_k4 * 4 + item / {tile_n4}, {depth4} * 4 - 1);
       int n = min(first_n4 + item % {tile_n4}, {last_n4}) * 4;
       next_b[turn] = {b_row};
-    }
+    $end$
 """
 
 _TILED_RIGHT = """
@@ -163,10 +163,10 @@ _TAKE_OWN = """
 """
 
 _JOIN = """
-    UNROLL for (int i = 0; i < {rows} * {vectors}; i++) {
+    $repeat:i:{block}$
       int item = (ty + i / {vectors} * {down}) * {tile_n4} + tx + i % {vectors} * {across};
       {partials}[tk * {partial_pitch} + item] = sums[i];
-    }
+    $end$
     BARRIER;
     if (LOCAL_ID < {tile_m} * {tile_n4}) {
       {write_out}
@@ -182,10 +182,10 @@ _TAKE_JOINED = """
 """
 
 
-def blocked_kernel(
-    product: Product, blocking: Blocking, right: RightOperand, ending: Ending, hands_over: bool = False
-) -> tuple[str, int, int, list[SharedArray]]:
-    """The code, its groups and threads, and its shared arrays. With `hands_over`, it can head a chain."""
+def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: Ending, link: str = "") -> Written:
+    """`link` is its place in a chain. At its epilogue the "head" has `handed_at`: the result's place in the array
+    `handed`, or -1. That array is the input stage of the "tail".
+    """
     mode, rows, vectors, across, deep, down, unroll, split = blocking
     threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
@@ -197,6 +197,7 @@ def blocked_kernel(
     parts: dict[str, str | int] = {
         **blocking._asdict(),
         "threads": threads,
+        "block": rows * vectors,
         "tile_m": tile_m,
         "tile_n4": tile_n4,
         "step_k4": step_k4,
@@ -221,28 +222,30 @@ def blocked_kernel(
     if mode == TILED:
         parts["a_turns"] = ceil_div(tile_m * step_k4, threads)
         parts["b_turns"] = ceil_div(step_k4 * 4 * tile_n4, threads)
+        args = right.args
         left = f"left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];"
         multiply = fill(_MULTIPLY, load_left=left, load_right=fill(_TILED_RIGHT, **parts), **parts)
-        fetch = fill(_FETCH, b_row=fill(right.row, "k"), **parts)
+        fetch = fill(_FETCH, b_row=right.across("k"), **parts)
         main_loop = fill(_TILED_LOOP, multiply=multiply, fetch=fetch, **parts)
         # The tiles are done with by the time that the partial sums are joined.
         sizes = {"a_tile": tile_m * a_pitch, "b_tile": max(step_k4 * 4 * tile_n4, sizes.get("partials", 0))}
     else:
-        main_loop = ""
+        main_loop, stage = "", "handed" if link == "tail" else "a_tile"
+        block, args = right.block()
         if mode == STAGED:
             turns = ceil_div(tile_m * product.depth4, threads)
-            main_loop = fill(_STAGE, stage_turns=turns, staged_read=STAGED_READ, **parts)
-            parts["load_a"] = f"a = a_tile[(ty + i * {down}) * {a_pitch} + k / 4];"
-            sizes["a_tile"] = tile_m * a_pitch
-        load_right = f"int n = min(first_n4 + tx + j * {across}, {product.columns4 - 1}) * 4;\n{right.block}"
+            main_loop = fill(_STAGE, stage_turns=turns, stage=stage, **parts)
+            parts["load_a"] = f"a = {stage}[(ty + i * {down}) * {a_pitch} + k / 4];"
+            sizes[stage] = tile_m * a_pitch
+        load_right = f"int n = min(first_n4 + tx + j * {across}, {product.columns4 - 1}) * 4;\n{block}"
         multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
         main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
 
     take = fill(_TAKE_JOINED if deep > 1 else _TAKE_OWN, **parts)
-    if hands_over:
+    if link == "head":
         take += f"int handed_at = n < {product.columns} ? (m - first_m) * {product.columns4 | 1} + n / 4 : -1;"
-    write_out = ending.for_each(ceil_div(rows * vectors, deep), take, tile_m, tile_n4 * 4)
+    write_out = ending.for_each(ceil_div(rows * vectors, deep), take, tile_m, tile_n4 * 4, own_arrays=deep == 1)
     if deep > 1:
         write_out = fill(_JOIN, write_out=write_out, **parts)
     code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
-    return code, groups, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()]
+    return Written(code, args, groups, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()])

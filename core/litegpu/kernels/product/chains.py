@@ -1,4 +1,4 @@
-"""Finds a product whose rows go straight into another, and ranks the ways to run the two.
+"""Ranks the ways to run two products, of which the first's rows go straight into the second.
 
 A group that makes whole rows of the first can go on to multiply them, which saves a dispatch and a trip through
 memory. But each group must then read all weights of both, so it pays for narrow layers only.
@@ -13,18 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ...graph import Node, Tensor
-from ...ops.window import window_2d
-from ...passes.families import ELEMENTWISE, RESHAPES
-from ..toolkit.context import Lowering
 from ..toolkit.template import ceil_div, power_of_two_above
 from .blocked import STAGED, Blocking
 from .coefficients import WEIGHTS
 from .costs import Size, Terms, as_table, blocking_terms, shared_bytes
 from .variants import OFFERED, Variant, estimates, launch_micros, shortlist, timed_blockings, weighted
 
-_FOLLOWERS = ELEMENTWISE | RESHAPES | {"ADD_SHORTCUT"}
-_MOST_FOLLOWERS = 16
 # A chain estimated to be slower by more than this is not worth tuning.
 _DOUBT = 1.15
 
@@ -38,31 +32,6 @@ class Apart(NamedTuple):
     first: Variant
     # The place of the second product's variant in its own ranking.
     rank: int
-
-
-def next_layer(ctx: Lowering, made: Tensor, columns: int) -> Node | None:
-    """A dense layer or 1x1 convolution over the rows of `made`, with nothing between that needs a kernel."""
-    reached = [made]
-    for tensor in itertools.islice(reached, _MOST_FOLLOWERS):
-        for node in ctx.readers.get(tensor, ()):
-            if _is_layer(node, tensor, columns):
-                return node
-            ready = all(t in reached or t.is_constant or t in ctx.views for t in node.present_inputs)
-            if node.op in _FOLLOWERS and ready and (node.output.size, node.output.dtype) == (made.size, made.dtype):
-                reached.append(node.output)
-    return None
-
-
-def _is_layer(node: Node, rows: Tensor, columns: int) -> bool:
-    if node.op not in ("CONV_2D", "FULLY_CONNECTED") or node.input(0) is not rows:
-        return False
-    weights = node.input(1)
-    if not weights.is_constant or weights.shape[-1] != columns or weights.size != weights.shape[0] * columns:
-        return False
-    if node.op == "FULLY_CONNECTED":
-        return True
-    window = window_2d(node)
-    return window.stride == (1, 1) and (*window.output, columns) == rows.shape[1:]
 
 
 @cache

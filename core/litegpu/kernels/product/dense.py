@@ -36,7 +36,7 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
         bias,
         output,
         f"int row_index = (g * {rows} + m) * {columns};\nbool row_exists = true;",
-        matrix=a,
+        plain=True,
         gather=1 if depth % 4 == 0 and ctx.view(a).layout.aligned(4) else 4,
         needs_fp32=a.needs_fp32,
     )

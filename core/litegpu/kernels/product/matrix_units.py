@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...codegen.functions import define_function
-from ...descriptors import BufferDescriptor
+from ..toolkit.matrices import Eights
 from ..toolkit.template import ceil_div, fill
-from .ending import Ending, locate, padded
-from .problem import Product
+from .ending import Ending, locate
+from .problem import Product, Written
 
 
 class Fragments(NamedTuple):
@@ -42,36 +40,36 @@ _KERNEL = """
     int first_n = column_tile * {tile_n};
     int first_m = row_tile * {tile_m};
 
-    MATRIX_C sums[{rows} * {columns}];
-    UNROLL for (int i = 0; i < {rows} * {columns}; i++) {
+    MATRIX_C sums[{block}];
+    $repeat:i:{block}$
       matrix_zero(sums[i]);
-    }
+    $end$
     uvec4 next_a[{ahead} * {a_turns}];
     uvec4 next_b[{ahead} * {b_turns}];
-    UNROLL for (int slot = 0; slot < {ahead}; slot++) {
+    $repeat:slot:{ahead}$
       int coming = slot;
       {fetch}
-    }
+    $end$
     for (int first_trip = 0; first_trip < {trips}; first_trip += {ahead}) {
-      UNROLL for (int slot = 0; slot < {ahead}; slot++) {
+      $repeat:slot:{ahead}$
         if ({trips} % {ahead} == 0 || first_trip + slot < {trips}) {
           {trip}
         }
-      }
+      $end$
     }
     {write_out}
 """
 
 _TRIP = """
-    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+    $repeat:turn:{a_turns}$
       int row = turn * {turn_rows} + own_row;
       if ({turn_rows} <= {tile_m} || row < {tile_m}) tile[row * {pitch} + own_k8] = next_a[slot * {a_turns} + turn];
-    }
-    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
+    $end$
+    $repeat:turn:{b_turns}$
       int row = turn * {turn_rows} + own_row;
       uvec4 b = next_b[slot * {b_turns} + turn];
-      if ({turn_rows} <= {tile_n} || row < {tile_n}) tile[({tile_m} + row) * {pitch} + own_k8] = b;
-    }
+      if ({turn_rows} <= {tile_n} || row < {tile_n}) tile[({tile_m} + row) * {pitch} + own_k8] = {unpack_b};
+    $end$
     BARRIER;
     int coming = first_trip + slot + {ahead};
     if (coming < {trips}) {
@@ -80,51 +78,52 @@ _TRIP = """
     UNROLL for (int u = 0; u < {steps}; u++) {
       int step = (tk * {steps} + u) * {unit_k8};
       MATRIX_A left[{rows}];
-      UNROLL for (int i = 0; i < {rows}; i++) {
+      $repeat:i:{rows}$
         matrix_load_a(left[i], tile, (i * {down} + ty) * {unit_m} * {pitch} + step, {pitch});
-      }
-      UNROLL for (int j = 0; j < {columns}; j++) {
+      $end$
+      $repeat:j:{columns}$
         MATRIX_B right;
         matrix_load_b(right, tile, ({tile_m} + (j * {across} + tx) * {unit_n}) * {pitch} + step, {pitch});
-        UNROLL for (int i = 0; i < {rows}; i++) {
+        $repeat:i:{rows}$
           matrix_mad(sums[i * {columns} + j], left[i], right);
-        }
-      }
+        $end$
+      $end$
     }
     BARRIER;
 """
 
 _FETCH = """
-    int k8 = (part * {trips} + coming) * {step_k8} + own_k8;
-    UNROLL for (int turn = 0; turn < {a_turns}; turn++) {
+    int next_k8 = (part * {trips} + coming) * {step_k8} + own_k8;
+    $repeat:turn:{a_turns}$
       int m = min(first_m + turn * {turn_rows} + own_row, {last_m});
-      int k = k8 * 8;
+      int k = next_k8 * 8;
       uvec4 a = uvec4(0u);
       if ({k_exists}) {
         {fetch_a8}
       }
       next_a[slot * {a_turns} + turn] = a;
-    }
-    UNROLL for (int turn = 0; turn < {b_turns}; turn++) {
-      int n = {b_batch} * {all_n} + min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
-      next_b[slot * {b_turns} + turn] = args.weights.Read(n * {depth8} + {clamped_k8});
-    }
+    $end$
+    $repeat:turn:{b_turns}$
+      int n = min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
+      int k8 = {clamped_k8};
+      next_b[slot * {b_turns} + turn] = {fetch_b};
+    $end$
 """
 
 # Fragments have no fixed layout, so the sums reach their threads through shared memory, a slab of rows at a time.
 _WRITE_OUT = """
-    UNROLL for (int slab = 0; slab < {rows} / {slab_rows}; slab++) {
+    $repeat:slab:{slabs}$
       if (slab > 0) BARRIER;
-      UNROLL for (int i = 0; i < {slab_rows} * {columns}; i++) {
+      $repeat:i:{slab_block}$
         int row = tk * {slab_m} + (i / {columns} * {down} + ty) * {unit_m};
         int place = row * {slab_pitch} + (i % {columns} * {across} + tx) * {unit_n} / 4;
         matrix_store(sums[slab * {slab_rows} * {columns} + i], tile, place, {slab_pitch});
-      }
+      $end$
       BARRIER;
       if (LOCAL_ID < {slab_m} * {tile_n4}) {
         {write_slab}
       }
-    }
+    $end$
 """
 
 _TAKE = """
@@ -143,7 +142,7 @@ define_function(f"vec4 as_floats(uvec4 v) {{ return vec4({_LANES}); }}")
 
 _TWO_READS = """
     vec4 pair[2];
-    UNROLL for (int side = 0; side < 2; side++) {
+    $repeat:side:2$
       int wanted_k = k + side * 4;
       {
         int k = min(wanted_k, {last_k});
@@ -151,21 +150,12 @@ _TWO_READS = """
         {load_a}
         pair[side] = wanted_k <= {last_k} ? a : vec4(0.0f);
       }
-    }
+    $end$
     a = pack_half8(pair[0], pair[1]);
 """
 
 
-def packed_weights(product: Product) -> BufferDescriptor:
-    """Halves, with the depth innermost."""
-    assert product.b.data is not None
-    return BufferDescriptor(padded(product.b.data.transpose(0, 2, 1).astype(np.float16), 1, 1, 8).view(np.uint32))
-
-
-def matrix_kernel(
-    product: Product, fragments: Fragments, info: GpuInfo, ending: Ending
-) -> tuple[str, int, int, list[SharedArray]]:
-    """The code, its groups and threads, and its shared arrays."""
+def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending: Ending, info: GpuInfo) -> Written:
     assert info.matrix_shape is not None
     unit_m, unit_n, unit_k = info.matrix_shape
     rows, columns, steps, down, across, deep, _, split = fragments
@@ -191,15 +181,18 @@ def matrix_kernel(
         "tile_n": tile_n,
         "tile_n4": tile_n // 4,
         "step_k8": step_k8,
-        "depth8": depth8,
         "trips": trips,
         "pitch": pitch,
         "locate": place,
-        "b_batch": "g" if product.b.shape[0] > 1 else "0",
+        "fetch_b": right.fetch,
+        "unpack_b": right.unpack,
+        "block": rows * columns,
+        "slabs": rows // slab_rows,
+        "slab_block": slab_rows * columns,
         "all_n": product.columns,
         "last_m": product.rows - 1,
-        "clamped_k8": f"min(k8, {depth8 - 1})" if ragged else "k8",
-        "k_exists": f"k8 < {depth8}" if ragged else "true",
+        "clamped_k8": f"min(next_k8, {depth8 - 1})" if ragged else "next_k8",
+        "k_exists": f"next_k8 < {depth8}" if ragged else "true",
         "fetch_a8": product.fetch_a8 or fill(_TWO_READS, load_a=product.load_a, last_k=product.depth4 * 4 - 4),
         "turn_rows": turn_rows,
         "a_turns": ceil_div(tile_m, turn_rows),
@@ -212,4 +205,5 @@ def matrix_kernel(
     parts["write_slab"] = ending.for_each(turns, fill(_TAKE, **parts), tile_m, tile_n, unroll=False)
     parts["fetch"] = fill(_FETCH, **parts)
     code = fill(_KERNEL, trip=fill(_TRIP, **parts), write_out=fill(_WRITE_OUT, **parts), **parts)
-    return code, groups, threads, [SharedArray("uvec4", "tile", max(tiles, deep * slab_m * slab_pitch))]
+    tile = SharedArray("uvec4", "tile", max(tiles, deep * slab_m * slab_pitch))
+    return Written(code, right.args, groups, threads, [tile])

@@ -3,10 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ...backend.shader import SharedArray
 from ...codegen.kernel import Arguments
 from ...graph import Tensor
 from ..toolkit.template import ceil_div
+
+
+class Written(NamedTuple):
+    """A variant's kernel, with the arguments of its right operand."""
+
+    code: str
+    args: Arguments
+    groups: int
+    threads: int
+    shared: list[SharedArray]
 
 
 @dataclass
@@ -33,12 +45,14 @@ class Product:
     place_row: str
     # The bias of column 0.
     first_channel: str = "0"
-    # A, if it is a plain matrix that could be staged.
-    matrix: Tensor | None = None
+    # A is the plain matrix `src`, which could be staged.
+    plain: bool = False
     # Index arithmetic and loads for each `load_a`, in units of a plain read.
     gather: int = 1
     # A must not be rounded to halves.
     needs_fp32: bool = False
+    # Nor must B.
+    exact: bool = False
 
     @property
     def depth4(self) -> int:

@@ -67,7 +67,7 @@ def estimates(size: Size, info: GpuInfo, count: int = OFFERED) -> list[Estimate]
 
 
 def ranked(size: Size, info: GpuInfo, count: int = OFFERED) -> list[Variant]:
-    return [variant for _, variant in estimates(size, info, count)] or _for_processors(size, info)
+    return [variant for _, variant in estimates(size, info, count)] or for_processors(size, info)
 
 
 def shortlist(favoured: Sequence[OptionT], others: Sequence[OptionT], count: int) -> list[OptionT]:
@@ -76,10 +76,14 @@ def shortlist(favoured: Sequence[OptionT], others: Sequence[OptionT], count: int
     return [*favoured[: count - len(others)], *others]
 
 
-def _for_processors(size: Size, info: GpuInfo) -> list[Variant]:
+def for_processors(size: Size, info: GpuInfo) -> list[Variant]:
     """A CPU gains nothing from shared memory, and compiles short kernels sooner."""
     depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
     split = ceil_div(depth4 * _TRIPS_PER_STEP, info.max_loop_trips) if info.max_loop_trips else 1
     across = 8 if columns4 > 4 else 2 if columns4 > 1 else 1
+    if split > 1 and split * size.batches * size.rows * columns4 * 16 > info.max_buffer_bytes:
+        return []
     heights = [rows for rows in (4, 2, 1) if rows == 1 or size.rows * across >= 32 * rows]
+    others = size.batches * split * ceil_div(columns4, across)
+    heights = [rows for rows in heights if others * ceil_div(size.rows, rows * 32 // across) <= info.max_work_groups**2]
     return [Blocking(DIRECT, rows, 1, across, 1, 32 // across, 1, split) for rows in heights]

@@ -16,13 +16,15 @@ import numpy as np
 from ...backend.info import GpuInfo
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
-from ...graph import Shape, Tensor, constant
+from ...graph import Constant, Shape, Tensor, constant, recipe
+from ...graph.values import dense
 from ...ops.window import Window
 from ..toolkit.context import Lowering
 from ..toolkit.template import ceil_div, digits, fill
+from ..toolkit.weights import stays_packed
 from .costs import Size, compute_units
 from .dense import matmul_product
-from .emit import emit_variant, size_of
+from .emit import emit_product, size_of
 from .problem import Product
 from .variants import OFFERED, Variant, estimates, launch_micros, shortlist
 
@@ -40,14 +42,14 @@ _INWARDS = """
       int top = {y} * {tile} - ({before_y});
       int left = {x} * {tile} - ({before_x});
       float seen[{side} * {side}];
-      UNROLL for (int i = 0; i < {side} * {side}; i++) {
+      $repeat:i:{planes}$
         int y = top + i / {side};
         int x = left + i % {side};
         float value = args.src.Read({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), {channel});
         seen[i] = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x}) ? value : 0.0f;
-      }
+      $end$
       {transform}
-      UNROLL for (int i = 0; i < {side} * {side}; i++) args.tiles.Write(mixed[i], i * {items} + item);
+      $repeat:i:{planes}$ args.tiles.Write(mixed[i], i * {items} + item); $end$
     }
 """
 
@@ -57,11 +59,11 @@ _OUTWARDS = """
     if (item < {items}) {
       int channel = {channel};
       float seen[{side} * {side}];
-      UNROLL for (int i = 0; i < {side} * {side}; i++) seen[i] = args.sums.Read(i * {items} + item);
+      $repeat:i:{planes}$ seen[i] = args.sums.Read(i * {items} + item); $end$
       float bias = {bias};
       {transform}
       int places[{tile} * {tile}];
-      UNROLL for (int i = 0; i < {tile} * {tile}; i++) {
+      $repeat:i:{outputs}$
         int y = {y} * {tile} + i / {tile};
         int x = {x} * {tile} + i % {tile};
         bool exists = y < {height} && x < {width};
@@ -70,22 +72,22 @@ _OUTWARDS = """
         $inplace_update:total$
         mixed[i] = total;
         places[i] = exists ? out_index : -1;
-      }
-      UNROLL for (int i = 0; i < {tile} * {tile}; i++) {
+      $end$
+      $repeat:i:{outputs}$
         if (places[i] >= 0) args.dst.Write(mixed[i], places[i]);
-      }
+      $end$
     }
 """
 
 _TRANSFORM = """
     float partly[{rows} * {side}];
-    UNROLL for (int i = 0; i < {side}; i++) {
+    $repeat:i:{side}$
       {down}
-    }
+    $end$
     float mixed[{rows} * {rows}];
-    UNROLL for (int i = 0; i < {rows}; i++) {
+    $repeat:i:{rows}$
       {along}
-    }
+    $end$
 """
 
 
@@ -161,6 +163,8 @@ def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window
         or min(channels, product.columns) < _FEWEST_CHANNELS
         or channels % 4
         or not product.b.is_constant
+        # The transformed weights are floats, and four times as many.
+        or stays_packed(ctx, product.b.known)
         # Halves cannot bear the transforms' rounding, and matrix units gain more anyway.
         or ctx.half
         or ctx.priority in ("max_precision", "min_memory_usage")
@@ -169,17 +173,20 @@ def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window
     forms = ranked_forms(size_of(ctx, product), output, ctx.info)
     if not forms:
         return False
-    form = ctx.choose(f"winograd {[*output, channels]}", forms)
+    key, earlier = f"winograd {[*output, channels]}", len(ctx.batch.kernels)
+    form = ctx.choose(key, forms)
     if isinstance(form, Winograd):
         _emit(ctx, product, image, window, form)
     else:
-        emit_variant(ctx, product, form)
+        emit_product(ctx, product).variant = form
+    for kernel in ctx.batch.kernels[earlier:]:
+        kernel.choice = key
     return True
 
 
 def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: Winograd) -> None:
     tile, side, output = form.tile, form.tile + 2, product.output
-    inwards, filters, outwards = _matrices(tile)
+    inwards, _, outwards = _matrices(tile)
     grid = _grid(output.shape, tile)
     tiles, sums = (ctx.scratch((side * side, math.prod(grid), each.shape[3])) for each in (image, output))
 
@@ -187,6 +194,7 @@ def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: 
         items = math.prod(grid) * tensor.shape[3]
         threads = ctx.threads_for(items)
         parts.update(zip(("batch", "y", "x", "channel"), digits("item", (*grid, tensor.shape[3])), strict=True))
+        parts.update(planes=side * side, outputs=tile * tile)
         code = fill(template, threads=threads, items=items, tile=tile, side=side, transform=_transform(matrix), **parts)
         ctx.emit(name, code, args, ceil_div(items, threads), threads).write_if = "exists"
 
@@ -194,15 +202,21 @@ def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: 
     edges = dict(zip(("before_y", "before_x"), window.before, strict=True))
     emit("winograd_in", _INWARDS, inwards, image, args, last_y=image.shape[1] - 1, last_x=image.shape[2] - 1, **edges)
 
-    assert product.b.data is not None
-    weights = np.kron(filters, filters).astype(np.float32) @ product.b.data.reshape(9, -1)
-    b = constant(weights.reshape(side * side, image.shape[3], product.columns))
-    emit_variant(ctx, matmul_product(ctx, "winograd", tiles, b, None, sums), form.variant)
+    shape = (side * side, image.shape[3], product.columns)
+    b = constant(Constant(winograd_filters, shape, np.float32, product.b.known, tile))
+    emit_product(ctx, matmul_product(ctx, "winograd", tiles, b, None, sums)).variant = form.variant
 
     args, bias = {"sums": ctx.read(sums), "dst": ctx.write(output)}, "0.0f"
-    if product.bias is not None and product.bias.data is not None:
-        args["bias"], bias = ctx.linear(product.bias.data), "lane_of(args.bias.Read(channel / 4), channel % 4)"
+    if product.bias is not None and product.bias.value is not None:
+        args["bias"], bias = ctx.linear(product.bias.value), "lane_of(args.bias.Read(channel / 4), channel % 4)"
     elif product.bias is not None:
         args["bias"], bias = ctx.read(product.bias), "args.bias.Read(channel)"
     _, height, width, channels = output.shape
     emit("winograd_out", _OUTWARDS, outwards, output, args, bias=bias, height=height, width=width, channels=channels)
+
+
+@recipe
+def winograd_filters(weights: np.ndarray, tile: int) -> np.ndarray:
+    filters = _matrices(tile)[1]
+    planes = np.kron(filters, filters).astype(np.float32) @ dense(weights).reshape(9, -1)
+    return planes.reshape(len(planes), -1, weights.shape[2])

@@ -136,11 +136,11 @@ def broadcast(ctx: Lowering, tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def _operand(ctx: Lowering, tensor: Tensor, shape: Shape) -> Operand | str:
-    data = tensor.data
-    if data is not None and data.size == 1 and (data.dtype.kind == "f" or fits_int32(data)):
-        return literal(data.astype("float32" if data.dtype.kind == "f" else "int32").reshape(-1)[0])
-    if data is not None and data.dtype.kind == "f" and data.size == data.shape[-1] == shape[-1]:
-        return PerChannel(ctx.linear(data), data.size)
+    value = tensor.value
+    if value is not None and value.size == 1 and (value.dtype.kind == "f" or fits_int32(value.array())):
+        return literal(value.array().astype("float32" if value.dtype.kind == "f" else "int32").reshape(-1)[0])
+    if value is not None and value.dtype.kind == "f" and value.size == value.shape[-1] == shape[-1]:
+        return PerChannel(ctx.linear(value), value.size)
     return Viewed(ctx.read(broadcast(ctx, tensor, shape)))
 
 

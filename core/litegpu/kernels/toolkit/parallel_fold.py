@@ -139,8 +139,7 @@ def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
     args = {**job.args, "parts": ctx.write(parts)}
     ctx.emit(f"{job.name}_parts", code, args, teams.groups, teams.threads, teams.shared)
     load = f"seen = args.earlier.Read{suffix(width)}((k * {whole.count} + out_index / {job.lanes}) * {width});"
-    kept = {name: arg for name, arg in job.args.items() if f"args.{name}." in job.finish}
-    return replace(job, length=count, load=load, args={**kept, "earlier": ctx.read(parts)}, interleaved=True)
+    return replace(job, length=count, load=load, args={**job.args, "earlier": ctx.read(parts)}, interleaved=True)
 
 
 def fold_four(fold: Fold, vector: str) -> str:

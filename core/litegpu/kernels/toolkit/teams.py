@@ -35,12 +35,12 @@ _PLACE = """
 """
 
 _SHARE = """
-    {unroll} for (int turn = 0; turn < {turns}; turn++) {
+    {loop}
       int k = member + turn * {size};
       bool k_exists = {exists};
       k = {clamped};
       {body}
-    }
+    {end}
 """
 
 _SHUFFLE = "{ {type} other = {shuffle}({value}, {distance}); {value} = {joined}; }"
@@ -92,13 +92,19 @@ class Teams:
             member, slot = f"LOCAL_ID % {self.size}", f"LOCAL_ID / {self.size}"
         return fill(_PLACE, member=member, slot=slot, per_group=self.per_group, count=self.count)
 
-    def share(self, length: int, body: str) -> str:
-        """Runs `body` for each `k` below `length`. Spare turns repeat the last `k`, with `k_exists` false."""
+    def share(self, length: int, body: str, own_arrays: bool = False) -> str:
+        """Runs `body` for each `k` below `length`. Spare turns repeat the last `k`, with `k_exists` false.
+
+        With `own_arrays`, `turn` indexes arrays of the thread's own.
+        """
         turns, even = self.turns(length), length % self.size == 0
+        loop, end = f"for (int turn = 0; turn < {turns}; turn++) {{", "}"
+        if turns <= _MOST_UNROLLED:
+            loop, end = (f"$repeat:turn:{turns}$", "$end$") if own_arrays else (f"UNROLL {loop}", end)
         return fill(
             _SHARE,
-            unroll="UNROLL" if turns <= _MOST_UNROLLED else "",
-            turns=turns,
+            loop=loop,
+            end=end,
             size=self.size,
             exists="true" if even else f"k < {length}",
             clamped="k" if even else f"min(k, {length - 1})",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ...descriptors import Layout, View
 from ...graph import Shape, Tensor
@@ -25,19 +24,10 @@ def transpose(ctx: Lowering, source: Tensor, order: Sequence[int], shape: Shape 
 
 
 def rearrange(ctx: Lowering, source: Tensor, shape: Shape, order: Sequence[int], result: Shape) -> Tensor:
-    """Reshapes, transposes and reshapes again. A constant stays one, and keeps its quantised form if it can."""
-    if source.data is None:
+    """Reshapes, transposes and reshapes again. A constant stays one."""
+    if source.value is None:
         return ctx.alias(transpose(ctx, source, order, shape), result)
-    packed = source.packed
-    if packed is not None and packed.data is not None:
-        quant, data = packed.quant, packed.data.reshape(shape).transpose(order).reshape(result)
-        if quant is None or quant.per_tensor:
-            packed = packed.like(shape=result, data=data)
-        elif not quant.block_size and quant.axis == 0 and result[-1] == source.shape[0] and order[-1] <= 1:
-            packed = packed.like(shape=result, data=data, quant=replace(quant, axis=len(result) - 1))
-        else:
-            packed = None
-    return source.like(shape=result, data=source.data.reshape(shape).transpose(order).reshape(result), packed=packed)
+    return source.like(shape=result, value=source.value.reshape(shape).transpose(order).reshape(result))
 
 
 def part(ctx: Lowering, whole: Tensor, shape: Shape, axis: int, start: int, count: int) -> Tensor:

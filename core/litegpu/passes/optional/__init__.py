@@ -15,6 +15,7 @@ from .fuse_normalization import fuse_normalization
 from .fuse_shortcuts import fuse_shortcuts
 from .fuse_squeeze_excite import fuse_squeeze_excite
 from .keep_precision import keep_precision
+from .mark_reused import mark_reused
 from .merge_projections import merge_projections
 from .merge_slices import merge_slices
 from .open_concatenations import open_concatenations
@@ -26,6 +27,10 @@ from .split_detection import split_detection
 
 def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
     """The inputs stay the same tensors. The outputs keep their number, order, shapes and types."""
+    return _optimize(mark_reused(graph), info, half)
+
+
+def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
     passes: list[Callable[[Graph], Graph]] = [
         remove_dead_nodes,
         remove_roundings,
@@ -55,4 +60,4 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
 def _with_optimized_subgraphs(node: Node, info: GpuInfo, half: bool) -> Node:
     if node.op not in ("WHILE", "IF"):
         return node
-    return node.like(subgraphs=tuple(optimize(subgraph, info, half) for subgraph in node.subgraphs))
+    return node.like(subgraphs=tuple(_optimize(subgraph, info, half) for subgraph in node.subgraphs))

@@ -8,12 +8,12 @@ A shift before a layer is folded only if no output sees padding, which would not
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from ...graph import Graph, Node, Tensor, constant
+from ...graph import Constant, Dequantized, Graph, Node, Tensor, constant, recipe
 from ...ops.window import window_2d
 from .rewriting import Replacement, Sweep, rewrite
 
@@ -27,105 +27,145 @@ _LAYERS = {
 }
 
 
+_ONE, _MINUS_ONE = (Constant.of(np.full(1, value, np.float32)) for value in (1, -1))
+
+
 @dataclass(frozen=True)
 class _Affine:
-    """source * scale + shift, with a value of each for every channel."""
+    """source * scale + shift. Each has one value, or one for every channel, or is None and does nothing."""
 
     source: Tensor
-    scale: np.ndarray
-    shift: np.ndarray
+    scale: Constant | None
+    shift: Constant | None
+
+    def then(self, later: _Affine) -> _Affine:
+        shift = _combined("*", self.shift, later.scale) if self.shift else None
+        return _Affine(self.source, _combined("*", self.scale, later.scale), _combined("+", shift, later.shift))
+
+
+def _combined(name: str, first: Constant | None, second: Constant | None) -> Constant | None:
+    return first.arithmetic(name, second) if first and second else first or second
 
 
 def fold_affine(graph: Graph, half: bool = False) -> Graph:
-    return rewrite(graph, partial(_fold, half=half))
+    return rewrite(graph, _Folder(half).fold, *_LAYERS)
 
 
-def _fold(sweep: Sweep, node: Node, half: bool) -> Replacement:
-    if node.op in _ARITHMETIC:
-        affine = _affine(node, half)
-        layer = sweep.private_producer(affine.source, *_LAYERS) if affine else None
-        folded = _fold_after(layer, affine) if affine and layer else None
-        return [folded.like(outputs=node.outputs)] if folded else None
-    result = node
-    while result.op in _LAYERS:
-        before = sweep.private_producer(result.input(_LAYERS[node.op][0]), *_ARITHMETIC)
-        affine = _affine(before, half) if before else None
-        folded = _fold_before(result, affine, half) if affine else None
-        if folded is None:
-            break
-        result = folded
-    return None if result is node else [result]
+class _Folder:
+    """A run of steps is composed first and folded as one, so the weights are rewritten, and judged, once for all."""
+
+    def __init__(self, half: bool) -> None:
+        self._half = half
+        # For a layer that has taken steps in: the layer as it was, and those steps.
+        self._taken: dict[Node, tuple[Node, _Affine]] = {}
+
+    def fold(self, sweep: Sweep, node: Node) -> Replacement:
+        if node.op in _LAYERS:
+            return self._before(sweep, node)
+        step = _affine(node)
+        made = sweep.private_producer(step.source, *_LAYERS) if step else None
+        if step is None or made is None:
+            return None
+        layer, earlier = self._taken.get(made, (made, None))
+        affine = earlier.then(step) if earlier else step
+        if not self._fits(layer, affine):
+            return None
+        result = _fold_after(layer, affine).like(outputs=node.outputs)
+        self._taken[result] = layer, affine
+        return [result]
+
+    def _before(self, sweep: Sweep, layer: Node) -> Replacement:
+        taken = _Affine(layer.input(_LAYERS[layer.op][0]), None, None)
+        channels = layer.input(1).shape[-1]
+        if layer.op != "DEPTHWISE_CONV_2D" and taken.source.shape[-1:] != (channels,):
+            return None
+        while (before := sweep.private_producer(taken.source)) and (step := _affine(before)):
+            affine = step.then(taken)
+            # A large shift would be subtracted after the sum, from terms that have lost the bits that matter.
+            shift = affine.shift.peak if affine.shift else 0
+            if not self._fits(layer, affine) or shift > (1 if self._half else 256) or (shift and _sees_padding(layer)):
+                break
+            taken = affine
+        return None if taken.source is layer.input(_LAYERS[layer.op][0]) else [_fold_before(layer, taken)]
+
+    def _fits(self, layer: Node, affine: _Affine) -> bool:
+        weights, bias = layer.input(1), layer.optional(_LAYERS[layer.op][1])
+        parts = [part for part in (affine.scale, affine.shift) if part]
+        if not weights.is_constant or (bias and not bias.is_constant):
+            return False
+        # Only small values are kept, so a long run of large ones would be worked out anew at each step.
+        if not all(part.is_small and math.isfinite(part.peak) for part in parts):
+            return False
+        if affine.scale is None:
+            return True
+        # Scaled weights could be neither shared nor packed, which is worth more than a product.
+        if weights.reused or isinstance(weights.value, Dequantized):
+            return False
+        # They must stay well inside the range of their type.
+        limit, sizes = 2.0**6 if self._half else 2.0**24, np.abs(affine.scale.array())
+        return bool(((sizes == 0) | ((sizes >= 1 / limit) & (sizes <= limit))).all())
 
 
-def _affine(node: Node, half: bool) -> _Affine | None:
+def _affine(node: Node) -> _Affine | None:
+    if node.op not in _ARITHMETIC:
+        return None
     position = 1 if node.input(1).is_constant else 0
-    source, data = node.input(1 - position), node.input(position).data
-    if data is None or source.dtype != np.float32 or source.shape != node.output.shape or not source.rank:
+    source, value = node.input(1 - position), node.input(position).value
+    if value is None or source.dtype != np.float32 or source.shape != node.output.shape or not source.rank:
         return None
-    if data.size != 1 and data.size != data.shape[-1]:
+    if value.size != 1 and value.size != value.shape[-1]:
         return None
-    values = np.broadcast_to(data.reshape(-1), source.shape[-1:])
-    scale, shift = np.ones_like(values), np.zeros_like(values)
+    value = value.reshape((value.size,))
     if node.op == "ADD":
-        shift = values
-    elif node.op == "SUB":
-        scale, shift = (scale, -values) if position else (-scale, values)
-    elif node.op == "MUL":
-        scale = values
-    elif position and np.abs(values).min() > 1e-30:
-        scale = 1 / values
-    else:
-        return None
-    # The weights must stay well inside the range of their type.
-    limit, sizes = 2.0**6 if half else 2.0**24, np.abs(scale[scale != 0])
-    in_range = ((sizes >= 1 / limit) & (sizes <= limit)).all() and np.isfinite(shift).all()
-    return _Affine(source, scale, shift) if in_range else None
+        return _Affine(source, None, value)
+    if node.op == "SUB":
+        return (
+            _Affine(source, None, value.arithmetic("*", _MINUS_ONE)) if position else _Affine(source, _MINUS_ONE, value)
+        )
+    if node.op == "MUL":
+        return _Affine(source, value, None)
+    return _Affine(source, _ONE.arithmetic("/", value), None) if position else None
 
 
-def _parameters(layer: Node, affine: _Affine) -> tuple[np.ndarray, np.ndarray] | None:
-    """The weights and the bias, if they may be changed."""
-    weights, bias = layer.input(1), layer.optional(_LAYERS[layer.op][1])
-    # Scaled weights could no longer stay small on the device, which is worth more than a product.
-    if weights.data is None or (weights.packed is not None and (affine.scale != 1).any()):
-        return None
-    if bias is None:
-        return weights.data, np.zeros(layer.output.shape[-1], np.float32)
-    return None if bias.data is None else (weights.data, bias.data.reshape(-1))
+def _bias(layer: Node) -> Constant:
+    bias, units = layer.optional(_LAYERS[layer.op][1]), layer.output.shape[-1]
+    return bias.known.reshape((units,)) if bias else Constant.of(np.zeros(1, np.float32)).broadcast((units,))
 
 
-def _changed(layer: Node, source: Tensor, factors: np.ndarray, bias: np.ndarray) -> Node:
+def _changed(layer: Node, source: Tensor, factors: Constant | None, bias: Constant) -> Node:
     input_position, bias_position, _ = _LAYERS[layer.op]
-    inputs, weights = [*layer.inputs[:bias_position], constant(bias, np.float32, "bias")], layer.input(1)
+    inputs, weights = [*layer.inputs[:bias_position], constant(bias, name="bias")], layer.input(1)
     inputs[input_position] = source
-    if (factors != 1).any():
-        inputs[1] = constant(weights.data * factors, np.float32, weights.name)
+    if factors:
+        inputs[1] = constant(weights.known.arithmetic("*", factors), name=weights.name)
     return layer.like(inputs=inputs)
 
 
-def _fold_after(layer: Node, affine: _Affine) -> Node | None:
-    parameters = _parameters(layer, affine)
-    if parameters is None:
-        return None
-    (weights, bias), (input_position, _, units_axis) = parameters, _LAYERS[layer.op]
-    factors = affine.scale.reshape([-1 if axis == units_axis else 1 for axis in range(weights.ndim)])
-    return _changed(layer, layer.input(input_position), factors, bias * affine.scale + affine.shift)
+def _fold_after(layer: Node, affine: _Affine) -> Node:
+    (input_position, _, units_axis), scale = _LAYERS[layer.op], affine.scale
+    factors = scale and scale.reshape([scale.size if a == units_axis else 1 for a in range(layer.input(1).rank)])
+    bias = _Affine(affine.source, None, _bias(layer)).then(affine).shift
+    assert bias is not None
+    return _changed(layer, layer.input(input_position), factors, bias)
 
 
-def _fold_before(layer: Node, affine: _Affine, half: bool) -> Node | None:
-    parameters = _parameters(layer, affine)
-    # A large shift would be subtracted after the sum, from terms that have lost the bits that matter.
-    if parameters is None or np.abs(affine.shift).max() > (1 if half else 256):
-        return None
-    weights, bias = parameters
-    scale, shift = affine.scale, affine.shift
-    if layer.op == "DEPTHWISE_CONV_2D":
-        scale, shift = (np.repeat(values, bias.size // values.size) for values in (scale, shift))
-    if scale.size != weights.shape[-1] or (shift.any() and _sees_padding(layer)):
-        return None
-    if shift.any():
-        others = tuple(axis for axis in range(weights.ndim) if axis != _LAYERS[layer.op][2])
-        bias = bias + (weights * shift).sum(others, np.float64)
-    return _changed(layer, affine.source, scale, bias)
+def _fold_before(layer: Node, affine: _Affine) -> Node:
+    weights, bias = layer.input(1).known, _bias(layer)
+
+    def spread(values: Constant) -> Constant:
+        """A depthwise layer may make several channels of each."""
+        repeats = weights.shape[-1] // values.size
+        return values.reshape((values.size, 1)).broadcast((values.size, repeats)).reshape(weights.shape[-1:])
+
+    if affine.shift:
+        bias = Constant(shifted_bias, bias.shape, np.float32, bias, weights, spread(affine.shift), _LAYERS[layer.op][2])
+    return _changed(layer, affine.source, affine.scale and spread(affine.scale), bias)
+
+
+@recipe
+def shifted_bias(bias: np.ndarray, weights: np.ndarray, shift: np.ndarray, units_axis: int) -> np.ndarray:
+    others = tuple(axis for axis in range(weights.ndim) if axis != units_axis)
+    return (bias + (weights * shift).sum(others, np.float64)).astype(np.float32)
 
 
 def _sees_padding(layer: Node) -> bool:

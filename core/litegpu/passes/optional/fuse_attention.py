@@ -51,7 +51,7 @@ def _scaling(node: Node) -> tuple[Tensor, float] | None:
     """The operand and the factor of a multiplication or division by a moderate constant."""
     orders = {"MUL": (1, -1), "DIV": (1,)}.get(node.op, ())
     for operand, number in (node.present_inputs[::order] for order in orders):
-        if number.data is not None and number.size == 1 and 1e-6 < abs(number.data.item()) < 1e6:
+        if number.size == 1 and number.data is not None and 1e-6 < abs(number.data.item()) < 1e6:
             return operand, number.data.item() ** (1 if node.op == "MUL" else -1)
     return None
 

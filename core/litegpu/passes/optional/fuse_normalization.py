@@ -13,7 +13,7 @@ import heapq
 import numpy as np
 
 from ...descriptors import Layout
-from ...graph import Graph, Node, Shape, Tensor, constant
+from ...graph import Constant, Graph, Node, Shape, Tensor, constant
 from ...ops.reduce import reduced_axes
 from .polynomials import VIEWS, Algebra, Powers, Value, are_opposite, moved
 from .rewriting import fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
@@ -58,7 +58,11 @@ class _Finder:
                 break
             result = reader.output
         self._taken |= inside
-        self.found[result] = _replacement(algebra, source, result)
+        self.found[result] = _replacement(algebra, source, result, self._constants(inside))
+
+    def _constants(self, nodes: set[Node]) -> list[Constant]:
+        ordered = sorted(nodes, key=self._positions.__getitem__)
+        return [tensor.value for node in ordered for tensor in node.present_inputs if tensor.value]
 
     def _source(self, tensor: Tensor) -> tuple[Tensor, list[Node]]:
         """What `tensor` is a view of, or the square of one; and the views in between."""
@@ -130,7 +134,7 @@ def _is_normalised(value: Value, centred: bool) -> bool:
     return not centred or are_opposite(value.terms[_SCALED], value.terms[_SCALED_MEAN])
 
 
-def _replacement(algebra: Algebra, source: Tensor, result: Tensor) -> list[Node]:
+def _replacement(algebra: Algebra, source: Tensor, result: Tensor, constants: list[Constant]) -> list[Node]:
     value = algebra.values[result]
     assert value.rows and value.elements and algebra.spread
     runs = value.elements.runs
@@ -146,10 +150,17 @@ def _replacement(algebra: Algebra, source: Tensor, result: Tensor) -> list[Node]
     for op, powers, neutral in (("MUL", _SCALED, 1), ("ADD", Powers(), 0)):
         factor = _compact(value.terms.get(powers, np.array(neutral)), result.shape)
         if (factor != neutral).any():
-            operands: list[Tensor | None] = [nodes[-1].output, constant(factor, np.float32)]
+            operands: list[Tensor | None] = [nodes[-1].output, constant(_named(factor.astype(np.float32), constants))]
             nodes.append(Node(op, operands, [fresh(result, result.shape)], {"fused_activation_function": "NONE"}))
     nodes[-1].outputs = [result]
     return nodes
+
+
+def _named(factor: np.ndarray, constants: list[Constant]) -> Constant:
+    """Mostly it is one of the file's, which a plan can then name rather than hold."""
+    alike = (each for each in constants if (each.size, each.dtype) == (factor.size, factor.dtype))
+    found = next((each for each in alike if np.array_equal(each.array().ravel(), factor.ravel())), factor)
+    return Constant.of(found).reshape(factor.shape)
 
 
 def _compact(factor: np.ndarray, shape: Shape) -> np.ndarray:

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ...graph import Graph, Node, Shape, Tensor, constant
+from ...graph import Constant, Graph, Node, Shape, Tensor, constant
 from ...ops.reduce import reduced_axes
 from ...ops.window import window_2d
 from ..families import RESHAPES
@@ -37,9 +37,9 @@ def _behind_reshapes(sweep: Sweep, tensor: Tensor, *ops: str) -> Node | None:
     return sweep.private_producer(tensor, *ops)
 
 
-def _dense(layer: Node) -> tuple[np.ndarray, np.ndarray] | None:
+def _dense(layer: Node) -> tuple[Constant, Constant] | None:
     """The (depth, units) matrix and the bias of a layer that treats each row of its input alike."""
-    source, weights, bias = layer.input(0), layer.input(1).data, layer.optional(2)
+    source, weights, bias = layer.input(0), layer.input(1).value, layer.optional(2)
     if weights is None or weights.dtype != np.float32 or not has_constant_parameters(layer):
         return None
     units, depth = weights.shape[0], weights.shape[-1]
@@ -47,7 +47,8 @@ def _dense(layer: Node) -> tuple[np.ndarray, np.ndarray] | None:
         shapes = (source.shape[1:], weights.shape[1:], layer.output.shape[1:])
         if shapes != ((1, 1, depth), (1, 1, depth), (1, 1, units)) or any(window_2d(layer).before):
             return None
-    return weights.reshape(units, depth).T, np.zeros(units) if bias is None else np.asarray(bias.data).reshape(units)
+    shift = Constant.of(np.zeros(units, np.float32)) if bias is None else bias.known.reshape((units,))
+    return weights.reshape((units, depth)).transpose((1, 0)), shift
 
 
 def _averaged_axes(pool: Node) -> Shape | None:
@@ -87,6 +88,6 @@ def _fuse(sweep: Sweep, node: Node, uses: Counter[Tensor], most_values: int) -> 
         return None
     units = second[1].size
     result = fresh(node.output, (node.output.size // units, units))
-    weights = [constant(np.ascontiguousarray(array), np.float32) for array in (*first, *second)]
+    weights = [constant(value, np.float32) for value in (*first, *second)]
     attrs = {"axes": axes, "activation": activation, "gated": gated}
     return [Node("SQUEEZE_EXCITE", [pool.input(0), *weights], [result], attrs), reshape_node(result, node.output)]

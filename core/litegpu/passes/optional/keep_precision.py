@@ -80,8 +80,8 @@ def _is_sensitive(node: Node) -> bool:
 def _has_extreme_constant(node: Node) -> bool:
     direct = node.op in ELEMENTWISE or OPS[node.op].moves_data
     tensors = [t for t in node.present_inputs if t.dtype.kind == "f" and t.size]
-    largest = [max(t.data.max(), -t.data.min()) for t in tensors if t.data is not None]
-    return any(size > _HALF.max or (direct and 0 < size < _HALF.smallest_normal) for size in largest)
+    largest = [tensor.value.peak for tensor in tensors if tensor.value]
+    return any(size > float(_HALF.max) or (direct and 0 < size < float(_HALF.smallest_normal)) for size in largest)
 
 
 def _has_extreme_grid(node: Node) -> bool:

@@ -13,7 +13,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from ...graph import Graph, Node, Tensor, constant
+from ...graph import Constant, Graph, Node, Tensor, constant
 from .polynomials import VIEWS
 from .rewriting import fresh, has_constant_parameters, reshape_node, rewrite
 
@@ -22,10 +22,10 @@ _MOST_WEIGHTS = 1 << 20
 
 
 def merge_projections(graph: Graph) -> Graph:
-    readers = graph.readers()
+    readers, outputs = graph.readers(), set(graph.outputs)
 
     def only_attended(tensor: Tensor) -> bool:
-        while len(readers[tensor]) == 1 and tensor not in graph.outputs:
+        while len(readers[tensor]) == 1 and tensor not in outputs:
             (reader,) = readers[tensor]
             if reader.op not in VIEWS:
                 return reader.op == "ATTENTION"
@@ -36,7 +36,7 @@ def merge_projections(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.op == "FULLY_CONNECTED" and has_constant_parameters(node) and only_attended(node.output):
             weights = node.input(1)
-            if weights.size <= _MOST_WEIGHTS:
+            if weights.size <= _MOST_WEIGHTS and not weights.reused:
                 siblings[node.input(0), weights.shape[1]].append(node)
     found = {tensor: nodes for layers in siblings.values() if len(layers) > 1 for tensor, nodes in _merged(layers)}
     return rewrite(graph, lambda _, node: found.get(node.output)) if found else graph
@@ -45,17 +45,17 @@ def merge_projections(graph: Graph) -> Graph:
 def _merged(layers: list[Node]) -> list[tuple[Tensor, list[Node]]]:
     """What replaces each layer. The first one's nodes include the merged layer."""
     first, widths = layers[0], [layer.input(1).shape[0] for layer in layers]
-    weights = np.concatenate([np.asarray(layer.input(1).data) for layer in layers])
+    weights = [layer.input(1).known for layer in layers]
     biases = [
-        np.ravel(np.asarray(bias.data)) if (bias := layer.optional(2)) else np.zeros(width)
+        bias.known.reshape((width,)) if (bias := layer.optional(2)) else Constant.of(np.zeros(width, np.float32))
         for layer, width in zip(layers, widths, strict=True)
     ]
     rows = first.output.size // widths[0]
-    inputs: list[Tensor | None] = [first.input(0), constant(weights), constant(np.concatenate(biases), np.float32)]
+    inputs: list[Tensor | None] = [first.input(0), *(constant(head.join(rest, 0)) for head, *rest in (weights, biases))]
     whole = fresh(first.output, (rows, sum(widths)))
-    replacements = []
+    replacements, starts = [], np.cumsum([0, *widths]).tolist()
     for position, (layer, width) in enumerate(zip(layers, widths, strict=True)):
-        begin, size = constant([0, sum(widths[:position])], np.int32), constant([rows, width], np.int32)
+        begin, size = constant([0, starts[position]], np.int32), constant([rows, width], np.int32)
         piece = Node("SLICE", [whole, begin, size], [fresh(layer.output, (rows, width))])
         replacements.append((layer.output, [piece, reshape_node(piece.output, layer.output)]))
     replacements[0][1].insert(0, Node(first.op, inputs, [whole], {**first.attrs, "keep_num_dims": False}))

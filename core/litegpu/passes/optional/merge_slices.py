@@ -5,6 +5,7 @@ CONCATENATION(x[..., :8], x[..., 8:], y)      becomes      CONCATENATION(x, y)
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,16 +23,16 @@ class _Box(NamedTuple):
 
 
 def merge_slices(graph: Graph) -> Graph:
-    return rewrite(graph, _merge, "CONCATENATION")
+    return rewrite(graph, partial(_merge, parts_of_splits={}), "CONCATENATION")
 
 
-def _merge(sweep: Sweep, node: Node) -> Replacement:
+def _merge(sweep: Sweep, node: Node, parts_of_splits: dict[Tensor, _Box]) -> Replacement:
     if node.op != "CONCATENATION":
         return None
     axis = node.attrs["axis"] % node.output.rank
     runs: list[tuple[Tensor | None, _Box]] = []
     for tensor in node.present_inputs:
-        box = _box(sweep, tensor)
+        box = _box(sweep, tensor, parts_of_splits)
         joined = _join(runs[-1][1], box, axis) if runs else None
         if joined:
             runs[-1] = (None, joined)
@@ -57,15 +58,18 @@ def _join(first: _Box, second: _Box, axis: int) -> _Box | None:
     return first._replace(shape=with_axis(first.shape, axis, first.shape[axis] + second.shape[axis]))
 
 
-def _box(sweep: Sweep, tensor: Tensor) -> _Box:
+def _box(sweep: Sweep, tensor: Tensor, parts_of_splits: dict[Tensor, _Box]) -> _Box:
     """The part of another tensor that `tensor` is; failing that, the whole of itself."""
     origin = (0,) * tensor.rank
     node = sweep.producer(tensor, "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V")
     if node and node.op in ("SPLIT", "SPLIT_V"):
-        source, axis_input = (node.input(1), 0) if node.op == "SPLIT" else (node.input(0), 2)
-        axis = static_ints(node, axis_input)[0] % source.rank
-        start = sum(part.shape[axis] for part in node.outputs[: node.outputs.index(tensor)])
-        return _Box(source, with_axis(origin, axis, start), tensor.shape)
+        if tensor not in parts_of_splits:
+            source, axis_input = (node.input(1), 0) if node.op == "SPLIT" else (node.input(0), 2)
+            axis, start = static_ints(node, axis_input)[0] % source.rank, 0
+            for part in node.outputs:
+                parts_of_splits[part] = _Box(source, with_axis(origin, axis, start), part.shape)
+                start += part.shape[axis]
+        return parts_of_splits[tensor]
     if node and has_constant_parameters(node):
         source = node.input(0)
         if node.op == "SLICE":

@@ -9,9 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Graph, Node, Tensor, constant
-from ...ops import evaluate
-from ...ops.operands import along
 from ..families import ELEMENTWISE
+from ..folding import folded
 from .rewriting import Replacement, Sweep, fresh, rewrite
 
 # Keeps the work, and the graph, linear in the graph's size.
@@ -58,7 +57,7 @@ def _distribute(node: Node, join: Node) -> list[Node]:
         inputs = [part if t is join.output else _share(t, axis - part.rank, span) for t in node.present_inputs]
         piece = node.like(inputs=list(inputs), outputs=[fresh(node.output, part.shape)])
         if part.is_constant:
-            results.append(constant(evaluate(piece, [tensor.data for tensor in inputs])[0]))
+            results.append(constant(folded(piece, [tensor.value for tensor in inputs])[0]))
         else:
             nodes.append(piece)
             results.append(piece.output)
@@ -69,6 +68,6 @@ def _distribute(node: Node, join: Node) -> list[Node]:
 def _share(operand: Tensor, axis_from_end: int, span: slice) -> Tensor:
     """What one part meets of a constant that is broadcast to the whole."""
     axis = operand.rank + axis_from_end
-    if operand.data is None or axis < 0 or operand.shape[axis] == 1:
+    if operand.value is None or axis < 0 or operand.shape[axis] == 1:
         return operand
-    return constant(operand.data[along(axis, span)], name=operand.name)
+    return constant(operand.value.part(axis, span.start, span.stop - span.start), name=operand.name)

@@ -115,9 +115,9 @@ class Algebra:
         return Value(terms, Layout.of(run for axis in range(source.rank) if axis not in axes for run in runs[axis]))
 
     def _operand(self, tensor: Tensor, shape: Shape) -> Value | None:
-        if tensor.data is not None:
-            usable = tensor.dtype == np.float32 and np.isfinite(tensor.data).all()
-            return Value({Powers(): tensor.data.astype(np.float64)}) if usable else None
+        if tensor.value is not None:
+            usable = tensor.dtype == np.float32 and math.isfinite(tensor.value.peak)
+            return Value({Powers(): tensor.value.array().astype(np.float64)}) if usable else None
         value = self.values.get(tensor)
         if value is None or value.rows is None or (value.elements and tensor.size != math.prod(shape)):
             return None

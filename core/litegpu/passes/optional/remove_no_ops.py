@@ -40,8 +40,9 @@ def _unchanged_input(node: Node) -> Tensor | None:
     if node.op in _NEUTRAL:
         neutral, positions = _NEUTRAL[node.op]
         for position in positions:
-            data = node.input(position).data
-            if data is not None and (data == neutral).all():
+            value = node.input(position).value
+            # The peak is worked out once, however many operators read the constant.
+            if value is not None and value.peak == neutral and (value.array() == neutral).all():
                 return node.input(1 - position)
         return None
     if not node.present_inputs or not has_constant_parameters(node):

@@ -41,6 +41,7 @@ class Sweep:
         self._nodes: list[Node] = []
         # Each is mapped to the node that took over its work.
         self._replaced: dict[Node, Node | None] = {}
+        self._still_read: dict[Node, list[Tensor]] = {}
 
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """The node that makes `tensor`, if it is one of `ops` or none are named."""
@@ -87,8 +88,17 @@ class Sweep:
             tensor = tensors.pop()
             self._uses[tensor] -= 1
             node = self.producer(tensor)
-            if node and not any(self._uses[output] for output in node.outputs):
+            if node and not self._uses[tensor] and self._is_unread(node):
                 tensors += node.present_inputs
+
+    def _is_unread(self, node: Node) -> bool:
+        """An output that has lost its readers is looked at once, since a split may have thousands."""
+        if node not in self._still_read:
+            self._still_read[node] = list(node.outputs)
+        outputs = self._still_read[node]
+        while outputs and not self._uses[outputs[-1]]:
+            outputs.pop()
+        return not outputs and not any(self._uses[output] for output in node.outputs)
 
     def finish(self) -> Graph:
         graph = remove_dead_nodes(self._graph.with_nodes([n for n in self._nodes if n not in self._replaced]))
@@ -104,14 +114,15 @@ class Sweep:
             if heir:
                 origins[heir] += node.origins
                 heirs.update(dict.fromkeys(node.present_inputs, heir))
-        for node in graph.nodes:
-            node.origins = tuple(sorted(set(origins[node])))
-        return graph
+        merged = {node: tuple(sorted(set(origins[node]))) for node in graph.nodes}
+        return graph.with_nodes(
+            [node if own == node.origins else node.like(origins=own) for node, own in merged.items()]
+        )
 
 
 def fresh(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A new intermediate of the same type."""
-    return tensor.like(shape=tuple(shape), data=None, packed=None, index=-1, shape_signature=None)
+    return tensor.like(shape=tuple(shape), data=None, index=-1, shape_signature=None)
 
 
 def reshape_node(source: Tensor, result: Tensor) -> Node:

@@ -37,8 +37,9 @@ class _Transposition(NamedTuple):
     def make(self, nodes: list[Node]) -> Tensor:
         """The transposed tensor. Adds to `nodes` what makes it."""
         tensor, in_order = self.source, self.moved == sorted(self.moved)
-        if tensor.data is not None:
-            return constant(tensor.data.reshape(self.shape).transpose(self.order), name=tensor.name)
+        if tensor.value is not None:
+            value = tensor.value.reshape(self.shape).transpose(self.order)
+            return tensor.like(shape=value.shape, value=value)
         shape = tuple(self.shape[axis] for axis in self.order) if in_order else self.shape
         if shape != tensor.shape:
             nodes.append(reshape_node(tensor, fresh(tensor, shape)))

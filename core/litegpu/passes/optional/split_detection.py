@@ -14,8 +14,7 @@ from .rewriting import fresh
 
 
 def split_detection(graph: Graph) -> Graph:
-    # It has effects if the user has registered an implementation of their own.
-    if OPS[POSTPROCESS].has_effects or not any(node.op == POSTPROCESS for node in graph.nodes):
+    if OPS[POSTPROCESS].registered or not any(node.op == POSTPROCESS for node in graph.nodes):
         return graph
     made = graph.producers()
     return graph.with_nodes([part for node in graph.nodes for part in _split(node, made)])

@@ -30,6 +30,6 @@ def _check_node(node: Node) -> None:
     require(node.outputs or definition.has_effects, "it has no output")
     check_call(node)
     for tensor in node.present_inputs:
-        data = tensor.data
+        data = tensor.value
         fits = data is None or (data.shape, data.dtype) == (tensor.shape, tensor.dtype)
         require(fits, f"the data of {tensor.name!r} does not fit its shape and type")

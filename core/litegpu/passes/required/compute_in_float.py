@@ -16,7 +16,7 @@ import numpy as np
 
 from ...graph import Graph, Node, Origin, Quantization, Tensor
 from ...ops import OPS
-from ...ops.quantization import dequantize, round_half_away
+from ...ops.quantization import real_value, round_half_away
 from ...ops.recurrent import STATE_INPUTS
 from ...ops.registry import require
 from ..inference import blame
@@ -210,10 +210,10 @@ def _as_litert_reads(node: Node) -> list[Tensor | None]:
 
 def _signed(weights: Tensor) -> Tensor:
     """Early dynamic-range converters labelled their signed weights as uint8."""
-    if weights.dtype != np.uint8 or weights.data is None or weights.quant is None:
+    if weights.dtype != np.uint8 or weights.value is None or weights.quant is None:
         return weights
     quant = Quantization(weights.quant.scale, np.zeros_like(weights.quant.zero_point), weights.quant.axis)
-    return weights.like(dtype=np.dtype(np.int8), data=weights.data.view(np.int8), quant=quant)
+    return weights.like(dtype=np.dtype(np.int8), value=weights.value.astype(np.int8), quant=quant)
 
 
 def _as_float(tensor: Tensor) -> Tensor:
@@ -222,7 +222,6 @@ def _as_float(tensor: Tensor) -> Tensor:
 
 
 def _dequantized(tensor: Tensor) -> Tensor:
-    assert tensor.data is not None
-    real = _as_float(tensor).like(data=dequantize(tensor.data, tensor.quant), packed=tensor)
+    real = _as_float(tensor).like(value=real_value(tensor))
     # The int32 bias of an 8-bit operator is rounded to 8 bits with the sum that it joins.
     return real.like(needs_fp32=False) if tensor.dtype == np.int32 else real

@@ -9,19 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from ...graph import Graph, Node, Shape, Tensor
-from ...ops import OPS, NeedsValue
+from ...ops import NeedsValue
 from ...ops.control import assigned_variables, truth
 from ...ops.registry import require
-from ..inference import blame, check_tensor_size, compute, reshaped, with_shapes
+from ..folding import Folder
+from ..inference import blame, check_tensor_size, reshaped, with_shapes
 from ..remove_dead_nodes import remove_dead_nodes
-
-# Their results follow from their inputs' shapes.
-_IGNORES_VALUES = {"SHAPE", "RANK", "ZEROS_LIKE"}
-# A result above this, and far larger than its operands, is cheaper to compute than to keep.
-_SMALL_BYTES = 2**25
 
 
 class DynamicShape(Exception):
@@ -41,16 +35,17 @@ def specialize(graph: Graph, input_shapes: Sequence[Shape], variables: dict[str,
     inputs = [reshaped(tensor, shape) for tensor, shape in zip(graph.inputs, input_shapes, strict=True)]
     for tensor in inputs:
         check_tensor_size(tensor)
-    sweep = _Sweep(dict(variables))
+    sweep = _Sweep(dict(variables), Folder(graph))
     outputs = sweep.run(graph, inputs)
     variables.update(sweep.variables)
     return remove_dead_nodes(Graph(sweep.nodes, inputs, outputs, graph.name))
 
 
 class _Sweep:
-    def __init__(self, variables: dict[str, Shape]) -> None:
+    def __init__(self, variables: dict[str, Shape], folder: Folder) -> None:
         self.nodes: list[Node] = []
         self.variables = variables
+        self._folder = folder
 
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Adds the nodes of `graph`, and returns its outputs."""
@@ -82,10 +77,7 @@ class _Sweep:
         if node.op == "ASSIGN_VARIABLE":
             self.variables[node.attrs["variable"]] = node.input(0).shape
         node = with_shapes(node)
-        values = _fold(node)
-        if values is None:
-            return self._keep(node)
-        return [tensor.like(data=value) for tensor, value in zip(node.outputs, values, strict=True)]
+        return self._folder.fold(node) or self._keep(node)
 
     def _keep(self, node: Node) -> list[Tensor]:
         self.nodes.append(node)
@@ -95,7 +87,7 @@ class _Sweep:
         """`graph` for `arguments`. It has all its inputs still, but reads the `fixed` ones as constants."""
         inputs = [reshaped(t, argument.shape) for t, argument in zip(graph.inputs, arguments, strict=True)]
         seen = [a if is_fixed else t for t, a, is_fixed in zip(inputs, arguments, fixed, strict=True)]
-        sweep = _Sweep(dict(self.variables))
+        sweep = _Sweep(dict(self.variables), self._folder)
         outputs = sweep.run(graph, seen)
         # It may run any number of times, so it must leave each variable's shape as it found it.
         for key, shape in sweep.variables.items():
@@ -135,24 +127,7 @@ class _Sweep:
         """The subgraph runs on the host, where it needs no shapes; only those that it assigns matter."""
         (init,) = node.subgraphs
         if not self.variables.keys() >= assigned_variables(init):
-            sweep = _Sweep(dict(self.variables))
+            sweep = _Sweep(dict(self.variables), self._folder)
             sweep.run(init, [])
             self.variables = sweep.variables | self.variables
         return node
-
-
-def _fold(node: Node) -> list[np.ndarray] | None:
-    """The values of the outputs, if they are known before any run."""
-    if OPS[node.op].has_effects or _bytes(node.outputs) > _SMALL_BYTES + 8 * _bytes(node.present_inputs):
-        return None
-    if all(tensor.is_constant for tensor in node.present_inputs):
-        return compute(node, [None if tensor is None else tensor.data for tensor in node.inputs])
-    if node.op in _IGNORES_VALUES:
-        return compute(node, [np.broadcast_to(np.zeros((), t.dtype), t.shape) for t in node.present_inputs])
-    if all(tensor.size == 0 for tensor in node.outputs):
-        return [np.zeros(tensor.shape, tensor.dtype) for tensor in node.outputs]
-    return None
-
-
-def _bytes(tensors: Sequence[Tensor]) -> int:
-    return sum(tensor.size * tensor.dtype.itemsize for tensor in tensors)

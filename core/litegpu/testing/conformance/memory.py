@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from ...backend.interfaces import Job
 from ...descriptors import Access, DataType, GPUImage2DDescriptor, GPUObjectDescriptor, GPUResources
+from ...graph import Constant
 from ..compare import assert_close
 from .registry import check, needs, require
 from .rig import POISON, Rig, output, per_index, raw, tensor
@@ -89,14 +89,14 @@ def _many(rig: Rig) -> None:
     assert_close(rig.result(dst), values)
 
 
-@dataclass(eq=False)
 class _Image(GPUObjectDescriptor):
     """A texture of several rows, with `Read(x, y)`."""
 
-    data: np.ndarray
+    def __init__(self, texels: np.ndarray) -> None:
+        self.value, self._type = Constant.of(texels), DataType(texels.dtype.name)
 
     def get_gpu_resources(self) -> GPUResources:
-        return GPUResources(images2d={"tex2d": GPUImage2DDescriptor(DataType(self.data.dtype.name), Access.READ)})
+        return GPUResources(images2d={"tex2d": GPUImage2DDescriptor(self._type, Access.READ)})
 
     def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
         return f"READ_IMAGE(@tex2d, {args[0]}, {args[1]})"

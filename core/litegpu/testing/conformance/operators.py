@@ -9,7 +9,7 @@ import numpy as np
 
 from ...graph import CUSTOM
 from ...passes import lower
-from ...runtime.host import run_graph
+from ...runtime.steps import run_graph
 from ...tflite import read_model
 from ..cases import CASES
 from ..compare import assert_close

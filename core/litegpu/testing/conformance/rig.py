@@ -14,6 +14,7 @@ from ...backend.interfaces import Buffer, BufferView, Dispatch, Job, Program, Pr
 from ...backend.shader import Binding, SharedArray
 from ...codegen.kernel import Kernel
 from ...codegen.selectors import grid, resolve
+from ...codegen.slots import parse
 from ...descriptors import (
     Access,
     DataType,
@@ -25,7 +26,7 @@ from ...descriptors import (
     View,
 )
 from ...device.opened import Context
-from ...graph import Shape
+from ...graph import Constant, Shape
 from ...options import Options
 from .registry import require
 
@@ -48,7 +49,7 @@ def tensor(
     compute_type: str | None = None,
 ) -> TensorDescriptor:
     """An argument whose storage starts as `stored`, seen whole or through `layout`."""
-    storage = Storage("tensor", stored.size, DataType(stored.dtype.name), stored)
+    storage = Storage("tensor", stored.size, DataType(stored.dtype.name), Constant.of(stored))
     view = View(storage, layout or Layout.dense(stored.size))
     compute_type = compute_type or storage.data_type.scalar
     return TensorDescriptor(view, shape or stored.shape, stored.dtype, compute_type, access)
@@ -63,11 +64,11 @@ def output(*shape: int, dtype: Any = np.float32) -> TensorDescriptor:
 def per_index(count: int, code: str, **args: Any) -> Kernel:
     """A kernel that runs `code` for each int `i` below `count`."""
     body = f"int i = GROUP_ID * {THREADS} + LOCAL_ID;\nif (i < {count}) {{\n{code}\n}}"
-    return Kernel("check", body, args, -(-count // THREADS), THREADS)
+    return Kernel("check", parse(body), args, -(-count // THREADS), THREADS)
 
 
 def per_group(groups: int, threads: int, code: str, shared: Sequence[SharedArray] = (), **args: Any) -> Kernel:
-    return Kernel("check", code, args, groups, threads, tuple(shared))
+    return Kernel("check", parse(code), args, groups, threads, tuple(shared))
 
 
 class Rig:
@@ -111,8 +112,8 @@ class Rig:
     def place_of(self, argument: TensorDescriptor) -> BufferView:
         storage = argument.view.storage
         if storage not in self.places:
-            assert storage.data is not None
-            self.places[storage] = self.place(storage.data)
+            assert storage.value is not None
+            self.places[storage] = self.place(storage.value.array())
         return self.places[storage]
 
     def contents(self, buffer: Buffer) -> np.ndarray:
@@ -122,7 +123,7 @@ class Rig:
 
     def result(self, argument: TensorDescriptor) -> np.ndarray:
         """All of a tensor's storage, which must be alone in its buffer, with the poison around it intact."""
-        view, initial = self.place_of(argument), argument.view.storage.data
+        view, initial = self.place_of(argument), argument.view.storage.value
         assert initial is not None
         everything, inside = self.contents(view.buffer), slice(view.offset, view.offset + initial.nbytes)
         require((np.delete(everything, inside) == POISON).all(), "a kernel wrote outside the view it was given")

@@ -1,0 +1,162 @@
+"""graph, GpuInfo, settings -> Plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..backend.info import GpuInfo
+from ..codegen.selectors import selectors_used
+from ..descriptors import Access, DataType, Storage, TensorDescriptor
+from ..graph import Graph, Origin, Shape
+from ..kernels.toolkit.context import Draft, Lowering
+from ..kernels.toolkit.registry import Build
+from ..passes import optimize, specialize
+from ..passes.optional.keep_precision import ranks_floats
+from .fusion import fuse
+from .host_steps import own
+from .linking import Linker
+from .memory_plan import MemoryPlan, Usage, plan_memory
+from .partition import Partitioner
+from .plan import Block, Plan, Region
+from .ports import Port
+from .schedule import Timeline
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a plan depends on, beside the graph and the device."""
+
+    # Of the inputs; None for those that the graph has.
+    shapes: tuple[Shape, ...] | None = None
+    # Of the variables that earlier plans have met.
+    variable_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    # The inputs and outputs that lie in the caller's device memory.
+    ports: tuple[Port, ...] = ()
+    half: bool = False
+    priority: str = "auto"
+    # False leaves out every optional pass and all fusion, to check them against.
+    optimized: bool = True
+    # A variant's name for some keys of `Plan.offered`. For the others, the one at place `trial` is taken.
+    choices: Mapping[str, str] = field(default_factory=dict)
+    trial: int = 0
+    # A plugin's own.
+    passes: Sequence[Callable[[Graph], Graph]] = ()
+    kernels: Mapping[str, Build] = field(default_factory=dict)
+
+
+def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
+    """`graph` must be lowered. Touches no driver, changes nothing, and gives equal plans for equal arguments.
+
+    Raises DynamicShape if a shape depends on the data.
+    """
+    variable_shapes = dict(settings.variable_shapes)
+    graph, ctx = _prepared(graph, info, settings, variable_shapes)
+    ports = {port: port.storage(graph) for port in settings.ports}
+    cut = Partitioner(ctx)
+    steps = cut.run(graph, ports)
+    _fuse_batches(ctx, cut.drafts.values(), ports.values(), settings.optimized)
+    if ctx.half:
+        _narrow(cut.drafts.values())
+
+    places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}
+    for number, (storage, _) in enumerate(cut.variables.values()):
+        places[storage] = Region("variable", number, 0, storage.nbytes)
+    # Kernels keep the file's order, at the price of barriers, only if that is asked for and needs less memory.
+    timelines = [Timeline(steps, cut.drafts, side_by_side=True)]
+    timelines += [Timeline(steps, cut.drafts, side_by_side=False)] if settings.priority == "min_memory_usage" else []
+    timeline, usages, memory = min((_placed(each, places, info) for each in timelines), key=lambda it: it[2].nbytes)
+    blocks = []
+    for (storage, usage), (buffer, offset) in zip(usages.items(), memory.places, strict=True):
+        places[storage] = Region("arena", buffer, offset, usage.size)
+        blocks.append(Block(storage.name, buffer, offset, *usage))
+
+    linker = Linker(info, places)
+    for batch, kernels in timeline.orders.items():
+        linker.fill(batch, cut.drafts[batch], kernels)
+    # An output that stays with the caller is a tensor that nothing makes.
+    staying = {port.position for port in ports if port.is_output}
+    return Plan(
+        inputs=graph.inputs,
+        outputs=[t.like(value=None) if position in staying else own(t) for position, t in enumerate(graph.outputs)],
+        steps=steps,
+        shaders=list(linker.shaders),
+        weights=linker.weights,
+        arena=memory.buffer_sizes,
+        blocks=blocks,
+        variables=[variable for _, variable in cut.variables.values()],
+        host_variables=cut.host_variables,
+        variable_shapes=variable_shapes,
+        initialisers=cut.initialisers,
+        on_gpu=sorted(cut.on_gpu - cut.on_cpu.keys()),
+        on_cpu=sorted(cut.on_cpu.items()),
+        offered=ctx.offered,
+    )
+
+
+def refusals(graph: Graph, info: GpuInfo, settings: Settings) -> dict[Origin, str]:
+    """What the graph's plan would leave to the host, and why, for a part of the work of making it."""
+    graph, ctx = _prepared(graph, info, settings, dict(settings.variable_shapes))
+    cut = Partitioner(ctx)
+    cut.run(graph, {})
+    return cut.on_cpu
+
+
+def _prepared(
+    graph: Graph, info: GpuInfo, settings: Settings, variable_shapes: dict[str, Shape]
+) -> tuple[Graph, Lowering]:
+    shapes = [tensor.shape for tensor in graph.inputs] if settings.shapes is None else settings.shapes
+    shapes_vary = any(tensor.shape_signature for tensor in graph.inputs)
+    graph = specialize(graph, shapes, variable_shapes)
+    for own_pass in settings.passes:
+        graph = own_pass(graph)
+    if settings.optimized:
+        graph = optimize(graph, info, settings.half)
+
+    half = settings.half and not ranks_floats(graph)
+    return graph, Lowering(
+        info, half, settings.kernels, settings.priority, settings.choices, settings.trial, shapes_vary
+    )
+
+
+def _fuse_batches(ctx: Lowering, drafts: Iterable[Draft], ports: Iterable[Storage], enabled: bool) -> None:
+    reads = {draft: Counter(storage for kernel in draft.kernels for storage in kernel.reads) for draft in drafts}
+    uses = Counter(ports)
+    for draft, own_reads in reads.items():
+        uses.update(own_reads)
+        uses.update(draft.downloads.values())
+    for draft, own_reads in reads.items():
+        made = {storage for kernel in draft.kernels for storage in kernel.writes}
+        draft.kernels = fuse(ctx, draft.kernels, [s for s in made if uses[s] > own_reads[s]], enabled)
+
+
+def _narrow(drafts: Iterable[Draft]) -> None:
+    """Stores as halves what may be, if each writer owns whole words: no device then needs 16-bit stores."""
+    wide: set[Storage] = set()
+    made: set[Storage] = set()
+    for draft in drafts:
+        wide.update(draft.downloads.values())
+        for kernel in draft.kernels:
+            used = selectors_used(kernel.compose())
+            for name, arg in kernel.arguments.items():
+                if isinstance(arg, TensorDescriptor) and Access.WRITE in arg.access:
+                    (made if arg.for_selectors(used.get(name, set())).lanes == 4 else wide).add(arg.view.storage)
+    for storage in made - wide:
+        if storage.may_narrow and not storage.mutable:
+            storage.data_type = DataType.FLOAT16
+
+
+def _placed(
+    timeline: Timeline, elsewhere: Mapping[Storage, Region], info: GpuInfo
+) -> tuple[Timeline, dict[Storage, Usage], MemoryPlan]:
+    usages = {
+        storage: Usage(storage.nbytes, first, last)
+        for storage, (first, last) in timeline.spans.items()
+        if storage.value is None and storage not in elsewhere
+    }
+    return (
+        timeline,
+        usages,
+        plan_memory(list(usages.values()), max(info.offset_alignment, 16), max(info.max_buffer_bytes, 1)),
+    )

@@ -1,0 +1,157 @@
+"""Decides which kernels of a batch become one. Nothing else does: a family only leaves slots in what it emits.
+
+1. An elementwise kernel goes into its producer's epilogue.
+2. Each product gets its variant. With that, a per-element kernel that only it reads may go into its input stage,
+       depthwise -> tensor -> 1x1 convolution      becomes      1x1 convolution, which computes its rows itself
+   and the product that reads its rows may be chained to it, so that they pass through shared memory.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ..backend.shader import SharedArray
+from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
+from ..codegen.kernel import Kernel, within_binding_limits
+from ..codegen.transformer import Hazards, KernelGraph, NodeTransformation, TransformStatus
+from ..descriptors import Storage, TensorDescriptor, View
+from ..kernels.product.blocked import STAGED, Blocking
+from ..kernels.product.chains import Chained, ranked_pairs
+from ..kernels.product.costs import Size
+from ..kernels.product.emit import OpenProduct, write_variant
+from ..kernels.product.variants import Variant, ranked
+from ..kernels.toolkit.context import Lowering
+
+
+def fuse(ctx: Lowering, kernels: Iterable[Kernel], needed: Iterable[Storage], enabled: bool) -> list[Kernel]:
+    """`needed` is read after the batch. Unless `enabled`, products only get their variants."""
+    graph = KernelGraph(kernels, needed)
+    if enabled:
+        graph.apply(FuseInplaceUpdate(ctx.info))
+    graph.apply(SettleProducts(ctx, graph if enabled else KernelGraph([], [])))
+    graph.apply(RemoveUnusedInplaceUpdates())
+    return graph.kernels
+
+
+def _view(kernel: Kernel, name: str) -> View:
+    argument = kernel.args[name]
+    assert isinstance(argument, TensorDescriptor)
+    return argument.view
+
+
+def _without(kernel: Kernel, name: str) -> Kernel:
+    return replace(kernel, args={own: arg for own, arg in kernel.args.items() if own != name})
+
+
+def _is_stageable(kernel: Kernel) -> bool:
+    product = kernel.product if isinstance(kernel, OpenProduct) and kernel.variant is None else None
+    return product is not None and product.plain and product.batches == 1 and product.depth % 4 == 0
+
+
+class SettleProducts(NodeTransformation):
+    """`neighbours` holds the kernels that a product may take in."""
+
+    def __init__(self, ctx: Lowering, neighbours: KernelGraph) -> None:
+        self._ctx, self._uses, kernels = ctx, neighbours.uses, neighbours.kernels
+        self._writers = {storage: kernel for kernel in kernels for storage in kernel.writes}
+        # For each kernel, the products for which it is the last to wait for.
+        self._waiting: dict[Kernel, list[OpenProduct]] = defaultdict(list)
+        hazards = Hazards()
+        for position, kernel in enumerate(kernels):
+            if isinstance(kernel, OpenProduct) and (latest := hazards.latest(kernel)) >= 0:
+                self._waiting[kernels[latest]].append(kernel)
+            hazards.note(kernel, position)
+
+    def apply_to_node(self, node: Kernel, graph: KernelGraph) -> TransformStatus:
+        if not isinstance(node, OpenProduct) or node in graph.replaced:
+            return TransformStatus.SKIPPED
+        producer, link = self._producer(node), None
+        variant = node.variant
+        if variant is None:
+            size = node.size._replace(staged_reads=producer.element_reads) if producer else node.size
+            variant, link = self._choose(node, size, self._link(node, producer))
+        if producer:
+            producer.choice = node.choice
+        if producer and isinstance(variant, Blocking) and variant.mode == STAGED:
+            node.stage, graph.replaced[producer] = _without(producer, "dst"), []
+            node.name, node.origins = f"{producer.name}+{node.name}", producer.origins + node.origins
+        graph.replaced[node] = write_variant(self._ctx, node, variant, "head" if link else "")
+        if link:
+            self._chain(node, *link)
+            graph.replaced[link[0]] = []
+        return TransformStatus.APPLIED
+
+    def _choose(
+        self, node: OpenProduct, size: Size, link: tuple[OpenProduct, str] | None
+    ) -> tuple[Variant, tuple[OpenProduct, str] | None]:
+        """The variant, and the link if it is to be made. Two products that could be chained are chosen together."""
+        info = self._ctx.info
+        pairs = ranked_pairs(size, link[0].size, info) if link else []
+        if link is None or not pairs:
+            node.choice = f"product {list(map(int, size))}"
+            return self._ctx.choose(node.choice, ranked(size, info)), None
+        tail = link[0]
+        node.choice = tail.choice = f"products {[list(map(int, each)) for each in (size, tail.size)]}"
+        pair = self._ctx.choose(node.choice, pairs)
+        tail.variant = pair.second if isinstance(pair, Chained) else ranked(tail.size, info)[: pair.rank + 1][-1]
+        return pair.first, link if isinstance(pair, Chained) else None
+
+    def _producer(self, node: OpenProduct) -> Kernel | None:
+        """The per-element kernel that makes the product's left operand for it alone."""
+        view = _view(node, "src") if _is_stageable(node) else None
+        producer = self._writers.get(view.storage) if view else None
+        if view is None or producer is None or not producer.element_reads or producer.lanes != 4:
+            return None
+        result = producer.args["dst"]
+        if not isinstance(result, TensorDescriptor) or (result.view, result.compute_type) != (view, "float"):
+            return None
+        # It will run later than it would have, so what it reads must not change in between.
+        changing = any(each.mutable for each in [view.storage, *producer.reads])
+        if changing or self._uses[view.storage] != 1 or producer.writes != [view.storage]:
+            return None
+        joined = replace(_without(node, "src"), stage=_without(producer, "dst"))
+        return producer if within_binding_limits(joined.arguments, self._ctx.info) else None
+
+    def _link(self, head: OpenProduct, producer: Kernel | None) -> tuple[OpenProduct, str] | None:
+        """A product of constant weights over the very rows that `head` makes, and the argument that those are."""
+        first = head.product
+        # A chain holds its input and its output at once.
+        if first.batches > 1 or first.lanes != 4 or self._ctx.priority == "min_memory_usage":
+            return None
+        touched = head.reads + head.writes + (producer.reads if producer else [])
+        for view, name in {**head.held, _view(head, "dst"): "dst"}.items():
+            for tail in self._waiting[head]:
+                second = tail.product
+                if not _is_stageable(tail) or _view(tail, "src") != view or view.storage.mutable:
+                    continue
+                rest = _without(tail, "src")
+                fits = second.b.is_constant and (second.rows, second.depth) == (first.rows, first.columns)
+                # Other groups of the head write what the tail would read from memory, or the reverse.
+                clash = set(rest.reads) & set(head.writes) or any(s.mutable and s in touched for s in tail.writes)
+                joined = replace(_without(head, name if self._uses[view.storage] == 1 else ""), tail=rest)
+                staged = replace(_without(joined, "src"), stage=_without(producer, "dst")) if producer else joined
+                if (
+                    fits
+                    and not clash
+                    and all(within_binding_limits(k.arguments, self._ctx.info) for k in (joined, staged))
+                ):
+                    return tail, name
+        return None
+
+    def _chain(self, head: OpenProduct, tail: OpenProduct, name: str) -> None:
+        storage = _view(tail, "src").storage
+        assert tail.variant is not None
+        write_variant(self._ctx, tail, tail.variant, "tail")
+        assert (head.groups, head.threads) == (tail.groups, tail.threads)
+        self._uses[storage] -= 1
+        if not self._uses[storage]:
+            del head.args[name]
+        head.tail, head.handed, head.shared = _without(tail, "src"), name, _merged(head.shared, tail.shared)
+        head.name, head.origins = f"{head.name}+{tail.name}", head.origins + tail.origins
+
+
+def _merged(first: Sequence[SharedArray], second: Sequence[SharedArray]) -> tuple[SharedArray, ...]:
+    """A barrier stands between the two products, so arrays of one name can be one."""
+    return tuple({array.name: array for array in sorted([*first, *second], key=lambda each: each.length)}.values())

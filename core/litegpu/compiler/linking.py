@@ -1,0 +1,56 @@
+"""Turns kernels into launches: shaders, and regions in place of descriptors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..backend.info import GpuInfo
+from ..backend.shader import Binding, Shader
+from ..codegen.kernel import Kernel
+from ..codegen.selectors import resolve
+from ..descriptors import GPUImage2DDescriptor, GPUObjectDescriptor, Storage, TensorDescriptor
+from ..graph import Constant, Tensor
+from ..kernels.toolkit.context import Draft
+from .plan import Batch, Launch, Region, Transfer, Weight
+from .schedule import barriers
+
+
+class Linker:
+    """`places` has every storage that is no constant. Equal shaders and equal weights are listed once."""
+
+    def __init__(self, info: GpuInfo, places: Mapping[Storage, Region]) -> None:
+        self.shaders: dict[Shader, int] = {}
+        self.weights: list[Weight] = []
+        self._info, self._places = info, places
+        self._numbers: dict[str, int] = {}
+
+    def fill(self, batch: Batch, draft: Draft, kernels: Sequence[Kernel]) -> None:
+        batch.uploads = [self._transfer(tensor, storage) for tensor, storage in draft.uploads.items() if tensor.size]
+        for kernel, barrier in zip(kernels, barriers(kernels, self._places), strict=True):
+            shader, descriptors = resolve(kernel, self._info.max_work_groups)
+            bindings = tuple(map(self._bind, shader.bindings, descriptors))
+            number, origins = self.shaders.setdefault(shader, len(self.shaders)), tuple(sorted(set(kernel.origins)))
+            batch.launches.append(Launch(number, bindings, kernel.groups, barrier, kernel.name, origins, kernel.choice))
+        batch.downloads = [self._transfer(tensor, storage) for tensor, storage in draft.downloads.items()]
+        batch.flag = self._places[draft.flag]._replace(size=4) if draft.flag else None
+
+    def _weight(self, value: Constant) -> Region:
+        number = self._numbers.setdefault(value.key, len(self.weights))
+        if number == len(self.weights):
+            self.weights.append(Weight(value.key, value))
+        return Region("weight", number, 0, max(-(-value.nbytes // 16), 1) * 16)
+
+    def _place(self, storage: Storage) -> Region:
+        return self._weight(storage.value) if storage.value else self._places[storage]
+
+    def _bind(self, binding: Binding, descriptor: GPUObjectDescriptor) -> Region:
+        if isinstance(descriptor, TensorDescriptor):
+            return self._place(descriptor.view.storage)
+        assert descriptor.value is not None
+        region = self._weight(descriptor.value)
+        return region._replace(space="texture") if isinstance(binding.resource, GPUImage2DDescriptor) else region
+
+    def _transfer(self, tensor: Tensor, storage: Storage) -> Transfer:
+        stored = storage.data_type.dtype
+        wire = tensor.dtype if tensor.dtype.itemsize == stored.itemsize or tensor.dtype.kind == "c" else stored
+        return Transfer(tensor, self._place(storage)._replace(size=-(-storage.size * stored.itemsize // 4) * 4), wire)

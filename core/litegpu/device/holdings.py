@@ -1,0 +1,45 @@
+"""What one loaded plan keeps alive on the device."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+
+from ..backend.interfaces import Buffer, Job, Program, Recording, Resource
+from .opened import Context, ResourceT
+from .shared_buffer import SharedBufferData
+
+
+class Holdings:
+    def __init__(self, context: Context, constants: SharedBufferData) -> None:
+        self.context = context
+        self.constants = constants
+        self.programs: dict[str, Program] = {}
+        self.arena: list[Buffer] = []
+        # Submissions that nobody has collected yet, with their number of downloads.
+        self.unfinished: dict[Recording, int] = {}
+        self._resources: dict[Resource, None] = {}
+
+    def own(self, resource: ResourceT) -> ResourceT:
+        self._resources[self.context.track(resource)] = None
+        return resource
+
+    def record(self, job: Job) -> Recording:
+        with self.context.guard():
+            return self.own(self.context.device.record(job))
+
+    def disown(self, resource: Resource) -> None:
+        if resource in self._resources:
+            del self._resources[resource]
+            if isinstance(resource, Recording) and resource in self.unfinished:
+                with contextlib.suppress(Exception), self.context.guard():
+                    resource.collect([np.empty(0, np.uint8)] * self.unfinished.pop(resource))
+            self.context.release(resource)
+
+    def release(self) -> None:
+        for resource in reversed(list(self._resources)):
+            self.disown(resource)
+        programs, self.programs = self.programs, {}
+        self.context.release_programs(programs)
+        self.constants.leave(self)

@@ -1,0 +1,246 @@
+"""Constants as recipes. A value is made from the file's bytes when it is wanted, and only a small one is kept."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Shape = tuple[int, ...]
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+# The only functions that a stored plan can name.
+RECIPES: dict[str, Callable[..., Any]] = {}
+_SMALL_BYTES = 1 << 16
+# They say where something stands in a file, and have no bearing on a value.
+_LABELS = ("name", "index", "origins")
+
+
+def recipe(function: FunctionT) -> FunctionT:
+    """Lets a pure function make constants. It gets arrays in place of the constants among its arguments."""
+    assert function.__name__ not in RECIPES, "a recipe needs a name of its own"
+    RECIPES[function.__name__] = function
+    return function
+
+
+class Constant:
+    """What `function` makes of `args`, which are other constants and plain data."""
+
+    def __init__(self, function: Callable[..., Any], shape: Sequence[int], dtype: DTypeLike, *args: Any) -> None:
+        self.function, self.args = function, args
+        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+        self.size = math.prod(self.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+        self.is_small = self.nbytes <= _SMALL_BYTES
+        self.parents = [arg for arg in args if isinstance(arg, Constant)]
+        # Roughly the operations that making it takes, beyond one pass over its elements.
+        self.work: int = max((parent.work for parent in self.parents), default=0)
+        self._array = args[0] if function is given and args[0].flags.aligned else None
+        self._key: str | None = None
+
+    @staticmethod
+    def of(value: Any) -> Constant:
+        """An array is referred to, and not copied."""
+        if isinstance(value, Constant):
+            return value
+        array = np.asarray(value)
+        return Constant(given, array.shape, array.dtype, array)
+
+    def lineage(self, known: Callable[[Constant], bool]) -> Iterator[Constant]:
+        """This and all that it is made from, parents first, short of those that are `known`. Chains may be long."""
+        seen: set[Constant] = set()
+        waiting = [(self, False)]
+        while waiting:
+            constant, ready = waiting.pop()
+            if ready:
+                yield constant
+            elif constant not in seen and not known(constant):
+                seen.add(constant)
+                waiting += [(constant, True), *((parent, False) for parent in constant.parents)]
+
+    def array(self) -> np.ndarray:
+        """It may be a view of the file, so it is never written to."""
+        if self._array is not None:
+            return self._array
+        steps = list(self.lineage(lambda constant: constant._array is not None))
+        readers = Counter(parent for step in steps for parent in step.parents)
+        made: dict[Constant, Any] = {}
+        for step in steps:
+            args = [made.get(arg, arg._array) if isinstance(arg, Constant) else arg for arg in step.args]
+            with np.errstate(all="ignore"):
+                made[step] = step.function(*args)
+            if step.is_small:
+                step._array = made[step]
+            readers.subtract(step.parents)
+            for parent in step.parents:
+                if not readers[parent]:
+                    made.pop(parent, None)
+        return made[self] if steps else self.array()
+
+    @property
+    def key(self) -> str:
+        """Equal for constants that are made alike from equal bytes, wherever those lie, and whatever the shape."""
+        for step in self.lineage(lambda constant: constant._key is not None):
+            if step.function is reshaped:
+                step._key = step.args[0].key
+                continue
+            text = digest_of(step.args[0]) if step.function is given else _spelt((step.function.__name__, step.args))
+            step._key = hashlib.sha256(text.encode()).hexdigest()[:32]
+        assert self._key is not None
+        return self._key
+
+    @property
+    def unarranged(self) -> Constant:
+        """The same elements, before any reshape or transposition."""
+        constant = self
+        while constant.function in (reshaped, transposed):
+            constant = constant.args[0]
+        return constant
+
+    @cached_property
+    def peak(self) -> float:
+        """No element is larger in size. NaN if there is one."""
+        if self.unarranged is not self:
+            return self.unarranged.peak
+        array = self.array()
+        return max(float(array.max()), -float(array.min())) if self.size else 0.0
+
+    def reshape(self, shape: Sequence[int]) -> Constant:
+        source = self.args[0] if self.function is reshaped else self
+        return source if source.shape == tuple(shape) else Constant(reshaped, shape, self.dtype, source, tuple(shape))
+
+    def transpose(self, order: Sequence[int]) -> Constant:
+        if self.function is transposed:
+            return self.args[0].transpose([self.args[1][axis] for axis in order])
+        shape, moved = [self.shape[axis] for axis in order], [axis for axis in order if self.shape[axis] != 1]
+        if moved == sorted(moved):
+            return self.reshape(shape)
+        return Constant(transposed, shape, self.dtype, self, tuple(order))
+
+    def astype(self, dtype: DTypeLike) -> Constant:
+        dtype = np.dtype(dtype)
+        return self if dtype == self.dtype else Constant(converted, self.shape, dtype, self, dtype)
+
+    def broadcast(self, shape: Shape) -> Constant:
+        return self if shape == self.shape else Constant(stretched, shape, self.dtype, self, shape)
+
+    def part(self, axis: int, start: int, count: int) -> Constant:
+        shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
+        return Constant(sliced, shape, self.dtype, self, axis, start, count)
+
+    def pad(self, widths: Sequence[tuple[int, int]]) -> Constant:
+        shape = tuple(size + sum(pair) for size, pair in zip(self.shape, widths, strict=True))
+        return self if shape == self.shape else Constant(padded, shape, self.dtype, self, tuple(widths))
+
+    def pad_to(self, *multiples: int) -> Constant:
+        """With zeros after each axis, up to a multiple."""
+        return self.pad([(0, -size % multiple) for size, multiple in zip(self.shape, multiples, strict=True)])
+
+    def join(self, others: Sequence[Constant], axis: int) -> Constant:
+        """The concatenation of this and `others`."""
+        length = sum(each.shape[axis] for each in (self, *others))
+        return Constant(joined, (*self.shape[:axis], length, *self.shape[axis + 1 :]), self.dtype, axis, self, *others)
+
+    def arithmetic(self, name: str, other: Constant) -> Constant:
+        """`name` is a key of `_ARITHMETIC`."""
+        return Constant(combined, np.broadcast_shapes(self.shape, other.shape), self.dtype, name, self, other)
+
+
+class LazyArray:
+    """A dataclass field that takes an array or a Constant, keeps it as `value`, and gives the array."""
+
+    def __get__(self, owner: Any, kind: type | None = None) -> np.ndarray | None:
+        return None if owner is None or owner.value is None else owner.value.array()
+
+    def __set__(self, owner: Any, data: np.ndarray | Constant | None) -> None:
+        owner.value = None if data is None else Constant.of(data)
+
+
+def digest_of(array: np.ndarray) -> str:
+    raw = repr(array.tolist()).encode() if array.dtype == object else dense(array).reshape(-1).view(np.uint8).data
+    return f"{array.dtype.str}{hashlib.sha256(raw).hexdigest()}"
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, Constant):
+        return f"{value.shape}{value.key}"
+    if isinstance(value, np.ndarray):
+        return f"{value.shape}{digest_of(value)}"
+    if isinstance(value, tuple | list | dict):
+        return f"({','.join(map(_spelt, value.items() if isinstance(value, dict) else value))})"
+    if is_dataclass(value):
+        return _spelt([getattr(value, field.name) for field in fields(value) if field.name not in _LABELS])
+    return repr(value)
+
+
+def copy_into(target: np.ndarray, source: np.ndarray) -> None:
+    """A large transposition goes in strips that stay in the cache, which is several times quicker."""
+    if source.nbytes <= _SMALL_BYTES or source.strides[-1] <= source.itemsize:
+        target[...] = source
+        return
+    for start in range(0, source.shape[-1], 64):
+        target[..., start : start + 64] = source[..., start : start + 64]
+
+
+def dense(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else converted(array, array.dtype)
+
+
+@recipe
+def given(array: np.ndarray) -> np.ndarray:
+    return np.require(array, requirements="A")
+
+
+@recipe
+def reshaped(array: np.ndarray, shape: Shape) -> np.ndarray:
+    return array.reshape(shape)
+
+
+@recipe
+def transposed(array: np.ndarray, order: Shape) -> np.ndarray:
+    return array.transpose(order)
+
+
+@recipe
+def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    result = np.empty(array.shape, dtype)
+    copy_into(result, array)
+    return result
+
+
+@recipe
+def stretched(array: np.ndarray, shape: Shape) -> np.ndarray:
+    return np.broadcast_to(array, shape)
+
+
+@recipe
+def sliced(array: np.ndarray, axis: int, start: int, count: int) -> np.ndarray:
+    return array[(*[slice(None)] * axis, slice(start, start + count))]
+
+
+@recipe
+def padded(array: np.ndarray, widths: Sequence[tuple[int, int]]) -> np.ndarray:
+    pairs = list(zip(array.shape, widths, strict=True))
+    result = np.zeros([size + sum(pair) for size, pair in pairs], array.dtype)
+    copy_into(result[tuple(slice(before, before + size) for size, (before, _) in pairs)], array)
+    return result
+
+
+@recipe
+def joined(axis: int, *arrays: np.ndarray) -> np.ndarray:
+    return np.concatenate(arrays, axis, dtype=arrays[0].dtype)
+
+
+_ARITHMETIC = {"+": np.add, "*": np.multiply, "/": np.divide}
+
+
+@recipe
+def combined(name: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.asarray(_ARITHMETIC[name](first, second), first.dtype)

@@ -1,0 +1,35 @@
+"""A product's right operand where it is no constant, and so lies in whatever layout it was left in."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...codegen.kernel import Arguments
+from ...descriptors import View
+from ...graph import Tensor
+from ..toolkit.context import Lowering
+from ..toolkit.matrices import Matrix
+
+
+class Computed(Matrix):
+    def __init__(self, ctx: Lowering, tensor: Tensor) -> None:
+        super().__init__(tensor.shape)
+        self._source = ctx.read(tensor)
+        self.args = {"weights": self._source}
+
+    def across(self, k: str) -> str:
+        inside = f"min({k}, {self.depth - 1})" if self.depth % 4 else k
+        row = f"args.weights.Read4({self.g}, {inside}, n)"
+        if self.columns % 4:
+            lanes = [f"args.weights.Read({self.g}, {inside}, min(n + {i}, {self.columns - 1}))" for i in range(4)]
+            row = f"vec4({', '.join(lanes)})"
+        return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if self.depth % 4 else row
+
+    def block(self) -> tuple[str, Arguments]:
+        """Where it lies with k innermost, four wide reads along k replace sixteen narrow ones."""
+        view = self._source.view
+        layout = view.layout.transposed(self._source.shape, (0, 2, 1))
+        if layout is None or self.depth % 4 or not layout.aligned(4):
+            return super().block()
+        rows = replace(self._source, view=View(view.storage, layout), shape=(self.batches, self.columns, self.depth))
+        return self._block_of(f"args.weights.Read4({self.g}, {{}}, k)"), {"weights": rows}

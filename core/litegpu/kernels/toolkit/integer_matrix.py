@@ -1,0 +1,158 @@
+"""Quantised matrices, which stay as narrow on the device as the file has them. A kernel unpacks what it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...codegen.functions import define_function
+from ...codegen.kernel import Arguments
+from ...codegen.selectors import literal
+from ...descriptors import BufferDescriptor
+from ...graph import Constant, Dequantized, recipe
+from ...graph.values import dense
+from ...tflite.packing import pack_numbers, unpack_numbers
+from .context import Lowering
+from .matrices import HALF_MAX, Eights, Weights
+from .template import ceil_div
+
+define_function("float field_of(int w, int at, int bits) { return float((w << (32 - bits - at)) >> (32 - bits)); }")
+_ACROSS = ", ".join(f"field_of(words.{lane}, at, bits)" for lane in "xyzw")
+_ALONG = ", ".join(f"field_of(word, at + {i} * bits, bits)" for i in range(4))
+define_function(f"vec4 fields_across(ivec4 words, int at, int bits) {{ return vec4({_ACROSS}); }}")
+define_function(f"vec4 fields_along(int word, int at, int bits) {{ return vec4({_ALONG}); }}")
+define_function("ivec4 shifted_down(ivec4 v, int by) { return ivec4(v.x >> by, v.y >> by, v.z >> by, v.w >> by); }")
+
+
+class IntegerMatrix(Weights):
+    """A word holds 4, 8 or 16 signed values of one column, and the words of four columns are one load.
+
+    Scales and zero points are tables with a row for each block of the depth.
+    """
+
+    def __init__(self, ctx: Lowering, value: Dequantized) -> None:
+        super().__init__(value.shape)
+        assert value.scale is not None
+        self._bits, self._each = value.bits, 32 // value.bits
+        self._words_deep = ceil_div(self.depth, self._each)
+        self._words = _as_words(value.stored.transpose((0, 2, 1)), value.bits, self._words_deep)
+        ctx.check_size(self._words.nbytes)
+        self.args = {"weights": BufferDescriptor(self._words)}
+        # Unsigned values are moved down by half their range.
+        self._offset = float(2 ** (self._bits - 1) if value.stored.dtype.kind == "u" else 0)
+        self._tables = {"scales": value.scale, **({"zeros": value.zero} if value.zero else {})}
+        for name, table in self._tables.items():
+            if table.size > 1:
+                halves = ctx.info.fp16_storage and (name == "zeros" or table.dtype == np.float16)
+                whole = table.astype(np.float16 if halves else np.float32).broadcast((*table.shape[:2], self.columns))
+                self.args[name] = BufferDescriptor(whole.pad_to(1, 1, 4))
+        # A scale that holds for the whole depth is applied once, to the sum.
+        self._in_blocks = value.scale.shape[1] > 1
+        self.column_scale = None if self._in_blocks else self._entries("scales", "0", "n")
+
+    def _entries(self, name: str, k: str, n: str) -> str:
+        """A table's entries for row `k` and the four columns around `n`."""
+        table = self._tables[name]
+        if table.size == 1:
+            return f"vec4({literal(float(table.array().item()))})"
+        batches, blocks, _ = table.shape
+        block = f"int(uint(min({k}, {self.depth - 1})) / {self.depth // blocks}u)" if blocks > 1 else "0"
+        batch = f"g / {self.batches // batches} * {blocks}" if batches > 1 else "0"
+        return f"args.{name}.Read(({batch} + {block}) * {self.columns4} + ({n} >> 2))"
+
+    def _entry(self, name: str, k: str, n: str) -> str:
+        return f"lane_of({self._entries(name, k, n)}, {n} & 3)"
+
+    def _shares_entries(self, rows: int) -> bool:
+        return all(t.shape[1] == 1 or self.depth // t.shape[1] % rows == 0 for t in self._tables.values())
+
+    def _real(self, fields: str, entries: Callable[[str], str], scaled: bool) -> str:
+        """`entries` gives the code for the values of the table that it is asked for."""
+        if "zeros" in self._tables:
+            fields = f"({fields} - ({entries('zeros')} - {literal(self._offset)}))"
+        elif self._offset:
+            fields = f"({fields} + {literal(self._offset)})"
+        return f"({fields} * {entries('scales')})" if scaled else fields
+
+    def _row(self, k: str) -> str:
+        """The row of words that holds row `k`."""
+        return f"({self.g} * {self._words_deep} + ({k} >> {self._each.bit_length() - 1}))"
+
+    def _at(self, k: str) -> str:
+        return f"({k} & {self._each - 1}) * {self._bits}"
+
+    def _across(self, words: str, at: str, k: str) -> str:
+        fields = f"fields_across({words}, {at}, {self._bits})"
+        return self._real(fields, lambda name: self._entries(name, k, "n"), self._in_blocks)
+
+    def across(self, k: str) -> str:
+        return self._across(f"args.weights.Read({self._row(k)} * {self.columns4} + n / 4)", self._at(k), k)
+
+    def block(self) -> tuple[str, Arguments]:
+        words = f"args.weights.Read({self._row('k')} * {self.columns4} + n / 4)"
+        if self._each > 4:
+            words = f"shifted_down({words}, {self._at('k')})"
+        lines = [f"ivec4 words = {words};"]
+        for i in range(4):
+            k = "k" if self._shares_entries(4) else f"(k + {i})"
+            lines.append(f"vec4 b{i} = {self._across('words', str(i * self._bits), k)};")
+        return "\n".join(lines), self.args
+
+    def _word(self, k: str, n: str) -> str:
+        return f"args.weights.Read({self._row(k)} * {self.columns4 * 4} + {n})"
+
+    def _by_words(self) -> Arguments:
+        return {**self.args, "weights": BufferDescriptor(self._words, 1)}
+
+    def along(self, k: str, n: str) -> tuple[str, Arguments]:
+        rows = [k] if self._shares_entries(4) else [f"({k} + {i})" for i in range(4)]
+
+        def entries(name: str) -> str:
+            return f"vec4({', '.join(self._entry(name, row, n) for row in rows)})"
+
+        fields = f"fields_along({self._word(k, n)}, {self._at(k)}, {self._bits})"
+        return self._real(fields, entries, scaled=True), self._by_words()
+
+    def eights(self) -> Eights | None:
+        too_large = self._in_blocks and not 2**self._bits * self._tables["scales"].peak <= HALF_MAX
+        if too_large or not self._shares_entries(8):
+            return None
+        # All stays as it was loaded until it goes to shared memory, so that nothing waits for it before.
+        k = "(k8 * 8)"
+        if self._each == 4:
+            second, sides = self._word(f"min({k} + 4, {self.depth - 1})", "n"), ["int(b.x), 0", "int(b.y), 0"]
+        else:
+            second, sides = self._at(k), [f"int(b.x), int(b.y) + {side * 4 * self._bits}" for side in (0, 1)]
+        needed = {"scales": self._in_blocks, "zeros": "zeros" in self._tables}
+        entries = [f"floatBitsToInt({self._entry(name, k, 'n')})" if wanted else "0" for name, wanted in needed.items()]
+        fetch = ", ".join(f"uint({each})" for each in (self._word(k, "n"), second, *entries))
+        carried = {"scales": "intBitsToFloat(int(b.z))", "zeros": "intBitsToFloat(int(b.w))"}
+        real = (
+            self._real(f"fields_along({side}, {self._bits})", carried.__getitem__, self._in_blocks) for side in sides
+        )
+        return Eights(f"uvec4({fetch})", f"pack_half8({', '.join(real)})", self._by_words())
+
+
+def _as_words(rows: Constant, bits: int, words_deep: int) -> Constant:
+    """`rows` has the depth innermost, as files mostly do; then the file's bytes need no unpacking."""
+    batches, columns, depth = rows.shape
+    flat, shape = rows.reshape((rows.size,)), (batches, columns, words_deep)
+    if flat.function is unpack_numbers and depth * bits == 32 * words_deep:
+        raw = flat.args[0]
+    else:
+        whole = rows.pad([(0, 0), (0, 0), (0, words_deep * 32 // bits - depth)])
+        raw = Constant(packed_fields, (whole.size * bits // 8,), np.uint8, whole, bits)
+    flip = sum(1 << place for place in range(bits - 1, 32, bits)) if rows.dtype.kind == "u" else 0
+    return Constant(signed_words, shape, np.int32, raw, shape, flip).transpose((0, 2, 1)).pad_to(1, 1, 4)
+
+
+@recipe
+def packed_fields(values: np.ndarray, bits: int) -> np.ndarray:
+    return dense(values).reshape(-1).view(np.uint8) if bits == 8 else pack_numbers(dense(values), bits)
+
+
+@recipe
+def signed_words(raw: np.ndarray, shape: tuple[int, ...], flip: int) -> np.ndarray:
+    words = raw.view(np.uint32).reshape(shape)
+    return (words ^ np.uint32(flip) if flip else words).view(np.int32)

@@ -1,0 +1,133 @@
+"""Matrices of floats on the device: how each form is packed, and the code that reads it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from ...codegen.kernel import Arguments
+from ...descriptors import BufferDescriptor, DataType
+from ...graph import Constant, Dequantized
+from ...graph.values import given
+from ...tflite.packing import unpack_numbers
+from .context import Lowering
+from .template import ceil_div
+
+HALF_MAX = float(np.finfo(np.float16).max)
+
+
+def float_weights(ctx: Lowering, value: Constant, half: bool) -> Constant:
+    """Halves where that is allowed or loses nothing, and else floats."""
+    if isinstance(value, Dequantized) and value.scale is None and ctx.info.fp16_storage:
+        return value.stored
+    narrow = ctx.info.fp16_storage and (value.peak <= HALF_MAX if half else _exact_in_halves(value))
+    return value.astype(np.float16) if narrow else value
+
+
+def _exact_in_halves(value: Constant) -> bool:
+    source = value if value.is_small else value.unarranged
+    if source.dtype != np.float32 or not (source.is_small or source.function in (given, unpack_numbers)):
+        return False
+    array = source.array()
+    # A glance at the low bits of the first few settles most cases.
+    if (array.flat[:64].view(np.uint32) & 0x1FFF).any() or not source.peak <= HALF_MAX:
+        return False
+    return np.array_equal(array.astype(np.float16), array)
+
+
+class Eights(NamedTuple):
+    """How matrix units get B[g, 8 * k8 : 8 * k8 + 8, n]."""
+
+    # A uvec4 of what is loaded, and eight packed halves from that, as `b`.
+    fetch: str
+    unpack: str
+    args: Arguments
+
+
+class Matrix(ABC):
+    """B[g, k, n]. The code given for `k` and `n` is a name, a call, or in parentheses."""
+
+    args: Arguments
+    # What each column's sums must be multiplied by, as an expression in `g` and `n`.
+    column_scale: str | None = None
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.batches, self.depth, self.columns = shape
+        self.g = "g" if self.batches > 1 else "0"
+        self.depth4, self.columns4 = ceil_div(self.depth, 4), ceil_div(self.columns, 4)
+
+    @abstractmethod
+    def across(self, k: str) -> str:
+        """B[g, k, n : n + 4] for an `n` that is a multiple of 4. Past the last row it is finite."""
+
+    def block(self) -> tuple[str, Arguments]:
+        """Statements that set b0 to b3 to `across` for rows k to k + 3, from a multiple of 4; and their arguments."""
+        return "\n".join(f"vec4 b{i} = {self.across(f'(k + {i})')};" for i in range(4)), self.args
+
+    def _block_of(self, column: str) -> str:
+        """From `column`, which reads B[g, k : k + 4, {}]."""
+        reads = [f"vec4 c{i} = {column.format(f'min(n + {i}, {self.columns - 1})')};" for i in range(4)]
+        rows = [f"vec4 b{i} = vec4(c0.{lane}, c1.{lane}, c2.{lane}, c3.{lane});" for i, lane in enumerate("xyzw")]
+        return "\n".join(reads + rows)
+
+
+class Weights(Matrix):
+    """A constant one."""
+
+    @abstractmethod
+    def along(self, k: str, n: str) -> tuple[str, Arguments]:
+        """B[0, k : k + 4, n] in real values, for a `k` that is a multiple of 4; and its arguments."""
+
+    @abstractmethod
+    def eights(self) -> Eights | None:
+        """None if matrix units cannot take these values."""
+
+
+class FloatColumns(Weights):
+    """Four neighbouring columns are one load."""
+
+    def __init__(self, ctx: Lowering, value: Constant, half: bool) -> None:
+        super().__init__(value.shape)
+        self._ctx, self._value = ctx, value
+        packed = float_weights(ctx, value, half).pad_to(1, 4, 4)
+        ctx.check_size(packed.nbytes)
+        self.args, self.halves = {"weights": BufferDescriptor(packed)}, packed.dtype == np.float16
+
+    def across(self, k: str) -> str:
+        return f"args.weights.Read<float>(({self.g} * {self.depth4 * 4} + {k}) * {self.columns4} + n / 4)"
+
+    def along(self, k: str, n: str) -> tuple[str, Arguments]:
+        lanes = (f"lane_of(args.weights.Read(({k} + {i}) * {self.columns4} + ({n} >> 2)), {n} & 3)" for i in range(4))
+        return f"vec4({', '.join(lanes)})", self.args
+
+    def eights(self) -> Eights | None:
+        return HalfRows(self._ctx, self._value).eights() if self.halves else None
+
+
+class HalfRows(Weights):
+    """Eight halves along the depth are one load, as matrix units want them."""
+
+    def __init__(self, ctx: Lowering, value: Constant) -> None:
+        super().__init__(value.shape)
+        self._rows = float_weights(ctx, value.transpose((0, 2, 1)), half=True).pad_to(1, 1, 8)
+        self._depth8 = self._rows.shape[2] // 8
+        self.args = {"weights": BufferDescriptor(self._rows)}
+
+    def _read(self, k: str, n: str) -> str:
+        return f"args.weights.Read(({self.g} * {self.columns} + {n}) * {2 * self._depth8} + ({k} >> 2))"
+
+    def across(self, k: str) -> str:
+        lanes = (f"lane_of({self._read(k, f'min(n + {i}, {self.columns - 1})')}, {k} & 3)" for i in range(4))
+        return f"vec4({', '.join(lanes)})"
+
+    def block(self) -> tuple[str, Arguments]:
+        return self._block_of(self._read("k", "{}")), self.args
+
+    def along(self, k: str, n: str) -> tuple[str, Arguments]:
+        return self._read(k, n), self.args
+
+    def eights(self) -> Eights:
+        fetch = f"args.weights.Read(({self.g} * {self.columns} + n) * {self._depth8} + k8)"
+        return Eights(fetch, "b", {"weights": BufferDescriptor(self._rows, read_as=DataType.UINT32)})
