@@ -113,6 +113,15 @@ class Constant:
         return max(float(array.max()), -float(array.min())) if self.size else 0.0
 
     def reshape(self, shape: Sequence[int]) -> Constant:
+        places = [place for place, size in enumerate(shape) if size != 1]
+        if self.function is transposed and [shape[place] for place in places] == [n for n in self.shape if n != 1]:
+            # Axes of one come and go beneath a transposition, so that a later one can undo it.
+            source, moved = self.args[0], [axis for axis in self.args[1] if self.args[0].shape[axis] != 1]
+            order, inner = list(range(len(shape))), list(shape)
+            for place, axis in zip(places, moved, strict=True):
+                order[place] = places[sorted(moved).index(axis)]
+                inner[order[place]] = source.shape[axis]
+            return source.reshape(inner).transpose(order)
         source = self.args[0] if self.function is reshaped else self
         return source if source.shape == tuple(shape) else Constant(reshaped, shape, self.dtype, source, tuple(shape))
 

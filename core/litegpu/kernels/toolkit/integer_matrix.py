@@ -45,8 +45,10 @@ class IntegerMatrix(Weights):
         for name, table in self._tables.items():
             if table.size > 1:
                 halves = ctx.info.fp16_storage and (name == "zeros" or table.dtype == np.float16)
-                whole = table.astype(np.float16 if halves else np.float32).broadcast((*table.shape[:2], self.columns))
-                self.args[name] = BufferDescriptor(whole.pad_to(1, 1, 4))
+                lanes = 4 if table.shape[2] > 1 else 1
+                self.args[name] = BufferDescriptor(
+                    table.astype(np.float16 if halves else np.float32).pad_to(1, 1, lanes), lanes
+                )
         # A scale that holds for the whole depth is applied once, to the sum.
         self._in_blocks = value.scale.shape[1] > 1
         self.column_scale = None if self._in_blocks else self._entries("scales", "0", "n")
@@ -56,9 +58,11 @@ class IntegerMatrix(Weights):
         table = self._tables[name]
         if table.size == 1:
             return f"vec4({literal(float(table.array().item()))})"
-        batches, blocks, _ = table.shape
+        batches, blocks, columns = table.shape
         block = f"int(uint(min({k}, {self.depth - 1})) / {self.depth // blocks}u)" if blocks > 1 else "0"
         batch = f"g / {self.batches // batches} * {blocks}" if batches > 1 else "0"
+        if columns == 1:
+            return f"vec4(args.{name}.Read({batch} + {block}))"
         return f"args.{name}.Read(({batch} + {block}) * {self.columns4} + ({n} >> 2))"
 
     def _entry(self, name: str, k: str, n: str) -> str:
