@@ -53,15 +53,15 @@ def test_a_plan_holds_no_weights(half):
     )
     x = b.op("ADD", b.op("MUL", x, b.random(96)), b.op("EXP", b.random(96)))
     for data in (b.build(layer_norm(b, b.op("RESHAPE", x, [1, 1600, 96]))), networks.mobilenet_v2()):
-        table = json.loads(zlib.decompress(planned(data, half=half)[0]))
-        assert [row for row in table if row[0] == "array" and np.prod(row[2][1:]) > 8] == []
-        assert any(row[0] == "placed" for row in table)
+        atoms, rows = json.loads(zlib.decompress(planned(data, half=half)[0]))
+        assert all(len(atoms[~row[1]]) < 64 for row in rows if row[0] == "bytes")
+        assert any(row[0] == "placed" for row in rows)
 
 
 def test_a_stored_plan_names_only_listed_types_and_recipes():
-    for row in (["eval", "1"], ["constant", "print", ["tuple"], ["dtype", "<f4"]]):
+    for row in (["eval", -1], ["constant", -1, -1, -1]):
         with pytest.raises(KeyError):
-            decode(zlib.compress(json.dumps([row]).encode()))
+            decode(zlib.compress(json.dumps([["print"], [row]]).encode()))
     with pytest.raises(NotPlainData):
         encode([print])
 

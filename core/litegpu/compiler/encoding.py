@@ -1,7 +1,8 @@
 """Plans as compressed JSON. Reading one makes only the listed types, and runs no code that it names but recipes.
 
-Objects stand in a table, each after those that it refers to, so that shared ones stay shared. An array that lies in
-one of the `backing` arrays, such as the model's file, is stored as its place there.
+There is a list of numbers and strings, and a table in which a row is a word for a type and references to its parts:
+n for an earlier row, and ~n for an entry of the list. So shared objects stay shared, and equal values stand once.
+An array that lies in one of the `backing` arrays, such as the model's file, is stored as its place there.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from . import plan
 _ENUMS = {kind.__name__: kind for kind in (Access, DataType, MemoryType)}
 _RECORDS: dict[str, type] = {}
 _FIELDS: dict[type, list[str]] = {}
+# Two of these are different things, even if all their parts are equal.
+_OWN = {"list", "dict"}
 
 
 class NotPlainData(Exception):
@@ -36,6 +39,8 @@ def plain_data(*kinds: type) -> None:
     """Lets dataclasses and named tuples be stored."""
     for kind in kinds:
         names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+        if kind.__eq__ is object.__eq__:
+            _OWN.add(kind.__name__)
         # A tensor's `data` would be worked out.
         _RECORDS[kind.__name__], _FIELDS[kind] = kind, ["value" if name == "data" else name for name in names]
 
@@ -47,48 +52,56 @@ plain_data(plan.Plan, plan.Region, plan.Transfer, plan.Variable, plan.Weight)
 
 
 class _Writer:
-    """In JSON, [n] refers to row n of the table, and other lists start with a word that says what they are."""
+    """`array` gives the word and the parts that stand for an array."""
 
-    def __init__(self, array: Callable[[np.ndarray], list[Any]]) -> None:
-        self.table: list[list[Any]] = []
+    def __init__(self, array: Callable[[np.ndarray], tuple[Any, ...]]) -> None:
         self._array = array
+        self._atoms: list[Any] = []
+        self._rows: list[tuple[Any, ...]] = []
+        self._values: dict[tuple[Any, ...], int] = {}
         # The objects are kept, so that their ids stay theirs.
-        self._rows: dict[int, tuple[int, Any]] = {}
+        self._objects: dict[int, tuple[int, Any]] = {}
 
-    def write(self, value: Any) -> Any:
+    def dump(self, value: Any) -> bytes:
+        self._write([value])
+        return json.dumps([self._atoms, self._rows], separators=(",", ":")).encode()
+
+    def _write(self, value: Any) -> int:
         kind = type(value)
         if value is None or kind in (int, str, bool, float):
-            return value
-        if kind in (list, tuple, dict):
-            return [kind.__name__, *map(self.write, value.items() if kind is dict else value)]
-        if isinstance(value, np.dtype):
-            return ["dtype", value.str]
+            reference = self._values.setdefault((kind, repr(value) if kind is float else value), ~len(self._atoms))
+            if reference == ~len(self._atoms):
+                self._atoms.append(value)
+            return reference
         if isinstance(value, np.generic):
-            return value.item()
-        if kind is bytes:
-            return ["bytes", base64.b64encode(value).decode()]
-        if _ENUMS.get(kind.__name__) is kind:
-            return [kind.__name__, value.value]
-        if kind in _FIELDS and isinstance(value, tuple):
-            return self._record(value)
-        if id(value) not in self._rows:
-            is_constant = isinstance(value, Constant)
-            for each in value.lineage(lambda constant: id(constant) in self._rows) if is_constant else [value]:
-                self.table.append(self._row(each))
-                self._rows[id(each)] = len(self.table) - 1, each
-        return [self._rows[id(value)][0]]
+            return self._write(value.item())
+        if id(value) not in self._objects:
+            for each in value.lineage(lambda c: id(c) in self._objects) if isinstance(value, Constant) else [value]:
+                word, *parts = self._parts(each)
+                row = (word, *map(self._write, parts))
+                number = self._values.setdefault(row, len(self._rows)) if word not in _OWN else len(self._rows)
+                if number == len(self._rows):
+                    self._rows.append(row)
+                self._objects[id(each)] = number, each
+        return self._objects[id(value)][0]
 
-    def _row(self, value: Any) -> list[Any]:
+    def _parts(self, value: Any) -> tuple[Any, ...]:
+        kind = type(value)
+        if kind in _FIELDS:
+            return kind.__name__, *(getattr(value, name) for name in _FIELDS[kind])
+        if kind in (list, tuple, dict):
+            return kind.__name__, *(value.items() if kind is dict else value)
         if isinstance(value, Constant):
-            return ["constant", value.function.__name__, *map(self.write, (value.shape, value.dtype, *value.args))]
+            return "constant", value.function.__name__, value.shape, value.dtype, *value.args
         if isinstance(value, np.ndarray):
             return self._array(value)
-        if type(value) not in _FIELDS:
-            raise NotPlainData(type(value).__name__)
-        return self._record(value)
-
-    def _record(self, value: Any) -> list[Any]:
-        return [type(value).__name__, *(self.write(getattr(value, name)) for name in _FIELDS[type(value)])]
+        if isinstance(value, np.dtype):
+            return "dtype", value.str
+        if kind is bytes:
+            return "bytes", base64.b64encode(value).decode()
+        if kind in _ENUMS.values():
+            return kind.__name__, value.value
+        raise NotPlainData(kind.__name__)
 
 
 def _address(array: np.ndarray) -> int:
@@ -104,24 +117,24 @@ def encode(value: Any, backing: Sequence[np.ndarray] = ()) -> bytes:
         (_address(each), each.nbytes, number) for number, each in enumerate(backing) if each.flags.c_contiguous
     )
 
-    def array(whole: np.ndarray) -> list[Any]:
+    def array(whole: np.ndarray) -> tuple[Any, ...]:
         if whole.dtype == object:
             raise NotPlainData("object")
         part = _unstretched(whole)
-        form = [whole.dtype.str, ["tuple", *part.shape], ["tuple", *whole.shape]]
+        form = whole.dtype, part.shape, whole.shape
         if part.flags.c_contiguous and (at := bisect_right(spans, _address(part), key=lambda span: span[0])):
             start, size, number = spans[at - 1]
             if _address(part) + part.nbytes <= start + size:
-                return ["placed", *form, number, _address(part) - start]
-        return ["array", *form, ["bytes", base64.b64encode(part.tobytes()).decode()]]
+                return "placed", *form, number, _address(part) - start
+        return "array", *form, part.tobytes()
 
-    writer = _Writer(array)
-    root = writer.write(value)
-    return zlib.compress(json.dumps([*writer.table, root], separators=(",", ":")).encode(), 1)
+    return zlib.compress(_Writer(array).dump(value), 1)
 
 
 def decode(data: bytes, backing: Sequence[np.ndarray] = ()) -> Any:
-    def array(dtype: str, part: tuple[int, ...], whole: tuple[int, ...], buffer: Any, offset: int = 0) -> np.ndarray:
+    def array(
+        dtype: np.dtype, part: tuple[int, ...], whole: tuple[int, ...], buffer: Any, offset: int = 0
+    ) -> np.ndarray:
         found: np.ndarray = np.ndarray(part, dtype, buffer, offset)
         return found if part == whole else np.broadcast_to(found, whole)
 
@@ -137,28 +150,19 @@ def decode(data: bytes, backing: Sequence[np.ndarray] = ()) -> Any:
         **_ENUMS,
         **_RECORDS,
     }
-    table: list[Any] = []
-    for row in json.loads(zlib.decompress(data)):
-        table.append(_read(row, table, makers))
-    return table[-1]
-
-
-# Not a closure, whose reference to itself would keep the file's bytes until the next garbage collection.
-def _read(value: list[Any], table: list[Any], makers: dict[str, Callable[..., Any]]) -> Any:
-    head, *items = value
-    if type(head) is int:
-        return table[head]
-    return makers[head](*[_read(item, table, makers) if type(item) is list else item for item in items])
+    atoms, rows = json.loads(zlib.decompress(data))
+    table: list[Any] = [None] * len(rows) + atoms[::-1]
+    for number, (word, *parts) in enumerate(rows):
+        table[number] = makers[word](*map(table.__getitem__, parts))
+    return table[len(rows) - 1][0]
 
 
 def fingerprint(graph: Graph) -> tuple[str, list[np.ndarray]]:
     """A digest of all that the graph says, and its arrays, which back any plan of a graph with that digest."""
     arrays: list[np.ndarray] = []
 
-    def array(whole: np.ndarray) -> list[Any]:
-        arrays.append(_unstretched(whole))
-        return [whole.shape, digest_of(arrays[-1]), arrays[-1].flags.c_contiguous]
+    def array(whole: np.ndarray) -> tuple[Any, ...]:
+        arrays.append(part := _unstretched(whole))
+        return "array", len(arrays), whole.shape, part.shape, digest_of(part), part.flags.c_contiguous
 
-    writer = _Writer(array)
-    root = writer.write(graph)
-    return hashlib.sha256(json.dumps([*writer.table, root]).encode()).hexdigest(), arrays
+    return hashlib.sha256(_Writer(array).dump(graph)).hexdigest(), arrays

@@ -27,7 +27,7 @@ def digest_of_object(instance: object) -> str | None:
     files: set[Path] = set()
     for kind in type(instance).__mro__:
         module = sys.modules.get(kind.__module__)
-        if kind.__module__.partition(".")[0] in ("litegpu", *sys.stdlib_module_names):
+        if (package := kind.__module__.partition(".")[0]) == "litegpu" or package in sys.stdlib_module_names:
             continue
         path = Path(getattr(module, "__file__", None) or "")
         if not path.is_file() or "<locals>" in kind.__qualname__:

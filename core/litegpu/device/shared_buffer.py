@@ -18,7 +18,7 @@ from .opened import Context
 _WRITE_BYTES = 2 << 20
 # Threads pack this far ahead of the upload, so the host never holds much more of the packed form.
 _AHEAD_BYTES = 32 << 20
-_MOST_THREADS = 8
+_MOST_THREADS, _WORTH_THREADS = 8, 8 << 20
 
 
 @dataclass(eq=False)
@@ -103,25 +103,38 @@ def _upload(buffer: Buffer, pieces: list[tuple[int, Constant]]) -> None:
         if end - pieces[first][0] >= _WRITE_BYTES or position == len(pieces):
             blocks.append((pieces[first][0], end, pieces[first:position]))
             first = position
-    if len(blocks) == 1:
-        return buffer.write(0, _packed(*blocks[0]))
+    # Fresh memory costs as much as the packing, so the host's blocks are used again.
+    spare: list[np.ndarray] = []
+
+    def packed(start: int, end: int, inside: list[tuple[int, Constant]], room: np.ndarray) -> np.ndarray:
+        for (offset, value), stop in zip(inside, [*(offset for offset, _ in inside[1:]), end], strict=True):
+            place = room[offset - start : stop - start]
+            copy_into(place[: value.nbytes].view(value.dtype).reshape(value.shape), value.array())
+            place[value.nbytes :] = 0
+        return room
+
+    def room_for(size: int) -> np.ndarray:
+        spare.sort(key=len)
+        fitting = next((at for at, room in enumerate(spare) if len(room) >= size), -1)
+        room = spare.pop(fitting) if spare else None
+        return room if room is not None and fitting >= 0 else np.empty(max(size, 2 * _WRITE_BYTES), np.uint8)
+
+    def write(start: int, end: int, room: np.ndarray) -> None:
+        buffer.write(start, room[: end - start])
+        spare.append(room)
+
+    if buffer.size < _WORTH_THREADS:
+        for start, end, inside in blocks:
+            write(start, end, packed(start, end, inside, room_for(end - start)))
+        return
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "litegpu-pack")
-    ahead: deque[tuple[int, Future[np.ndarray]]] = deque()
+    ahead: deque[tuple[int, int, Future[np.ndarray]]] = deque()
     try:
-        for start, end, inside in [*blocks, (buffer.size, buffer.size + _AHEAD_BYTES, [])]:
+        for start, end, inside in blocks:
             while ahead and end - ahead[0][0] > _AHEAD_BYTES:
-                offset, packed = ahead.popleft()
-                buffer.write(offset, packed.result())
-                del packed
-            if inside:
-                ahead.append((start, pool.submit(_packed, start, end, inside)))
+                write(*ahead[0][:2], ahead.popleft()[2].result())
+            ahead.append((start, end, pool.submit(packed, start, end, inside, room_for(end - start))))
+        for start, end, future in ahead:
+            write(start, end, future.result())
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _packed(start: int, end: int, pieces: list[tuple[int, Constant]]) -> np.ndarray:
-    block = np.zeros(end - start, np.uint8)
-    for offset, value in pieces:
-        place = block[offset - start : offset - start + value.nbytes]
-        copy_into(place.view(value.dtype).reshape(value.shape), value.array())
-    return block

@@ -19,6 +19,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 # The only functions that a stored plan can name.
 RECIPES: dict[str, Callable[..., Any]] = {}
 _SMALL_BYTES = 1 << 16
+_FEW_CALLS = 12
 # They say where something stands in a file, and have no bearing on a value.
 _LABELS = ("name", "index", "origins")
 
@@ -41,7 +42,11 @@ class Constant:
         self.is_small = self.nbytes <= _SMALL_BYTES
         self.parents = [arg for arg in args if isinstance(arg, Constant)]
         # Roughly the operations that making it takes, beyond one pass over its elements.
-        self.work: int = max((parent.work for parent in self.parents), default=0)
+        self.work = 0
+        # The calls that a plain recursion would make, up to a bound.
+        self._calls = 1
+        for parent in self.parents:
+            self.work, self._calls = max(self.work, parent.work), min(self._calls + parent._calls, _FEW_CALLS)
         self._array = args[0] if function is given and args[0].flags.aligned else None
         self._key: str | None = None
 
@@ -69,20 +74,30 @@ class Constant:
         """It may be a view of the file, so it is never written to."""
         if self._array is not None:
             return self._array
-        steps = list(self.lineage(lambda constant: constant._array is not None))
+        with np.errstate(all="ignore"):
+            return self._by_recursion() if self._calls < _FEW_CALLS else self._in_order()
+
+    def _make(self, parent_array: Callable[[Constant], Any]) -> np.ndarray:
+        array = self.function(*[parent_array(arg) if isinstance(arg, Constant) else arg for arg in self.args])
+        if self.is_small:
+            self._array = array
+        return array
+
+    def _by_recursion(self) -> np.ndarray:
+        return self._make(Constant._by_recursion) if self._array is None else self._array
+
+    def _in_order(self) -> np.ndarray:
+        """Makes each step once, and drops it after its last reader."""
+        steps = list(self.lineage(lambda constant: constant is not self and constant._array is not None))
         readers = Counter(parent for step in steps for parent in step.parents)
-        made: dict[Constant, Any] = {}
+        made: dict[Constant, np.ndarray] = {}
         for step in steps:
-            args = [made.get(arg, arg._array) if isinstance(arg, Constant) else arg for arg in step.args]
-            with np.errstate(all="ignore"):
-                made[step] = step.function(*args)
-            if step.is_small:
-                step._array = made[step]
-            readers.subtract(step.parents)
+            made[step] = step._make(lambda parent: made.get(parent, parent._array))
             for parent in step.parents:
+                readers[parent] -= 1
                 if not readers[parent]:
                     made.pop(parent, None)
-        return made[self] if steps else self.array()
+        return made[self]
 
     @property
     def key(self) -> str:

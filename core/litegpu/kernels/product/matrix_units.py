@@ -36,6 +36,8 @@ _KERNEL = """
     int tk = team / ({across} * {down});
     int own_row = LOCAL_ID / {step_k8};
     int own_k8 = LOCAL_ID % {step_k8};
+    int b_row = {b_row};
+    int b_k8 = {b_k8};
     {locate}
     int first_n = column_tile * {tile_n};
     int first_m = row_tile * {tile_m};
@@ -66,9 +68,9 @@ _TRIP = """
       if ({turn_rows} <= {tile_m} || row < {tile_m}) tile[row * {pitch} + own_k8] = next_a[slot * {a_turns} + turn];
     $end$
     $repeat:turn:{b_turns}$
-      int row = turn * {turn_rows} + own_row;
+      int row = turn * {turn_rows} + b_row;
       uvec4 b = next_b[slot * {b_turns} + turn];
-      if ({turn_rows} <= {tile_n} || row < {tile_n}) tile[({tile_m} + row) * {pitch} + own_k8] = {unpack_b};
+      if ({turn_rows} <= {tile_n} || row < {tile_n}) tile[({tile_m} + row) * {pitch} + b_k8] = {unpack_b};
     $end$
     BARRIER;
     int coming = first_trip + slot + {ahead};
@@ -104,7 +106,7 @@ _FETCH = """
       next_a[slot * {a_turns} + turn] = a;
     $end$
     $repeat:turn:{b_turns}$
-      int n = min(first_n + turn * {turn_rows} + own_row, {all_n} - 1);
+      int n = min(first_n + turn * {turn_rows} + b_row, {all_n} - 1);
       int k8 = {clamped_k8};
       next_b[slot * {b_turns} + turn] = {fetch_b};
     $end$
@@ -170,6 +172,7 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
     while slab_rows > 1 and deep * slab_rows * down * unit_m * slab_pitch > tiles:
         slab_rows //= 2
     slab_m = slab_rows * down * unit_m
+    b_k8 = "next_k8 - own_k8 + b_k8"
     parts: dict[str, str | int] = {
         **fragments._asdict(),
         "subgroup": info.subgroup_size,
@@ -184,6 +187,8 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
         "trips": trips,
         "pitch": pitch,
         "locate": place,
+        "b_row": f"LOCAL_ID % {turn_rows}" if right.by_columns else "own_row",
+        "b_k8": f"LOCAL_ID / {turn_rows}" if right.by_columns else "own_k8",
         "fetch_b": right.fetch,
         "unpack_b": right.unpack,
         "block": rows * columns,
@@ -191,7 +196,7 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
         "slab_block": slab_rows * columns,
         "all_n": product.columns,
         "last_m": product.rows - 1,
-        "clamped_k8": f"min(next_k8, {depth8 - 1})" if ragged else "next_k8",
+        "clamped_k8": f"min({b_k8}, {depth8 - 1})" if ragged else b_k8,
         "k_exists": f"next_k8 < {depth8}" if ragged else "true",
         "fetch_a8": product.fetch_a8 or fill(_TWO_READS, load_a=product.load_a, last_k=product.depth4 * 4 - 4),
         "turn_rows": turn_rows,

@@ -44,6 +44,8 @@ class Eights(NamedTuple):
     fetch: str
     unpack: str
     args: Arguments
+    # Neighbouring columns lie side by side in memory, rather than neighbouring eights of one.
+    by_columns: bool = False
 
 
 class Matrix(ABC):
