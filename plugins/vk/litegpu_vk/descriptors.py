@@ -8,11 +8,13 @@ from typing import Any, cast
 
 from litegpu.plugin import BufferView, Dispatch, Texture
 
-from .api import NULL, fetch, new, vk
+from .api import NULL, fetch, ffi, new, vk
 from .buffers import VulkanBuffer, VulkanTexture
 from .commands import Commands
 from .context import Handles
 from .programs import VulkanProgram
+
+_WRITE = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
 
 
 class BoundDispatch:
@@ -50,22 +52,33 @@ def bind(handles: Handles, sampler: Any, dispatches: Sequence[Dispatch]) -> list
             pSetLayouts=[program.set_layout],
         )
         descriptor_set = fetch("DescriptorSet", vk.vkAllocateDescriptorSets, device, request)
-        for slot, (kind, target) in enumerate(zip(program.descriptor_types, dispatch.bindings, strict=True)):
-            write = new(
-                "WriteDescriptorSet",
-                dstSet=descriptor_set,
-                dstBinding=slot,
-                descriptorCount=1,
-                descriptorType=kind,
-                **_describe(target, sampler),
-            )
-            vk.vkUpdateDescriptorSets(device, 1, write, 0, NULL)
+        # One call for all bindings: building a struct for each alone would take longer than the driver does.
+        targets = [_describe(target, sampler) for target in dispatch.bindings]
+        writes = [
+            {
+                "sType": _WRITE,
+                "dstSet": descriptor_set,
+                "dstBinding": slot,
+                "descriptorCount": 1,
+                "descriptorType": kind,
+                **target,
+            }
+            for slot, (kind, target) in enumerate(zip(program.descriptor_types, targets, strict=True))
+        ]
+        if writes:
+            vk.vkUpdateDescriptorSets(device, len(writes), writes, 0, NULL)
         bound.append(BoundDispatch(dispatch, descriptor_set))
     return bound
 
 
 def _describe(target: BufferView | Texture, sampler: Any) -> dict[str, Any]:
     if isinstance(target, BufferView):
-        return {"pBufferInfo": [(cast(VulkanBuffer, target.buffer).handle, target.offset, target.size)]}
+        return {
+            "pBufferInfo": ffi.new(
+                "VkDescriptorBufferInfo*", (cast(VulkanBuffer, target.buffer).handle, target.offset, target.size)
+            )
+        }
     view = cast(VulkanTexture, target).view
-    return {"pImageInfo": [(sampler, view, vk.VK_IMAGE_LAYOUT_SHADER_READ_ONLY_OPTIMAL)]}
+    return {
+        "pImageInfo": ffi.new("VkDescriptorImageInfo*", (sampler, view, vk.VK_IMAGE_LAYOUT_SHADER_READ_ONLY_OPTIMAL))
+    }

@@ -27,7 +27,8 @@ _MATRICES = """\
 
 
 def uses_subgroups(shader: Shader) -> bool:
-    return "shuffle_xor" in shader.words or bool(_MATRIX_TYPES & shader.words)
+    # Not `shader.words`, which would split every text even when its binary is cached.
+    return any(word in code for code in (shader.body, shader.functions) for word in ("shuffle_xor", *_MATRIX_TYPES))
 
 
 class VulkanDialect(GlslDialect):
