@@ -273,6 +273,16 @@ def gather(b):
     return b.op("GATHER", x, b.input(indices) if b.chance() else indices, axis=axis)
 
 
+@step(3)
+def update(b):
+    """Often of an input, which is then written over if nothing else needs it."""
+    x = b.ranked(1, 5)
+    x = b.new_input(x.shape) if b.chance(0.4) else x
+    sizes = [size if b.chance() else b.between(1, size) for size in x.shape]
+    start = np.array([b.between(-1, size) for size in x.shape], np.int32)
+    return b.op("DYNAMIC_UPDATE_SLICE", x, b.partner(sizes), b.input(start) if b.chance() else start)
+
+
 @step(2)
 def integers(b):
     """Decisions are made on integers, which every implementation computes exactly."""

@@ -140,7 +140,32 @@ def check_seed(seed, backend, half=False):
                 name = f"passes {'on' if optimized else 'off'}, call {call}: output"
                 assert_close(model(*inputs), want, HALF_TOLERANCE if half else TOLERANCE, name=name)
             dispatches = model.report.dispatches
+            _check_on_device(model, example, seed, half)
     return dispatches
+
+
+def _check_on_device(model, example, seed, half):
+    """Some inputs lie on the device, and outputs go over those that they fit."""
+    rng, device = np.random.default_rng(seed), model.report.device.id
+    inputs, want = example.inputs[0], example.want[0]
+    arrays = [litegpu.to_device(x, device) if rng.random() < 0.8 else x for x in inputs]
+    left, out = {at: array for at, array in enumerate(arrays) if array is not inputs[at]}, []
+    for result in want:
+        fitting = [at for at, array in left.items() if (array.shape, array.dtype) == (result.shape, result.dtype)]
+        out.append(left.pop(fitting[0]) if fitting and rng.random() < 0.7 else None)
+    results = [result.numpy() for result in model.on_device(*arrays, out=out)]
+    assert_close(results, want, HALF_TOLERANCE if half else TOLERANCE, name="on the device: output")
+    for at, array in left.items():
+        np.testing.assert_array_equal(array.numpy(), inputs[at], "an input has changed")
+
+
+def check_chosen_outputs(seed, backend):
+    """Any of the graph's outputs, in any order."""
+    example, rng = make_example(seed), np.random.default_rng(seed)
+    outputs = read_model(example.data).subgraphs[0].outputs
+    chosen = rng.integers(len(outputs), size=rng.integers(1, len(outputs) + 1))
+    with litegpu.load(example.data, backend=backend, outputs=[outputs[at].index for at in chosen]) as model:
+        assert_close(model(*example.inputs[0]), [example.want[0][at] for at in chosen], TOLERANCE)
 
 
 def describe(data):
@@ -164,6 +189,7 @@ def _attempt(seed, backend, half):
     """(dispatches, problem)"""
     warnings.simplefilter("ignore", FallbackWarning)
     try:
+        check_chosen_outputs(seed, backend)
         return check_seed(seed, backend, half), None
     except Exception as error:
         return 0, f"{type(error).__name__}: {error}"[:400]

@@ -1,7 +1,9 @@
 """Run TensorFlow Lite models on any GPU."""
 
+from .api.arrays import to_device
 from .api.model import Model, load
 from .backend.choice import devices
+from .device.arrays import DeviceArray
 from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError
 from .litert.delegate import Delegate
 from .litert.interpreter import Interpreter
@@ -11,6 +13,7 @@ from .version import __version__
 
 __all__ = [
     "Delegate",
+    "DeviceArray",
     "DeviceError",
     "Error",
     "FallbackWarning",
@@ -24,4 +27,5 @@ __all__ = [
     "devices",
     "load",
     "register_op",
+    "to_device",
 ]

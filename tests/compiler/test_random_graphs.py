@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from random_graphs import check_seed, make_example
+from random_graphs import check_chosen_outputs, check_seed, make_example
 
 from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
@@ -48,6 +48,7 @@ def test_passes_keep_results_shapes_and_origins(seed):
 
 @over_seeds(5)
 def test_a_few_graphs(backend, seed):
+    check_chosen_outputs(seed, backend)
     check_seed(seed, backend)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..device.arrays import DeviceArray, contents_of
 from ..device.opened import out_of_memory
 from ..errors import InputError
 from ..graph import Shape, Tensor
@@ -33,9 +34,13 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 
 
 def arrange(
-    specs: Sequence[TensorSpec], aliases: Mapping[str, int], args: Sequence[Any], named: Mapping[str, Any]
-) -> list[np.ndarray]:
-    """The checked inputs in the graph's order. A single mapping stands for keywords."""
+    specs: Sequence[TensorSpec],
+    aliases: Mapping[str, int],
+    args: Sequence[Any],
+    named: Mapping[str, Any],
+    stay: bool = False,
+) -> list[Any]:
+    """The checked inputs in the graph's order. A single mapping stands for keywords. DeviceArrays may `stay`."""
     if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
         args, named = [], {**args[0], **named}
     if named or len(args) != len(specs):
@@ -52,13 +57,19 @@ def arrange(
         args = [given[position] for position in range(len(specs))]
     return [
         value if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape
-        else _checked(spec, value)
+        else _checked(spec, value, stay)
         for spec, value in zip(specs, args, strict=True)
     ]  # fmt: skip
 
 
-def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
-    array = value if type(value) is np.ndarray and value.dtype == spec.dtype else as_type(spec, value)
+def _checked(spec: TensorSpec, value: Any, stay: bool) -> np.ndarray | DeviceArray:
+    if isinstance(value, DeviceArray):
+        contents_of(value, name=f"input {spec.name!r}")
+        if not stay:
+            value = value.numpy()
+        elif value.dtype != spec.dtype:
+            raise InputError(f"input {spec.name!r} must be {spec.dtype}, not {value.dtype}; convert it on the host")
+    array = value if type(value) in (np.ndarray, DeviceArray) and value.dtype == spec.dtype else as_type(spec, value)
     want, have = spec.shape, array.shape
 
     def fits(shape: Shape) -> bool:
@@ -73,11 +84,11 @@ def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
     elif len(have) == 4 and fits((have[0], have[3], *have[1:3])):
         mend = "move the channels first with x.transpose(0, 3, 1, 2)"
     else:
-        mend = "resize it, or give the model another shape through Interpreter.resize_tensor_input"
+        mend = "resize it, or give the model another shape with load(shapes=...)"
     raise InputError(f"input {spec.name!r} must have shape {list(want)}, not {list(have)}; {mend}")
 
 
-def _as_array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach()
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
@@ -88,7 +99,7 @@ def _as_array(value: Any) -> np.ndarray:
 def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     """Converts only where the meaning is plain."""
     try:
-        array = _as_array(value)
+        array = as_array(value)
     except MemoryError as error:
         raise out_of_memory(error) from error
     except Exception as error:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from ..device.arrays import DeviceArray, contents_of
 from ..device.cache import Cache
 from ..device.opened import out_of_memory
 from ..errors import Error, InputError, ModelError
+from ..graph import Shape
 from ..options import Options
 from ..runtime.engine import Engine, resolve_options
 from ..runtime.executable import Executable
@@ -21,6 +24,8 @@ from ..runtime.report import Report
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from ..tflite.source import ModelSource, Source
+from .arrays import check_fit, device_targets
+from .choosing import input_shapes, output_names
 from .conversion import arrange, check_targets
 from .outline import Interface, ModelFile
 
@@ -76,7 +81,41 @@ class Function:
             target[...] = result
         return targets
 
-    def _prepared(self, arrays: list[np.ndarray]) -> Executable | Staged:
+    def on_device(self, /, *inputs: Any, out: Any = None, **named: Any) -> list[DeviceArray]:
+        """Like a call, but takes DeviceArrays too and gives DeviceArrays, without waiting for them.
+
+        An array of `out` that is also an input is updated in place.
+        """
+        if out is not None and "out" in self._aliases:
+            named, out = {**named, "out": out}, None
+        arrays = arrange(self.inputs, self._aliases, inputs, named, stay=True)
+        with self._engine.lock:
+            self._engine.check_usable()
+            compiled, context = self._prepared(arrays), self._engine.context
+            for spec, array in zip(self.inputs, arrays, strict=True):
+                if isinstance(array, DeviceArray):
+                    contents_of(array, context, f"input {spec.name!r}")
+            targets = device_targets(out, len(self.outputs), context)
+            return self._runner.execute_on_device(compiled, arrays, targets, partial(check_fit, targets))
+
+    def _resize(self, shapes: Mapping[int, Shape]) -> None:
+        """Fixes the shapes of some inputs, and finds those of the outputs."""
+        self.inputs = tuple(replace(spec, shape=shapes.get(at, spec.shape)) for at, spec in enumerate(self.inputs))
+        own, self._shapes = self._shapes, [shapes.get(at, shape) for at, shape in enumerate(self._shapes)]
+        try:
+            self._prepare()
+        except ModelError as error:
+            if self._shapes == own:
+                raise
+            raise InputError(f"the model cannot run on inputs of shapes {self._shapes}: {error}") from error
+        compiled = self._runner.latest
+        if isinstance(compiled, Executable) and not any(-1 in spec.shape for spec in self.inputs):
+            shapes_now = [tensor.shape for tensor in compiled.graph.outputs]
+        else:
+            shapes_now = [(-1,) * len(spec.shape) for spec in self.outputs]
+        self.outputs = tuple(replace(spec, shape=now) for spec, now in zip(self.outputs, shapes_now, strict=True))
+
+    def _prepared(self, arrays: Sequence[np.ndarray | DeviceArray]) -> Executable | Staged:
         shapes = [array.shape for array in arrays]
         try:
             return self._runner.prepare(shapes)
@@ -103,15 +142,19 @@ class Function:
 class Model(Function):
     """A loaded file. Calling it runs the main graph."""
 
-    def __init__(self, source: ModelSource, options: Options, optimized: bool = True) -> None:
-        self.options = options
+    def __init__(
+        self, source: ModelSource, options: Options, optimized: bool = True, outputs: Any = None, shapes: Any = None
+    ) -> None:
+        self.options, self._outputs = options, output_names(outputs)
         self._source = Source(source)
         cache = Cache(options)
         try:
-            file = ModelFile(self._source.snapshot())
+            file = ModelFile(self._source.snapshot(), self._outputs)
             outline, records = file.outline(cache)
         except MemoryError as error:
             raise out_of_memory(error) from error
+        resized = {} if shapes is None else input_shapes(shapes, outline.main.aliases, outline.main.indices)
+        self._resized = {outline.main.indices[position]: shape for position, shape in resized.items()}
         engine = Engine(options, outline.needs, optimized, cache)
         engine.records |= records
         lifetime = _Lifetime(engine)
@@ -122,6 +165,9 @@ class Model(Function):
             key: Function(runners[each.subgraph], each, lifetime) for key, each in outline.signatures.items()
         }
         try:
+            for function in (self, *self._functions.values()):
+                if resized and function._runner is self._runner:
+                    function._resize(resized)
             self._prepare()
         except BaseException:
             engine.close()
@@ -163,7 +209,7 @@ class Model(Function):
         with self._engine.lock:
             if self._engine.closed:
                 raise Error("a closed model cannot be pickled; load it again")
-            return _reopen, (self._source.read(), replace(self.options, gl_context=None))
+            return _reopen, (self._source.read(), replace(self.options, gl_context=None), self._outputs, self._resized)
 
 
 class _Unopened(Model):
@@ -180,9 +226,9 @@ class _Unopened(Model):
         """It holds nothing."""
 
 
-def _reopen(data: bytes, options: Options) -> Model:
+def _reopen(data: bytes, options: Options, outputs: Any = None, shapes: Any = None) -> Model:
     try:
-        return Model(data, options)
+        return Model(data, options, outputs=outputs, shapes=shapes)
     except Error as error:
         return _Unopened(options, error)
 
@@ -192,6 +238,16 @@ _reopen.__module__ = "litegpu.runtime.model"
 sys.modules[_reopen.__module__] = sys.modules[__name__]
 
 
-def load(model: ModelSource, options: Options | None = None, **fields: Any) -> Model:
-    """Loads a .tflite file, given by path or as bytes. Keywords set fields of `Options`."""
-    return Model(model, resolve_options(options, fields))
+def load(
+    model: ModelSource,
+    options: Options | None = None,
+    *,
+    outputs: Sequence[str | int] | None = None,
+    shapes: Mapping[Any, Sequence[int]] | None = None,
+    **fields: Any,
+) -> Model:
+    """Loads a .tflite file, given by path or as bytes. Other keywords set fields of `Options`.
+
+    `outputs` names the tensors of the main graph to compute and return. `shapes` gives its inputs other shapes.
+    """
+    return Model(model, resolve_options(options, fields), outputs=outputs, shapes=shapes)

@@ -15,6 +15,7 @@ from ..passes import lower
 from ..runtime.engine import memory_needed
 from ..runtime.plan_cache import KeyedGraph, code_identity, uses_registered_operators
 from ..tflite.source import Snapshot
+from .choosing import Name, with_outputs
 from .conversion import TensorSpec, spec_of
 
 
@@ -27,6 +28,7 @@ class Interface:
     aliases: dict[str, int]
     # The inputs' shapes in the file.
     shapes: list[Shape]
+    indices: list[int]
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,15 @@ plain_data(Interface, Needs, Outline, TensorSpec)
 class ModelFile:
     """It lives, and keeps the file's bytes, for as long as any graph that it has handed out."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, outputs: tuple[Name, ...] | None = None) -> None:
+        self._snapshot, self._outputs = snapshot, outputs
+        self._digest = f"{snapshot.digest}{outputs or ''}"
         self._lowered: dict[int, Graph] = {}
 
     @cached_property
     def _definition(self) -> ModelDef:
-        return self._snapshot.parse()
+        whole = self._snapshot.parse()
+        return with_outputs(whole, self._outputs) if self._outputs else whole
 
     def _lower(self, subgraph: int) -> Graph:
         if subgraph not in self._lowered:
@@ -56,12 +60,12 @@ class ModelFile:
         return self._lowered[subgraph]
 
     def graph(self, subgraph: int) -> KeyedGraph:
-        key, backing = f"{self._snapshot.digest}:{subgraph}", [np.frombuffer(self._snapshot.data, np.uint8)]
+        key, backing = f"{self._digest}:{subgraph}", [np.frombuffer(self._snapshot.data, np.uint8)]
         return KeyedGraph(lambda: self._lower(subgraph), key, backing)
 
     def outline(self, cache: Cache) -> tuple[Outline, dict[str, bytes]]:
         """And its record for a blob. Only a file that has passed every check has one."""
-        name = f"outline {code_identity()}{self._snapshot.digest}"
+        name = f"outline {code_identity()}{self._digest}"
         if (stored := cache.get(name)) is not None:
             outline = decode(stored)
         else:
@@ -87,4 +91,6 @@ def _interface(subgraph: int, signature: Signature) -> Interface:
     aliases = {tensor.name: position for tensor, position in positions.items()}
     aliases |= {name: positions[tensor] for name, tensor in signature.inputs.items()}
     inputs, outputs = (tuple(map(spec_of, side)) for side in (graph.inputs, graph.outputs))
-    return Interface(subgraph, inputs, outputs, aliases, [tensor.shape for tensor in graph.inputs])
+    return Interface(
+        subgraph, inputs, outputs, aliases, [t.shape for t in graph.inputs], [t.index for t in graph.inputs]
+    )

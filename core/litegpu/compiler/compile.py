@@ -67,9 +67,9 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     timelines = [Timeline(steps, cut.drafts, side_by_side=True)]
     timelines += [Timeline(steps, cut.drafts, side_by_side=False)] if settings.priority == "min_memory_usage" else []
     timeline, usages, memory = min((_placed(each, places, info) for each in timelines), key=lambda it: it[2].nbytes)
-    blocks = []
+    blocks: list[Block] = []
     for (storage, usage), (buffer, offset) in zip(usages.items(), memory.places, strict=True):
-        places[storage] = Region("arena", buffer, offset, usage.size)
+        places[storage] = Region("arena", buffer, offset, usage.size, len(blocks))
         blocks.append(Block(storage.name, buffer, offset, *usage))
 
     linker = Linker(info, places)

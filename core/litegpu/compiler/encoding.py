@@ -109,7 +109,8 @@ def _address(array: np.ndarray) -> int:
 
 
 def _unstretched(array: np.ndarray) -> np.ndarray:
-    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+    index: tuple[Any, ...] = (*(slice(None) if stride else slice(1) for stride in array.strides), ...)
+    return array[index]
 
 
 def encode(value: Any, backing: Sequence[np.ndarray] = ()) -> bytes:

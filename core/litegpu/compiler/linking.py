@@ -53,4 +53,5 @@ class Linker:
     def _transfer(self, tensor: Tensor, storage: Storage) -> Transfer:
         stored = storage.data_type.dtype
         wire = tensor.dtype if tensor.dtype.itemsize == stored.itemsize or tensor.dtype.kind == "c" else stored
-        return Transfer(tensor, self._place(storage)._replace(size=-(-storage.size * stored.itemsize // 4) * 4), wire)
+        region = self._place(storage)._replace(size=-(-storage.size * stored.itemsize // 4) * 4)
+        return Transfer(tensor, region, wire, storage.mutable)

@@ -41,7 +41,7 @@ class Partitioner:
                 read_port(self._ctx, tensor, port, external[port])
             else:
                 self._on_host.add(tensor)
-        self._add_nodes(graph)
+        self._add_outermost(graph)
         for position, tensor in enumerate(graph.outputs):
             if port := ports.get((True, position)):
                 write_port(self._ctx, tensor, port, external[port])
@@ -49,13 +49,32 @@ class Partitioner:
                 self._fetch(tensor)
         return self._finish()
 
-    def _add_nodes(self, graph: Graph) -> None:
-        for node in graph.nodes:
-            try:
-                self._add(node)
-                self.on_gpu.update(node.origins)
-            except Unsupported as refusal:
-                self._add_host(node, str(refusal))
+    def _add_outermost(self, graph: Graph) -> None:
+        """A node may write over what was uploaded for an input, if no later node needs any view of that."""
+        ctx, inputs = self._ctx, set(graph.inputs) & self._on_host
+        last = {tensor: position for position, node in enumerate(graph.nodes) for tensor in node.present_inputs}
+        last |= dict.fromkeys(graph.outputs, len(graph.nodes))
+        uploaded: set[Storage] = set()
+        needed_until: dict[Storage, int] = {}
+
+        def is_spent(tensor: Tensor) -> bool:
+            storage = ctx.view(tensor).storage
+            return (tensor in inputs or storage in uploaded) and max(needed_until.get(storage, 0), last[tensor]) <= now
+
+        for now, node in enumerate(graph.nodes):  # noqa: B007
+            ctx.is_spent = None if node.subgraphs else is_spent
+            self._add_node(node)
+            for tensor in node.present_inputs + node.outputs:
+                if view := ctx.views.get(tensor):
+                    needed_until[view.storage] = max(needed_until.get(view.storage, 0), last.get(tensor, 0))
+                    uploaded.update([view.storage] if tensor in inputs else [])
+
+    def _add_node(self, node: Node) -> None:
+        try:
+            self._add(node)
+            self.on_gpu.update(node.origins)
+        except Unsupported as refusal:
+            self._add_host(node, str(refusal))
 
     def _add(self, node: Node) -> None:
         if not self._ctx.info.max_buffer_bytes:
@@ -142,7 +161,8 @@ class Partitioner:
 
     def _enter(self, graph: Graph, arguments: Sequence[View]) -> None:
         self._ctx.views.update(zip(graph.inputs, arguments, strict=True))
-        self._add_nodes(graph)
+        for node in graph.nodes:
+            self._add_node(node)
 
     def _mutable(self, tensor: Tensor) -> View:
         view = self._ctx.allocate(tensor)

@@ -19,6 +19,8 @@ class Region(NamedTuple):
     number: int
     offset: int
     size: int
+    # In the arena: which of `Plan.blocks` it is, so that a call can put another buffer in its place.
+    block: int = -1
 
 
 class Launch(NamedTuple):
@@ -38,6 +40,8 @@ class Transfer(NamedTuple):
     region: Region
     # The type in which the tensor's bytes are those of the region.
     wire: np.dtype
+    # Kernels write over it.
+    overwritten: bool = False
 
 
 @dataclass(eq=False)

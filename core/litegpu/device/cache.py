@@ -60,6 +60,8 @@ class Cache:
         self._given = _unpack(bytes(given)) if isinstance(given, bytes | bytearray | memoryview) else {}
         self._seen_on_disk: set[bytes] = set()
         self.persists = folder is not None
+        # The programs that neither it nor the device had.
+        self.compiled = 0
 
     def get(self, name: str) -> bytes | None:
         return self.get_all([name])[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +12,28 @@ from .opened import Context, ResourceT
 from .shared_buffer import SharedBufferData
 
 
+@dataclass(slots=True)
+class Traffic:
+    """The bytes that a model's current call has moved."""
+
+    up: int = 0
+    down: int = 0
+    # Some were those of arrays that the caller keeps on the device.
+    detoured: bool = False
+
+    def detour(self, up: int = 0, down: int = 0) -> None:
+        self.up, self.down, self.detoured = self.up + up, self.down + down, self.detoured or up + down > 0
+
+    def take(self) -> tuple[int, int, bool]:
+        """And start again."""
+        taken = self.up, self.down, self.detoured
+        self.up, self.down, self.detoured = 0, 0, False
+        return taken
+
+
 class Holdings:
-    def __init__(self, context: Context, constants: SharedBufferData) -> None:
+    def __init__(self, context: Context, constants: SharedBufferData, traffic: Traffic | None = None) -> None:
+        self.traffic = traffic or Traffic()
         self.context = context
         self.constants = constants
         self.programs: dict[str, Program] = {}

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..backend.discovery import DeviceEntry
-from ..backend.interfaces import Device, Job, Program, ProgramSource, Resource
+from ..backend.interfaces import Buffer, Device, Job, Program, ProgramSource, Resource
 from ..backend.process import check_not_forked, new_lock, run_when_safe
 from ..backend.shader import Shader
 from ..errors import DeviceError, Error, UnsupportedError
@@ -51,6 +51,8 @@ class Context:
         # Programs that were compiled from source, and that were made from a binary.
         self.compiled = self.restored = 0
         self.alive: set[Resource] = set()
+        # The buffers of arrays that are gone, oldest first.
+        self.idle: list[Buffer] = []
         self._programs: dict[str, Program] = {}
         self._users: Counter[str] = Counter()
         # Never held during a compile, so that other models can load and close meanwhile.
@@ -108,10 +110,13 @@ class Context:
         self.alive.add(resource)
         return resource
 
-    def release(self, resource: Resource) -> None:
+    def release(self, resource: Resource, after_work: bool = False) -> None:
         # A forked child must leave its parent's driver alone, even through a binding's destructors.
         if not self.forked:
             self.alive.discard(resource)
+            if after_work and isinstance(resource, Buffer):
+                with suppress(Exception), self.guard():
+                    resource.read(0, np.empty(4, np.uint8))
             # One refusal must not keep the rest from being freed.
             with suppress(Exception), self.guard():
                 resource.release()
@@ -134,6 +139,7 @@ class Context:
                 restored = sum(program.from_binary for program in made)
                 self.restored += restored
                 self.compiled += len(made) - restored
+                cache.compiled += len(made) - restored
                 programs = {text: self._programs[text] for text in shaders}
             # A fresh binary takes the place of one that the driver has refused.
             fresh = {text for text, program in zip(missing, made, strict=True) if not program.from_binary}

@@ -246,7 +246,7 @@ def stretched(array: np.ndarray, shape: Shape) -> np.ndarray:
 
 @recipe
 def sliced(array: np.ndarray, axis: int, start: int, count: int) -> np.ndarray:
-    return array[(*[slice(None)] * axis, slice(start, start + count))]
+    return array[(slice(None),) * axis + (slice(start, start + count),)]
 
 
 @recipe

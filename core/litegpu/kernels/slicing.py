@@ -13,13 +13,20 @@ from ..ops.views import masked, strided_selection
 from .toolkit.context import Lowering
 from .toolkit.picking import complain, emit_picked, scalar, zero
 from .toolkit.registry import MOVABLE, kernel
-from .toolkit.template import digits, fill
+from .toolkit.template import ceil_div, digits, fill, suffix
 
 _UPDATE = """
     {places}
     VALUE kept = args.src.ReadValue(at);
     VALUE fresh = args.update.ReadValue({coordinates});
     picked = {inside} ? fresh : kept;
+"""
+
+_PATCH = """
+    int at = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
+    if (at < {size}) {
+      args.dst.Write{wide}(args.update.Read{wide}(at), {place});
+    }
 """
 
 
@@ -94,16 +101,25 @@ def update_slice(ctx: Lowering, node: Node) -> None:
         ctx.views[node.output] = ctx.view(update if update.size else source)
         return
     rank, inner = _whole_tail(source.shape, [u == n for u, n in zip(update.shape, source.shape, strict=True)])
-    args: Arguments = {
-        "src": ctx.read(source),
-        "update": ctx.read(update, (*update.shape[:rank], inner)),
-        "dst": ctx.write(node.output),
-    }
+    args: Arguments = {"update": ctx.read(update, (*update.shape[:rank], inner))}
+    # An update that would stick out is moved inside.
+    starts = [
+        f"clamp({scalar(ctx, args, 'start', node.input(2), i)}, 0, {source.shape[i] - count})"
+        for i, count in enumerate(update.shape[:rank])
+    ]
+    if ctx.take_over(source, node.output):
+        lanes = 1 if inner % 4 else 4
+        *outer, within = digits("at", (*update.shape[:rank], inner))
+        args["dst"] = ctx.write(node.output, (*source.shape[:rank], inner))
+        threads = ctx.threads_for(update.size // lanes)
+        place = ", ".join([*(f"{digit} + {start}" for digit, start in zip(outer, starts, strict=True)), within])
+        code = fill(_PATCH, threads=threads, lanes=lanes, size=update.size, wide=suffix(lanes), place=place)
+        ctx.emit("patch_slice", code, args, ceil_div(update.size // lanes, threads), threads, lanes=lanes)
+        return
+    args.update(src=ctx.read(source), dst=ctx.write(node.output))
     *outer, within = digits("at", (*source.shape[:rank], inner))
     places, coordinates, inside = [], [], []
-    for i, count in enumerate(update.shape[:rank]):
-        # An update that would stick out is moved inside.
-        start = f"clamp({scalar(ctx, args, 'start', node.input(2), i)}, 0, {source.shape[i] - count})"
+    for i, (count, start) in enumerate(zip(update.shape, starts, strict=False)):
         places.append(f"int place{i} = {outer[i]} - {start};")
         coordinates.append(f"clamp(place{i}, 0, {count - 1})")
         inside.append(f"uint(place{i}) < {count}u")

@@ -14,7 +14,7 @@ def remove_dead_nodes(graph: Graph) -> Graph:
     needed = set(graph.outputs)
     kept = []
     for node in reversed(graph.nodes):
-        if OPS[node.op].has_effects or not needed.isdisjoint(node.outputs):
+        if (node.op in OPS and OPS[node.op].has_effects) or not needed.isdisjoint(node.outputs):
             kept.append(node)
             needed.update(node.present_inputs)
     return graph.with_nodes(kept[::-1])

@@ -15,8 +15,9 @@ from ..backend.interfaces import BufferView
 from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
 from ..compiler import Plan, Settings, compile_graph
 from ..compiler.ports import Port
+from ..device.arrays import free_idle
 from ..device.cache import Cache, serialize
-from ..device.holdings import Holdings
+from ..device.holdings import Holdings, Traffic
 from ..device.opened import Context, open_context, out_of_memory
 from ..device.processor import HostContext
 from ..device.shared_buffer import SharedBufferData
@@ -98,6 +99,7 @@ class Engine:
         # Held for the whole of a call, since calls share the arena and the state.
         self.lock = new_lock()
         self.closed = False
+        self.traffic = Traffic()
         self._executables: set[Executable] = set()
         self._unpacked: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
@@ -166,7 +168,7 @@ class Engine:
         sources = translate(plan, self.context) if sources is None else sources
         self.variables.adopt(plan)
         unpack_for_host(plan, self._unpacked)
-        holdings = Holdings(self.context, self.constants)
+        holdings = Holdings(self.context, self.constants, self.traffic)
         try:
             replays = load_plan(plan, sources, holdings, self.variables, ports, self.cache)
         except BaseException:
@@ -217,3 +219,4 @@ class Engine:
             while self._executables:
                 self._executables.pop().close()
             self.variables.close()
+            free_idle(self.context)

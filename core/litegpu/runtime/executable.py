@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from copy import deepcopy
 
 import numpy as np
 
-from ..compiler.plan import Batch, Bind, Branch, HostStep, Loop, Plan, walk
+from ..compiler.plan import Batch, Bind, Branch, HostStep, Loop, Plan, Step, walk
 from ..device.holdings import Holdings
 from ..graph import Graph, Tensor
 from .replay import Replay, Values
@@ -35,6 +35,7 @@ class Executable:
         self.records: dict[str, bytes] = {}
         self._steps = plan.steps
         self._replays = replays
+        self.before_close: list[Callable[[], None]] = []
         self._variables = variables
         fetched = {transfer.tensor for batch in replays for transfer in batch.downloads}
         # Outputs that arrive in an array of their own need no further copy.
@@ -54,7 +55,7 @@ class Executable:
             self.replays[0].run(values, dict(zip(graph.outputs, out, strict=True)) if out else {})
             results = [values[tensor] for tensor in graph.outputs]
         else:
-            run_steps(self._steps, values, self._variables.host, self._replays)
+            self.interpret(values, self._replays)
             results = self.results(values)
         if out is None:
             return results
@@ -67,7 +68,19 @@ class Executable:
         pairs = zip(self.graph.outputs, self._fresh, strict=True)
         return [values[t] if fresh else np.array(value_of(t, values), order="C") for t, fresh in pairs]
 
+    @property
+    def batches(self) -> Mapping[Batch, Replay]:
+        return self._replays
+
+    def interpret(self, values: Values, replays: Mapping[Batch, Replay]) -> None:
+        run_steps(self._steps, values, self._variables.host, replays)
+
+    def read_on_host(self) -> set[Tensor]:
+        return set(_read_on_host(self._steps))
+
     def close(self) -> None:
+        while self.before_close:
+            self.before_close.pop()()
         self.closed = True
         self._steps = []
         self.holdings.release()
@@ -75,7 +88,7 @@ class Executable:
 
 def unpack_for_host(plan: Plan, unpacked: MutableMapping[str, np.ndarray]) -> None:
     """Gives the constants that the host reads memory of their own: one view of the file would keep all of it."""
-    for tensor in _host_tensors(plan):
+    for tensor in [*plan.outputs, *_read_on_host(plan.steps)]:
         if tensor.value is not None:
             key = tensor.value.key
             array = unpacked.get(key)
@@ -84,9 +97,8 @@ def unpack_for_host(plan: Plan, unpacked: MutableMapping[str, np.ndarray]) -> No
             tensor.data, tensor.quant = array, deepcopy(tensor.quant)
 
 
-def _host_tensors(plan: Plan) -> Iterator[Tensor]:
-    yield from plan.outputs
-    for step in walk(plan.steps):
+def _read_on_host(steps: Sequence[Step]) -> Iterator[Tensor]:
+    for step in walk(steps):
         if isinstance(step, HostStep):
             yield from step.node.present_inputs
         elif isinstance(step, Bind):

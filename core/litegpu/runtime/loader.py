@@ -32,7 +32,7 @@ def load_plan(
     holdings.programs = context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), cache)
 
     def bound(region: Region) -> BufferView | Texture:
-        space, number, offset, size = region
+        space, number, offset, size, _ = region
         if space == "texture":
             with context.guard():
                 return holdings.own(context.device.create_texture(plan.weights[number].value.array().reshape(1, -1, 4)))

@@ -34,7 +34,9 @@ class _Lane:
         graph = self.executable.graph
         # The caller may reuse an input's memory before an output that is that very input is handed back.
         values = {t: a.copy() if t in self._passed_through else a for t, a in zip(graph.inputs, inputs, strict=True)}
+        self._holdings.traffic.take()
         self._replay.submit(self._idle[-1], values)
+        self._runner.moved = self._holdings.traffic.take()
         self.pending.append((self._idle.pop(), values))
         self._holdings.unfinished[self.pending[-1][0]] = len(self._replay.job.downloads)
 

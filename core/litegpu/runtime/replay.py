@@ -42,8 +42,8 @@ class Replay:
     def __init__(self, holdings: Holdings, batch: Batch, job: Job, dispatches: list[DispatchInfo]) -> None:
         self._holdings, self._context = holdings, holdings.context
         self.job, self.dispatches = job, dispatches
-        self._uploads = [(tensor, wire) for tensor, _, wire in batch.uploads]
-        self._downloads = [(tensor, wire) for tensor, _, wire in batch.downloads]
+        self._uploads = [(each.tensor, each.wire) for each in batch.uploads]
+        self._downloads = [(each.tensor, each.wire) for each in batch.downloads]
         self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
         if sum(view.size for view in job.uploads + job.downloads) <= _STAGED_AT_LOAD:
@@ -52,6 +52,11 @@ class Replay:
     @cached_property
     def recording(self) -> Recording:
         return self._holdings.record(self.job)
+
+    def rest(self) -> None:
+        """Frees its recording, and with it the host memory that it pins, until it is next run."""
+        if "recording" in vars(self):
+            self._holdings.disown(vars(self).pop("recording"))
 
     def run(self, values: Values, targets: Mapping[Tensor, np.ndarray]) -> None:
         payload = self._payload(values)
@@ -89,6 +94,10 @@ class Replay:
             raw.append(array.ravel().view(_BYTE))
         if self._errors:
             raw.append(_CLEAR_FLAG)
+        traffic = self._holdings.traffic
+        for array in raw:
+            traffic.up += array.size
+        traffic.down += self._bytes_down
         return raw
 
     def _landing(self, values: Values, targets: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
@@ -102,6 +111,10 @@ class Replay:
         if self._errors:
             raw.append(np.empty(4, np.uint8))
         return raw
+
+    @cached_property
+    def _bytes_down(self) -> int:
+        return sum(view.size for view in self.job.downloads)
 
     def _settle(self, values: Values, raw: list[np.ndarray]) -> None:
         if self._errors and (code := int(raw[-1].view(np.int32)[0])):

@@ -32,6 +32,11 @@ class Report:
     weight_bytes: int = 0
     # Costs that a caller might not expect, such as a GL buffer that is copied through the host.
     notes: list[str] = field(default_factory=list)
+    # Of the last call. Counters say nothing of the model, so reports are equal without them.
+    bytes_up: int = field(default=0, compare=False)
+    bytes_down: int = field(default=0, compare=False)
+    # By the driver, since loading began. Those that came from a cache do not count.
+    programs_compiled: int = field(default=0, compare=False)
 
 
 def op_reports(reasons: Mapping[Origin, str]) -> list[OpReport]:

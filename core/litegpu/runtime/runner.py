@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ..device.arrays import DeviceArray
+from ..device.holdings import Holdings
 from ..device.opened import out_of_memory
-from ..graph import Graph, Origin, Shape
+from ..graph import Graph, Origin, Shape, Tensor
 from ..passes import DynamicShape
 from .engine import Engine
 from .executable import Arrays, Executable
 from .plan_cache import KeyedGraph
 from .report import Report, combine, op_reports
+from .resident import Given, Resident, Targets, deliver, from_host, to_host
 from .stages import Staged
 
 # Each keeps an arena and a recording; weights are shared.
 SHAPES_KEPT = 8
+_DETOUR = "on_device passed arrays through the host, which reads or makes them, or which no kernel takes as they are"
 
 
 class Runner:
@@ -29,6 +34,9 @@ class Runner:
         # In use by a pipeline, and so not to be evicted.
         self.pinned: list[Executable] = []
         self._last_report = Report(engine.device)
+        # By the last call: bytes up and down, and whether arrays on the device had to pass through the host.
+        self.moved = 0, 0, False
+        self._resident: dict[Executable, Resident] = {}
         self._latest_shapes: tuple[Shape, ...] = ()
         self._graph: Graph | KeyedGraph | None = lowered
         self._compiled: OrderedDict[tuple[Shape, ...], Executable | Staged] = OrderedDict()
@@ -72,6 +80,7 @@ class Runner:
         """Lets go of all but the report, once the engine is closed."""
         self._last_report, self.latest, self._graph = self.report, None, None
         self._compiled.clear()
+        self._resident.clear()
 
     def close(self) -> None:
         """Frees what was compiled, while the engine goes on."""
@@ -86,13 +95,42 @@ class Runner:
 
     def execute(self, compiled: Executable | Staged, inputs: Sequence[np.ndarray], out: Arrays | None = None) -> Arrays:
         """Runs what `prepare` gave. `out` is not used if the outputs' shapes depend on the data."""
+        self.engine.traffic.take()
         try:
-            if isinstance(compiled, Executable):
-                return compiled.run(inputs, out)
-            results = compiled.run(inputs)
+            return compiled.run(inputs, out) if isinstance(compiled, Executable) else self._run_staged(compiled, inputs)
         except MemoryError as error:
             raise out_of_memory(error) from error
-        self.engine.refuse_fallback(self._staged_reasons(compiled))
+        finally:
+            self.moved = self.engine.traffic.take()
+
+    def execute_on_device(
+        self,
+        compiled: Executable | Staged,
+        inputs: Given,
+        out: Targets,
+        check: Callable[[Sequence[Tensor | np.ndarray]], None],
+    ) -> list[DeviceArray]:
+        """`check` sees the outputs' shapes and types as soon as they are known."""
+        engine = self.engine
+        engine.traffic.take()
+        try:
+            if isinstance(compiled, Staged):
+                idle = Holdings(engine.context, engine.constants, engine.traffic)
+                check(results := self._run_staged(compiled, [to_host(idle, array) for array in inputs]))
+                return deliver(idle, [(result, from_host(idle, result)) for result in results], out)
+            check(compiled.graph.outputs)
+            if compiled not in self._resident:
+                self._resident = {each: kept for each, kept in self._resident.items() if not each.closed}
+                self._resident[compiled] = Resident(compiled, engine.cache)
+            return self._resident[compiled].run(inputs, out)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        finally:
+            self.moved = engine.traffic.take()
+
+    def _run_staged(self, staged: Staged, inputs: Sequence[np.ndarray]) -> Arrays:
+        results = staged.run(inputs)
+        self.engine.refuse_fallback(self._staged_reasons(staged))
         return results
 
     @staticmethod
@@ -104,7 +142,13 @@ class Runner:
     def report(self) -> Report:
         """For the shapes that were used last."""
         compiled, device = self.latest, self.engine.device
-        if not isinstance(compiled, Staged):
-            return self._last_report if compiled is None else compiled.report
-        host = Report(device, cpu_ops=op_reports(self._staged_reasons(compiled)))
-        return combine(device, [host, *(part.report for part in compiled.parts)])
+        if compiled is None:
+            return self._last_report
+        if isinstance(compiled, Staged):
+            host = Report(device, cpu_ops=op_reports(self._staged_reasons(compiled)))
+            report = combine(device, [host, *(part.report for part in compiled.parts)])
+        else:
+            report = compiled.report
+        up, down, detoured = self.moved
+        notes = report.notes + [_DETOUR] * detoured
+        return replace(report, notes=notes, bytes_up=up, bytes_down=down, programs_compiled=self.engine.cache.compiled)

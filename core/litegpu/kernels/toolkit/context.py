@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeVar
@@ -95,6 +95,8 @@ class Lowering:
         self._choices, self._trial = choices or {}, trial
         self._own_kernels = own_kernels or {}
         self._node: Node | None = None
+        # Whether an input of the current node lies in memory that nothing needs after it.
+        self.is_spent: Callable[[Tensor], bool] | None = None
 
     def lower(self, node: Node) -> None:
         """Adds the node's kernels, or raises Unsupported and adds nothing. A family may lower parts with it."""
@@ -164,6 +166,21 @@ class Lowering:
         storage.may_narrow = self.half and tensor.dtype == np.float32 and not tensor.needs_fp32
         self.views[tensor] = View.whole(storage)
         return self.views[tensor]
+
+    def take_over(self, source: Tensor, output: Tensor) -> bool:
+        """Lets `output` lie where `source` does, and start with its values, if those are needed no longer."""
+        node, view = self._node, self.view(source)
+        if not (node and self.is_spent and source in node.inputs and output in node.outputs and self.is_spent(source)):
+            return False
+        readers = [
+            tensor
+            for tensor in node.present_inputs
+            if not tensor.is_constant and self.view(tensor).storage is view.storage
+        ]
+        if len(readers) > 1 or not view.is_whole or view.storage.data_type.dtype.itemsize != 4:
+            return False
+        view.storage.mutable, self.views[output] = True, view
+        return True
 
     def _storage(self, tensor: Tensor, stored: DataType) -> Storage:
         self.check_holds(tensor)

@@ -1,0 +1,193 @@
+"""Arrays that stay on a device between calls."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..backend.interfaces import Buffer
+from ..backend.process import fork_error, new_lock, run_when_safe
+from ..errors import Error, InputError
+from ..graph import Shape
+from ..kernels.toolkit.context import fits_int32
+from .opened import Context
+
+# Buffers of dropped arrays are used again, so that a loop finds the recordings of its earlier trips.
+_IDLE_BYTES = 64 << 20
+_IDLE_COUNT = 256
+_idle_lock = new_lock()
+
+
+class Lease:
+    """A buffer, which goes back to its device's idle ones with the last reference to this."""
+
+    buffer: Buffer
+
+    def __init__(self, context: Context, nbytes: int) -> None:
+        self._context, size = context, -(-nbytes // 16) * 16
+        with _idle_lock:
+            # Submissions run in order, so whatever still uses an idle buffer comes before its next use.
+            if found := next((buffer for buffer in context.idle[::-1] if buffer.size == size), None):
+                context.idle.remove(found)
+            with context.guard():
+                self.buffer = found or context.track(context.device.allocate(size))
+
+    def __del__(self) -> None:
+        if hasattr(self, "buffer") and not (context := self._context).forked:
+            context.idle.append(self.buffer)
+            if _too_many(context.idle, _IDLE_BYTES):
+                run_when_safe(lambda: free_idle(context, _IDLE_BYTES))
+
+
+def _too_many(idle: list[Buffer], nbytes: int) -> bool:
+    return len(idle) > _IDLE_COUNT or sum(buffer.size for buffer in idle) > nbytes
+
+
+def free_idle(context: Context, keep: int = 0) -> None:
+    with _idle_lock:
+        while _too_many(context.idle, keep):
+            context.release(context.idle.pop(0), after_work=True)
+
+
+class Flight:
+    """A submission that nobody may have waited for yet. `land` waits, and raises what went wrong in it."""
+
+    def __init__(self, lock: Any, land: Callable[[], None]) -> None:
+        self.error: Error | None = None
+        self._lock = lock
+        self._land: Callable[[], None] | None = land
+
+    @property
+    def landed(self) -> bool:
+        return self._land is None
+
+    def wait(self) -> None:
+        with self._lock:
+            try:
+                if self._land:
+                    self._land()
+            except Error as error:
+                self.error = error.with_traceback(None)
+            self._land = None
+
+
+def still_open(flights: Iterable[Flight]) -> tuple[Flight, ...]:
+    """Those that may yet fail, up to the first that has."""
+    kept = []
+    for flight in dict.fromkeys(flights):
+        if not flight.landed or flight.error:
+            kept.append(flight)
+        if flight.error:
+            break
+    return tuple(kept)
+
+
+class Contents:
+    """What an array holds at one time: values of type `wire`, once `flights` have run. No GPU or no size, no lease."""
+
+    def __init__(self, memory: Lease | np.ndarray, wire: np.dtype, flights: tuple[Flight, ...] = ()) -> None:
+        self.memory, self.wire, self.flights = memory, wire, flights
+
+
+class DeviceArray:
+    """An array in a GPU's memory, from `litegpu.to_device` or from a model's `on_device`."""
+
+    def __init__(self, context: Context, shape: Shape, dtype: np.dtype, contents: Contents) -> None:
+        self._context, self._shape, self._dtype = context, shape, dtype
+        self._contents: Contents | None = contents
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> str:
+        """Its id, such as "vk:0"; "cpu" where no GPU can be used."""
+        return self._context.entry.id
+
+    def numpy(self) -> np.ndarray:
+        """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
+        contents = contents_of(self)
+        for flight in contents.flights:
+            flight.wait()
+            if flight.error:
+                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+        if isinstance(contents.memory, np.ndarray):
+            return contents.memory.copy()
+        count = math.prod(self._shape)
+        words = np.empty(-(-count * contents.wire.itemsize // 4), np.int32)
+        with _idle_lock, self._context.guard():
+            contents.memory.buffer.read(0, words)
+        with np.errstate(over="ignore"):
+            return (
+                words.view(np.uint8)[: count * contents.wire.itemsize]
+                .view(contents.wire)
+                .reshape(self._shape)
+                .astype(self._dtype, copy=False)
+            )
+
+    def close(self) -> None:
+        """Frees it now, as dropping the last reference to it would."""
+        self._contents = None
+
+    def __enter__(self) -> DeviceArray:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise InputError("a DeviceArray cannot be seen from the host without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a DeviceArray cannot be pickled or copied; use its .numpy()")
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self._dtype}{list(self._shape)} {'on ' + self.device if self._contents else 'closed'}>"
+
+
+def contents_of(array: DeviceArray, context: Context | None = None, name: str = "this array") -> Contents:
+    """With `context`, it must lie on that device."""
+    own, contents = array._context, array._contents
+    if contents is None:
+        raise InputError(f"{name} has been closed")
+    if own.forked:
+        raise fork_error()
+    if context is not None and context is not own and (context.listed or own.listed):
+        if array.device == context.entry.id:
+            raise InputError(f"{name} belongs to another context of {array.device}, or to one that was lost")
+        raise InputError(
+            f"{name} is on {array.device}, but the model runs on {context.entry.id}; "
+            f"move it with litegpu.to_device(array, device={context.entry.id!r})"
+        )
+    return contents
+
+
+def refill(array: DeviceArray, contents: Contents) -> DeviceArray:
+    array._contents = contents
+    return array
+
+
+def upload(context: Context, array: np.ndarray) -> Contents:
+    """In the type that kernels read, unless that would change a value."""
+    if context.listed is None or not array.size or array.dtype == object:
+        return Contents(array.copy(), array.dtype)
+    wire = array.dtype
+    if wire == np.float16:
+        wire = np.dtype(np.float32)
+    elif wire.kind in "iu" and wire.itemsize in (2, 8) and fits_int32(array):
+        wire = np.dtype(np.int32)
+    data = np.ascontiguousarray(array, wire).reshape(-1).view(np.uint8)
+    lease = Lease(context, data.size)
+    with _idle_lock, context.guard():
+        lease.buffer.write(0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
+    return Contents(lease, wire)
