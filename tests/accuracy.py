@@ -1,24 +1,17 @@
-"""The accuracy rule for whole models, shared by the tests and the benchmarks.
-
-Error is ‖got - want‖ / ‖want‖ for each output, on dequantised values, where `want` is LiteRT's CPU
-result. d is that distance between LiteRT's two CPU paths, with and without XNNPACK.
-"""
+"""Holds named models to `litegpu.verify`'s judge, for the tests and the benchmarks: their inputs and their limits."""
 
 import hashlib
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from reference import LiteRT
 
-from litegpu.testing.compare import relative_error
 from litegpu.tflite import read_model, write_model
+from litegpu.verify import answers
+from litegpu.verify.judge import Judge
+from litegpu.verify.subject import Subject
 
-FP32_LIMIT = 1e-4
-FP16_LIMIT = 2e-2
-QUANTIZED_LIMIT = 5e-2
 # Models that amplify rounding, by the start of their name.
 FP32_EXCEPTIONS = {"mp_pose_landmark_": 1e-3}
 FP16_EXCEPTIONS = {"mp_pose_landmark_": 1e-1, "mobilenet_v1_025_f32": 1e-1}
@@ -43,10 +36,9 @@ def sample_inputs(name, data, shared, shapes=None):
     image models get noise.
     """
     name = Path(name).stem
-    model = read_model(data)
-    graph = model.subgraphs[0]
+    subject = Subject(bytes(data))
+    graph = subject.graph
     shapes = [tuple(shape) for shape in shapes or (tensor.shape for tensor in graph.inputs)]
-    calls = 8 if _is_quantized(model) else 4 if _has_state(model) else 2
     views = CROPS if name.startswith("movenet") else PHOTOS + CROPS
     saved = _saved_inputs(name, shared)
     rng = np.random.default_rng(0)
@@ -64,7 +56,7 @@ def sample_inputs(name, data, shared, shapes=None):
             return _from_pixels(rng.uniform(0, 255, shape), tensor.dtype)
         return _from_pixels(_pixels(shared, views[call:] + views[:call], shape), tensor.dtype)
 
-    return [[sample(call, position) for position in range(len(shapes))] for call in range(calls)]
+    return [[sample(call, position) for position in range(len(shapes))] for call in range(subject.calls_to_judge)]
 
 
 def check_model(name, data, run, shared, fp16=False, shapes=None):
@@ -82,13 +74,25 @@ def check_outputs(name, got, truth, fp16=False):
     name = Path(name).stem
     for outputs, wanted in zip(got, truth.want, strict=True):
         _check_form(name, outputs, wanted)
-    if truth.detects:
-        return _check_detections(name, got, truth.want)
     if name.startswith("movenet"):
-        return _check_keypoints(name, got, truth.want)
-    if truth.quantized:
-        return _check_quantized(name, got, truth)
-    return _check_floats(name, got, truth, fp16)
+        median = answers.keypoint_distance(got, truth.want)
+        _require(
+            median <= answers.KEYPOINT_LIMIT, f"{name}: the median distance of confident keypoints is {median:.4f}"
+        )
+        return median
+    if places := truth.detection_outputs:
+        _require(answers.detects_anything(truth.want, places), f"{name}: nothing was detected, so nothing was checked")
+    exceptions = FP16_EXCEPTIONS if fp16 else FP32_EXCEPTIONS
+    limit = next((limit for start, limit in exceptions.items() if name.startswith(start)), None)
+    distances = truth.distances(got, fp16, limit)
+    for position, distance in enumerate(distances):
+        _require(distance.ok, f"{name}: output {position} has {distance}")
+    if truth.is_quantized and truth.sees_photos and [output.ndim for output in got[0]] == [2]:
+        for call, (photo, _) in enumerate(PHOTOS):
+            scores, want, other = (calls[call][0][0] for calls in (got, truth.want, truth.other))
+            problem = f"{name}: the top class of {photo} is {scores.argmax()}, expected {want.argmax()}"
+            _require(answers.shares_top_class(scores, want, other), problem)
+    return max(distance.error for distance in distances)
 
 
 def expose_state(data):
@@ -102,15 +106,6 @@ def expose_state(data):
     graph.outputs = [*graph.outputs, *assigned]
     model.signatures = {}
     return write_model(model)
-
-
-def _is_quantized(model):
-    return any(tensor.quant for graph in model.subgraphs for tensor in graph.tensors)
-
-
-def _has_state(model):
-    graph = model.subgraphs[0]
-    return any(t.is_variable for t in graph.tensors) or any(n.op == "ASSIGN_VARIABLE" for n in graph.walk())
 
 
 def _saved_inputs(name, shared):
@@ -180,53 +175,23 @@ def _index_bound(graph, tensor):
     return min(lengths, default=16)
 
 
-@dataclass
-class _Truth:
-    # Each of these three has a list of arrays for each call.
-    inputs: list
-    want: list
-    # Without XNNPACK; `want` again where only one of the paths runs the model.
-    other: list
-    quants: list
-    quantized: bool
-    detects: bool
-    sees_photos: bool
+class _Truth(Judge):
+    def __init__(self, name, data, shared, shapes):
+        super().__init__(Subject(bytes(data)), sample_inputs(name, data, shared, shapes))
+        _require(self.reference != "NumPy", f"{name}: {self.cpu.without_litert}")
+        self.sees_photos = shared is not None and any(_channel_axis(x.shape) for x in self.inputs[0])
 
 
 _TRUTHS = {}
 
 
 def truth_of(name, data, shared, shapes=None):
+    """The judge of a model, with its `inputs` and what it `want`s for each."""
     name = Path(name).stem
     key = (name, hashlib.sha1(data).digest(), shared, shapes and tuple(map(tuple, shapes)))
     if key not in _TRUTHS:
-        inputs = sample_inputs(name, data, shared, shapes)
-        results = _both_paths(data, inputs)
-        model = read_model(data)
-        graph = model.subgraphs[0]
-        _TRUTHS[key] = _Truth(
-            inputs,
-            want=results[0],
-            other=results[-1],
-            quants=[tensor.quant for tensor in graph.outputs],
-            quantized=_is_quantized(model),
-            detects=any(node.op == "CUSTOM:TFLite_Detection_PostProcess" for node in graph.nodes),
-            sees_photos=shared is not None and any(_channel_axis(x.shape) for x in inputs[0]),
-        )
+        _TRUTHS[key] = _Truth(name, data, shared, shapes)
     return _TRUTHS[key]
-
-
-def _both_paths(data, inputs):
-    results = []
-    for xnnpack in (True, False):
-        try:
-            judge = LiteRT(data, xnnpack)
-            results.append([judge(arrays) for arrays in inputs])
-        except RuntimeError:
-            # MediaPipe's operators need XNNPACK, and XNNPACK refuses some resized models.
-            if not xnnpack and not results:
-                raise
-    return results
 
 
 def _require(condition, problem):
@@ -241,87 +206,3 @@ def _check_form(name, outputs, wanted):
             (got.shape, got.dtype) == (want.shape, want.dtype),
             f"{name}: output {i} is {got.dtype}{got.shape}, expected {want.dtype}{want.shape}",
         )
-        _require(np.isfinite(got).all(), f"{name}: output {i} holds NaN or infinity")
-
-
-def _check_floats(name, got, truth, fp16):
-    exceptions, usual = (FP16_EXCEPTIONS, FP16_LIMIT) if fp16 else (FP32_EXCEPTIONS, FP32_LIMIT)
-    floor = next((limit for start, limit in exceptions.items() if name.startswith(start)), usual)
-    worst = 0.0
-    for call, results in enumerate(zip(got, truth.want, truth.other, strict=True)):
-        for i, (output, want, other) in enumerate(zip(*results, strict=True)):
-            where = f"{name}: output {i} of call {call}"
-            if want.dtype.kind in "iub" and not fp16:
-                wrong = np.count_nonzero(output != want)
-                _require(not wrong, f"{where} differs at {wrong} of {want.size} elements")
-            else:
-                spread = 0.0 if fp16 else relative_error(other, want)
-                worst = max(worst, _check_error(where, relative_error(output, want), floor, spread))
-    return worst
-
-
-def _check_error(where, error, floor, spread):
-    limit = max(floor, 3 * spread) if np.isfinite(spread) else floor
-    _require(error <= limit, f"{where} has error {error:.3g}, above {limit:.3g} (d = {spread:.3g})")
-    return error
-
-
-def _stacked(calls, position, quant):
-    values = np.concatenate([outputs[position].ravel() for outputs in calls]).astype(np.float64)
-    return (values - quant.zero_point[0]) * quant.scale[0] if quant else values
-
-
-def _check_quantized(name, got, truth):
-    worst = 0.0
-    for i, quant in enumerate(truth.quants):
-        output, want, other = (_stacked(calls, i, quant) for calls in (got, truth.want, truth.other))
-        error, spread = relative_error(output, want), relative_error(other, want)
-        worst = max(worst, _check_error(f"{name}: output {i}", error, QUANTIZED_LIMIT, spread))
-    if truth.sees_photos and len(truth.quants) == 1 and truth.want[0][0].ndim == 2:
-        for call, (photo, _) in enumerate(PHOTOS):
-            scores, want, other = (calls[call][0][0] for calls in (got, truth.want, truth.other))
-            # Quantised scores tie, and LiteRT's two paths may each have their own winner.
-            winners = (want == want.max()) | (other == other.max())
-            _require(
-                winners[scores == scores.max()].any(),
-                f"{name}: the top class of {photo} is {scores.argmax()}, expected {want.argmax()}",
-            )
-    return worst
-
-
-def _detections(outputs):
-    boxes, classes, scores, count = outputs
-    return list(zip(boxes[0], classes[0], scores[0], strict=True))[: int(count[0])]
-
-
-def _iou(a, b):
-    overlap = np.prod(np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0))
-    return overlap / max(np.prod(a[2:] - a[:2]) + np.prod(b[2:] - b[:2]) - overlap, 1e-12)
-
-
-def _check_detections(name, got, want):
-    """Each confident detection, on either side, has a partner. Returns the largest gap in score."""
-    gaps = []
-    for call, sides in enumerate(zip(map(_detections, got), map(_detections, want), strict=True)):
-        for whose, (own, partners) in (("our", sides), ("LiteRT's", sides[::-1])):
-            for box, label, score in own:
-                if score >= 0.5:
-                    near = [abs(s - score) for b, c, s in partners if c == label and _iou(box, b) >= 0.8]
-                    gaps.append(min(near, default=np.inf))
-                    _require(
-                        gaps[-1] <= 0.05,
-                        f"{name}: in call {call}, {whose} detection of class {label:.0f} at {box} with "
-                        f"score {score:.3f} has no partner (the nearest score is {gaps[-1]:.3f} away)",
-                    )
-    _require(gaps, f"{name}: nothing was detected, so nothing was checked")
-    return float(max(gaps))
-
-
-def _check_keypoints(name, got, want):
-    """Returns the median distance of the confident keypoints."""
-    got, want = (np.concatenate([outputs[0].reshape(-1, 3) for outputs in calls]) for calls in (got, want))
-    confident = want[:, 2] >= 0.3
-    _require(confident.any(), f"{name}: no keypoint was found, so nothing was checked")
-    median = float(np.median(np.linalg.norm((got - want)[confident, :2], axis=1)))
-    _require(median <= 0.015, f"{name}: the median distance of keypoints is {median:.4f}, above 0.015")
-    return median

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
 from conftest import BACKENDS
 from reference import LiteRT
 
@@ -23,8 +22,7 @@ def only_in_litert(b, x):
 class Delegated(LiteRT):
     def __init__(self, data, delegate=None, **fields):
         self.delegate = delegate or litegpu.Delegate(**fields)
-        self.interpreter = Interpreter(model_content=bytes(data), experimental_delegates=[self.delegate], num_threads=1)
-        self._allocated = False
+        super().__init__(data, xnnpack=True, delegates=[self.delegate])
 
     @property
     def left(self):

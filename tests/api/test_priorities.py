@@ -11,7 +11,7 @@ import litegpu
 from litegpu.runtime import tuning
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases.control import assign, initialize, read
-from litegpu.testing.compare import relative_error
+from litegpu.verify.measures import relative_error
 
 QUICKEST = BACKENDS[-1]
 

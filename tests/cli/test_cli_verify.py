@@ -12,6 +12,7 @@ from litegpu.kernels.toolkit.registry import KERNELS
 from litegpu.runtime.executable import Executable
 from litegpu.testing import GraphBuilder, quantization
 from litegpu.testing.cases import CASES
+from litegpu.verify.reference import LiteRT
 
 
 @pytest.fixture
@@ -154,3 +155,33 @@ def test_inputs_that_give_nan_on_the_cpu_judge_nothing(cli, save):
 def test_published_models_raise_no_false_alarm(cli, shared, name):
     done = cli("verify", shared / f"models/published/{name}.tflite")
     assert done.code == 0, done.out
+
+
+def test_a_small_fault_beside_quantised_weights_is_found(cli, save, break_kernel):
+    b = GraphBuilder()
+    weights = b.constant(b.rng.integers(-127, 128, (8, 64), np.int8), quantization(0.001))
+    model = save(b, b.op("TANH", b.op("FULLY_CONNECTED", b.input(b.random(2, 64)), weights, None)))
+    found = cli("verify", model, "--json").json
+    assert found["ok"] and found["dequantised_twin"]
+    assert {each["limit"] for each in found["outputs"] + found["operators"]} == {1e-4}
+    break_kernel("TANH", "1.002f * tanh({0})")
+    assert not cli("verify", model, "--json").json["outputs"][0]["ok"]
+
+
+def test_no_pass_where_the_cpu_disagrees_with_itself(cli, chain, monkeypatch):
+    """Each of LiteRT's paths is given its own error in the whole model, but not in single operators."""
+    call, gains = LiteRT.__call__, iter([1.25, 1.25, 0.8, 0.8])
+
+    def skewed(self, inputs):
+        outputs = call(self, inputs)
+        return [outputs[0] * np.float32(next(gains))] if len(outputs) == 1 else outputs
+
+    monkeypatch.setattr(LiteRT, "__call__", skewed)
+    done = cli("verify", chain, "--json")
+    assert (done.code, done.json["ok"], done.json["cannot_tell"], done.json["outputs"][0]["limit"]) == (
+        1,
+        False,
+        True,
+        0.15,
+    )
+    assert done.json["verdict"].startswith("CANNOT TELL")

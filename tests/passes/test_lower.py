@@ -13,8 +13,8 @@ from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases import CASES
 from litegpu.testing.cases.control import assign, call, counts_to_limit, handle, initialize, read
 from litegpu.testing.cases.recurrent import lstm_states, lstm_weights
-from litegpu.testing.compare import relative_error
 from litegpu.tflite import read_model
+from litegpu.verify.measures import relative_error
 
 
 def graph_of(name):

@@ -8,8 +8,8 @@ import pytest
 from reference import LiteRT
 
 from litegpu.testing import GraphBuilder, assert_close, networks, quantization
-from litegpu.testing.compare import relative_error
 from litegpu.tflite import read_model
+from litegpu.verify.measures import relative_error
 
 
 def test_builder_defaults():

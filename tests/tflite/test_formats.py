@@ -9,9 +9,9 @@ from reference import LiteRT, run_litert
 
 from litegpu.graph import Origin
 from litegpu.testing import GraphBuilder, assert_close, quantization
-from litegpu.testing.compare import relative_error
 from litegpu.tflite import read_model, write_model
 from litegpu.tflite.flatbuffer import decode, encode
+from litegpu.verify.measures import relative_error
 
 
 def tensors(data):

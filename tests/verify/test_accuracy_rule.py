@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 from reference import LiteRT
 
-from litegpu.testing import GraphBuilder
+from litegpu.testing import GraphBuilder, quantization
 from litegpu.tflite import read_model, write_model
+from litegpu.verify import answers
+from litegpu.verify.measures import Distance, relative_error
+from litegpu.verify.reference import NumPy
 
 KINDS = [
     "tiny_resnet8_f32",
@@ -14,7 +17,6 @@ KINDS = [
     "keras_lstm",
     "recommendation_rnn",
     "tiny_resnet8_int8",
-    "keras_mobilenet_v2_dynamic_range",
     "ssd_mobilenet_v1_uint8",
     "movenet_lightning_int8",
     "mww_okay_nabu_int8",
@@ -91,3 +93,53 @@ def test_photos_fill_either_layout(shared):
     np.testing.assert_array_equal(planar.transpose(0, 2, 3, 1), last)
     assert 0 <= last.min() < 0.1 < 0.9 < last.max() <= 1
     assert not np.array_equal(last[0], last[1])
+
+
+def hybrid(b, x):
+    weights = b.rng.integers(-127, 128, (24, x.shape[-1]), np.int8)
+    return b.op("FULLY_CONNECTED", x, b.constant(weights, quantization(b.rng.uniform(0.001, 0.01, 24))), None)
+
+
+def test_quantised_weights_are_judged_as_floats_on_a_twin():
+    b = GraphBuilder()
+    table = b.constant(b.rng.integers(-127, 128, (16, 32), np.int8), quantization(0.01))
+    rows = b.op("EMBEDDING_LOOKUP", b.input([1, 2, 3]), table, dtype=np.float32, shape=(3, 32))
+    data = b.build(hybrid(b, b.op("TANH", hybrid(b, rows))))
+    truth = accuracy.truth_of("hybrid", data, None)
+    assert truth.cpu.on_twin and not truth.is_quantized
+    assert accuracy.check_model("hybrid", data, NumPy(read_model(data).subgraphs[0]), None) < 1e-6
+    # On the file itself LiteRT rounds the activations.
+    with pytest.raises(AssertionError, match=r"limit 0\.0001"):
+        accuracy.check_model("hybrid", data, LiteRT(data), None)
+
+
+@pytest.mark.parametrize(
+    ("error", "spread", "limit", "verdict"),
+    [
+        (2e-4, 0, 1e-4, "wrong"),
+        (0.02, 0.01, 0.03, "ok"),
+        (0.04, 0.01, 0.03, "wrong"),
+        (0.14, 0.3, 0.15, "ok"),
+        (0.19, 0.3, 0.15, "cannot_tell"),
+        (0.95, 0.3, 0.15, "wrong"),
+        (0.19, np.inf, 1e-4, "wrong"),
+        (np.nan, 0.3, 0.15, "wrong"),
+    ],
+)
+def test_a_limit_widens_only_so_far(error, spread, limit, verdict):
+    distance = Distance.widened(error, 1e-4, spread)
+    assert distance.limit == pytest.approx(limit)
+    assert [name for name in ("ok", "cannot_tell", "wrong") if getattr(distance, name)] == [verdict]
+
+
+def test_infinities_must_stand_where_the_judges_do():
+    want = np.array([1, np.inf, np.nan])
+    assert relative_error([1.5, np.inf, np.nan], want) == 0.5
+    assert np.isnan([relative_error(got, want) for got in ([1, -np.inf, np.nan], [1, np.inf, 0], [np.inf] * 3)]).all()
+
+
+def test_faint_detections_are_compared_by_rank():
+    def found(score):
+        return [[np.array([[[0, 0, 1, 1.0]]]), np.zeros((1, 1)), np.full((1, 1), score), np.ones(1)]]
+
+    assert answers.score_gap(found(0.1), found(0.4), range(4)) == pytest.approx(0.3)

@@ -18,10 +18,10 @@ from ..api.model import Model
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..options import Options
 from ..runtime.replay import DispatchInfo
-from ..verify.judge import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative, widened, wrong_share
+from ..verify.measures import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative_error, wrong_share
 from ..verify.reference import Arrays, cpu_results
-from ..verify.subject import Subject, as_model
-from .results import real_values
+from ..verify.subject import Subject, as_model, real_values
+from ..verify.twin import rounds_activations
 
 _READS_ONLY_SHAPES = {"SHAPE", "RANK"}
 # A result that cancels to below this share of its operands is rounding noise, and is not held to its own size.
@@ -48,7 +48,7 @@ class Probe:
 
     @property
     def first_wrong(self) -> Finding | None:
-        return next((finding for finding in self.findings if not finding.distance.ok), None)
+        return next((finding for finding in self.findings if finding.distance.wrong), None)
 
 
 def probe(
@@ -75,9 +75,9 @@ def probe(
     read = {tensor for node in graph.nodes for tensor in node.present_inputs}
     stand_ins = {t: t.like(shape=values[0][t].shape, shape_signature=None) for t in shown if t in read}
     nodes = [node.like(inputs=[t and stand_ins.get(t, t) for t in node.inputs]) for node in graph.nodes]
-    cut = as_model(Graph(nodes, [*graph.inputs, *stand_ins.values()], shown))
+    cut = Graph(nodes, [*graph.inputs, *stand_ins.values()], shown)
     fed = [[each[tensor] for tensor in [*graph.inputs, *stand_ins]] for each in values]
-    paths = list(cpu_results(cut, fed, use_litert).values())
+    paths = list(cpu_results(cut, fed, use_litert).paths.values())
 
     findings, producers, on_show = [], graph.producers(), set(shown)
     for position, tensor in enumerate(shown):
@@ -88,7 +88,7 @@ def probe(
             operands = [known[t] for node in span for t in node.present_inputs if t in known]
             distances.append(_distance(span, tensor, known[tensor], wanted, operands, options.precision_loss_allowed))
             peak = max(peak, peak_of(wanted[0]))
-        worst = max(distances, key=lambda each: (not each.ok, each.error))
+        worst = max(distances, key=lambda each: each.severity)
         findings.append(Finding(tuple(sorted(o for node in span for o in node.origins)), tensor, worst, peak))
     return Probe(findings, outputs)
 
@@ -158,16 +158,11 @@ def _distance(
         usual = 1 if got.itemsize == 1 else 128
         return Distance(float(np.abs(steps).min(axis=0).max(initial=0)), float(usual + spread), "steps")
 
-    # Beside quantised weights LiteRT rounds float operands to 8 bits, which litegpu does not.
-    rounds = any(_rounds(node) for node in inner)
+    rounds = any(map(rounds_activations, inner))
     limit = QUANTIZED_LIMIT if rounds else FP16_LIMIT if fp16 else FP32_LIMIT
     if tensor.dtype == np.float16:
         limit = max(limit, 10 * FP32_LIMIT)
     got, *wanted = (real_values(array, spec) for array in (got, *wanted))
     least = spec.scale / QUANTIZED_LIMIT if spec.scale else _CANCELLATION * min([1.0, *map(peak_of, operands)])
-    errors = [relative(got, want, least) for want in wanted]
-    return Distance(float(np.fmin.reduce(errors)), widened(limit, relative(wanted[-1], wanted[0], least)))
-
-
-def _rounds(node: Node) -> bool:
-    return node.op != "DEQUANTIZE" and any(tensor.quant for tensor in node.present_inputs + node.outputs)
+    errors = [relative_error(got, want, least) for want in wanted]
+    return Distance.widened(float(np.fmin.reduce(errors)), limit, relative_error(wanted[-1], wanted[0], least))

@@ -7,18 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..verify.measures import relative_error
+
 # One element may be off by this many times the tolerance, relative to itself plus the typical element.
 _ELEMENT_FACTOR = 10
-
-
-def relative_error(got: Any, want: Any) -> float:
-    """‖got - want‖ / ‖want‖. NaN if either holds one; infinite if only `want` is all zeros."""
-    wide = np.result_type(np.asarray(want), np.float64)
-    got, want = np.asarray(got, wide), np.asarray(want, wide)
-    distance, size = float(np.linalg.norm((got - want).ravel())), float(np.linalg.norm(want.ravel()))
-    if size == 0:
-        return np.inf if distance > 0 else distance
-    return distance / size
 
 
 def assert_close(
@@ -64,11 +56,11 @@ def _compare_floats(got: np.ndarray, want: np.ndarray, tolerance: float, atol: f
     wide = np.result_type(want, np.float64)
     expected = np.where(finite, want, 0).astype(wide)
     excess = np.maximum(np.abs(np.where(finite, got, 0) - expected) - atol, 0)
-    size, distance = np.linalg.norm(expected.ravel()), np.linalg.norm(excess.ravel())
+    size = np.linalg.norm(expected.ravel())
     bound = _ELEMENT_FACTOR * tolerance * (np.abs(expected) + size / np.sqrt(finite.sum()))
     _require_none(excess > bound, got, want, f"{name} strays")
-    if distance > tolerance * size:
-        raise AssertionError(f"{name} has relative error {distance / size:.3g}, above {tolerance:.3g}")
+    error = relative_error(expected + excess, expected)
+    _require(error <= tolerance, f"{name} has relative error {error:.3g}, above {tolerance:.3g}")
 
 
 def _require(condition: bool, problem: str) -> None:

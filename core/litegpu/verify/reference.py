@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from ..graph import Graph, ModelDef
 from ..passes import lower
 from ..runtime.steps import run_graph
-from ..tflite import read_model
+from ..tflite import write_model
+from .twin import dequantized_twin, quantized_weights
 
 Arrays = list[np.ndarray]
 
-
 # What LiteRT raises for a model or an input that it cannot run.
 LITERT_REFUSALS = (RuntimeError, ValueError)
+# What a FlatBuffer holds, with room for the graph.
+_MOST_TWIN_BYTES = 2**31 - 2**27
 
 
 def has_litert() -> bool:
@@ -27,28 +32,39 @@ def has_litert() -> bool:
 
 
 class LiteRT:
-    def __init__(self, data: bytes, xnnpack: bool = True, threads: int = 1) -> None:
+    """A model that keeps its state between calls and follows the shapes of its inputs.
+
+    Without XNNPACK it runs LiteRT's own kernels. MediaPipe's custom operators need XNNPACK.
+    """
+
+    def __init__(self, data: bytes, xnnpack: bool = False, threads: int = 1, delegates: Sequence[Any] = ()) -> None:
         from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
         resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self._interpreter = Interpreter(
-                model_content=data, experimental_op_resolver_type=resolver, num_threads=threads
+            warnings.filterwarnings("ignore", module="ai_edge_litert")
+            self.interpreter = Interpreter(
+                model_content=bytes(data),
+                experimental_delegates=list(delegates),
+                experimental_op_resolver_type=resolver,
+                num_threads=threads,
             )
-        self._inputs = [detail["index"] for detail in self._interpreter.get_input_details()]
-        self._outputs = self._interpreter.get_output_details()
+        self._inputs = [detail["index"] for detail in self.interpreter.get_input_details()]
+        self._outputs = [detail["index"] for detail in self.interpreter.get_output_details()]
         self._shapes: list[tuple[int, ...]] | None = None
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> Arrays:
-        interpreter, shapes = self._interpreter, [array.shape for array in inputs]
+    def __call__(self, inputs: Sequence[Any]) -> Arrays:
+        interpreter, arrays = self.interpreter, [np.asarray(each) for each in inputs]
+        shapes = [array.shape for array in arrays]
         if shapes != self._shapes:
+            self._shapes = None
             for detail, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 if tuple(detail["shape"]) != shape:
                     interpreter.resize_tensor_input(detail["index"], shape)
             interpreter.allocate_tensors()
             self._shapes = shapes
-        for index, array in zip(self._inputs, inputs, strict=True):
+        # It refuses to take or to hand out a tensor without elements.
+        for index, array in zip(self._inputs, arrays, strict=True):
             if array.size:
                 interpreter.set_tensor(index, array)
         interpreter.invoke()
@@ -56,36 +72,52 @@ class LiteRT:
 
     def _output(self, position: int) -> np.ndarray:
         try:
-            return np.asarray(self._interpreter.get_tensor(self._outputs[position]["index"]))
+            return np.asarray(self.interpreter.get_tensor(self._outputs[position]))
         except ValueError:
-            # It refuses to hand out a tensor without elements.
-            detail = self._interpreter.get_output_details()[position]
+            detail = self.interpreter.get_output_details()[position]
             if 0 not in detail["shape"]:
                 raise
             return np.empty(detail["shape"], detail["dtype"])
 
 
 class NumPy:
-    def __init__(self, data: bytes) -> None:
-        self._graph = lower(read_model(data).subgraphs[0])
+    def __init__(self, graph: Graph) -> None:
+        self._graph = lower(graph)
         self._variables: dict[str, np.ndarray] = {}
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> Arrays:
         return run_graph(self._graph, inputs, self._variables)
 
 
-def cpu_results(data: bytes, calls: Sequence[Arrays], use_litert: bool = True) -> dict[str, list[Arrays]]:
-    """The outputs of consecutive calls on each CPU path that can run them, by its name. The first is the judge."""
-    found = {}
-    if use_litert and has_litert():
+@dataclass(frozen=True)
+class CpuResults:
+    # By the name of each CPU path that ran, the outputs of each call. The first path is the judge.
+    paths: dict[str, list[Arrays]]
+    # Whether LiteRT ran the dequantised twin.
+    on_twin: bool = False
+    # Why LiteRT was wanted, but is not among the paths.
+    without_litert: str = ""
+
+
+def cpu_results(
+    graph: Graph, calls: Sequence[Arrays], use_litert: bool = True, data: bytes | None = None
+) -> CpuResults:
+    """Runs consecutive calls. `data` is the file whose main graph this is, which LiteRT should read for itself."""
+    weights = {tensor for node in graph.walk() for tensor in quantized_weights(node)}
+    paths, problem = {}, ""
+    if use_litert and not has_litert():
+        problem = "LiteRT (ai-edge-litert) is not installed"
+    elif use_litert and 4 * sum(tensor.size for tensor in weights) > _MOST_TWIN_BYTES:
+        problem = "the dequantised weights are too large for a file that LiteRT could read"
+    elif use_litert:
+        if weights or data is None:
+            data = write_model(ModelDef([dequantized_twin(graph)]))
         for name, xnnpack in (("LiteRT", True), ("LiteRT without XNNPACK", False)):
             try:
-                path = LiteRT(data, xnnpack)
-                found[name] = [path(inputs) for inputs in calls]
-            except LITERT_REFUSALS:
+                paths[name] = list(map(LiteRT(data, xnnpack), calls))
+            except LITERT_REFUSALS as error:
                 # Some operators exist only with XNNPACK, some shapes work only without, and some only in litegpu.
-                continue
-    if not found:
-        fallback = NumPy(data)
-        found["NumPy"] = [fallback(inputs) for inputs in calls]
-    return found
+                problem = f"LiteRT is installed, but cannot run this: {str(error).strip()}"
+    if paths:
+        return CpuResults(paths, bool(weights))
+    return CpuResults({"NumPy": list(map(NumPy(graph), calls))}, without_litert=problem)

@@ -15,6 +15,7 @@ from ..errors import InputError
 from ..graph import CUSTOM, Graph, ModelDef
 from ..tflite import read_model, write_model
 from ..tflite.source import Source
+from .twin import rounds_activations
 
 _DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
 
@@ -22,9 +23,9 @@ _DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
 class Subject:
     """In `data`, the graph that was asked for is the main one."""
 
-    def __init__(self, path: Path, signature: str | None = None) -> None:
-        source = Source(path)
-        self.path = path
+    def __init__(self, model: Path | bytes, signature: str | None = None) -> None:
+        source = Source(model)
+        self.path = model if isinstance(model, Path) else Path("model")
         self.definition = source.parse()
         self.data = source.read()
         self.graph = self.definition.subgraphs[0]
@@ -53,7 +54,12 @@ class Subject:
 
     @cached_property
     def is_quantized(self) -> bool:
-        return any(tensor.quant for node in self.graph.walk() for tensor in node.present_inputs + node.outputs)
+        """Whether it has integer activations. Quantised weights alone leave it a float model."""
+        return any(map(rounds_activations, self.graph.walk()))
+
+    @property
+    def calls_to_judge(self) -> int:
+        return 8 if self.is_quantized else 4 if self.has_state else 2
 
     @cached_property
     def detection_outputs(self) -> list[int]:

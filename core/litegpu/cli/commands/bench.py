@@ -18,8 +18,8 @@ from ...backend import choice
 from ...backend.discovery import DeviceEntry
 from ...errors import DeviceError, FallbackWarning, UnsupportedError
 from ...options import Options
-from ...verify.judge import OutputJudge, usual_limit
-from ...verify.reference import LITERT_REFUSALS, LiteRT, NumPy, cpu_results
+from ...verify.judge import Judge
+from ...verify.reference import LITERT_REFUSALS, LiteRT, NumPy
 from ...verify.subject import Subject
 from .. import arguments, terminal
 from ..inputs import Arrays, Reader, blaming_noise, samples
@@ -64,14 +64,14 @@ def bench(
 ) -> None:
     """Is it faster? Times every device and precision beside the CPU, and recommends one."""
     subject = Subject(model, signature)
-    calls = samples(subject, Reader(subject), inputs, 8 if subject.is_quantized else 2)
+    calls = samples(subject, Reader(subject), inputs, subject.calls_to_judge)
     entries = _entries(Options(backend=backend, device=device))
     with terminal.progress() as steps, blaming_noise(not inputs):
         steps.begin("running on the CPU")
-        cpu = cpu_results(subject.data, calls)
-    timer = _Timer(calls, OutputJudge(subject, cpu), usual_limit(subject, fp16=True), seconds, runs)
+        judge = Judge(subject, calls, forgive_a_step=True)
+    timer = _Timer(calls, judge, seconds, runs)
 
-    plan = _cpu_rows(subject, next(iter(cpu)))
+    plan = _cpu_rows(subject, judge.reference)
     for entry in entries:
         for precision in ("fp32", "fp16") if entry.info.fp16_storage else ("fp32",):
             row = Row(entry.id, entry.name, entry.kind, precision)
@@ -103,7 +103,7 @@ def _entries(options: Options) -> list[DeviceEntry]:
 def _cpu_rows(subject: Subject, judge: str) -> list[tuple[Row, Callable[[], AbstractContextManager[Run]]]]:
     precision = "quantised" if subject.is_quantized else "fp32"
     if judge == "NumPy":
-        return [(Row("cpu", "NumPy", "cpu", precision), lambda: contextlib.nullcontext(NumPy(subject.data)))]
+        return [(Row("cpu", "NumPy", "cpu", precision), lambda: contextlib.nullcontext(NumPy(subject.graph)))]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     def start(threads: int) -> AbstractContextManager[Run]:
@@ -125,8 +125,7 @@ def _on_device(subject: Subject, row: Row) -> Iterator[Run]:
 @dataclass
 class _Timer:
     calls: list[Arrays]
-    judge: OutputJudge
-    limit: float
+    judge: Judge
     seconds: float
     runs: int | None
 
@@ -142,7 +141,7 @@ class _Timer:
         except (DeviceError, UnsupportedError, *LITERT_REFUSALS) as error:
             row.error = str(error)
             return
-        row.agrees = row.kind == "cpu" or all(each.ok for each in self.judge.distances(got, self.limit))
+        row.agrees = row.kind == "cpu" or all(each.ok for each in self.judge.distances(got, fp16=True))
         row.median_ms, row.p99_ms, row.runs = float(np.median(times)), float(np.percentile(times, 99)), len(times)
 
     def _times(self, run: Run) -> list[float]:

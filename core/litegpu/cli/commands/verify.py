@@ -11,8 +11,8 @@ from ...api.model import load
 from ...errors import DeviceError
 from ...options import Options
 from ...runtime.replay import DispatchInfo
-from ...verify.judge import Distance, OutputJudge, usual_limit
-from ...verify.reference import cpu_results, has_litert
+from ...verify.judge import Judge
+from ...verify.measures import WIDEST_LIMIT, Distance
 from ...verify.subject import Subject, device_json, device_text
 from .. import arguments, terminal
 from ..inputs import Arrays, Reader, blaming_noise, samples
@@ -32,6 +32,7 @@ class _Verdict:
     text: str
     culprit: Finding | None = None
     findings: list[Finding] = field(default_factory=list)
+    cannot_tell: bool = False
 
 
 def verify(
@@ -51,8 +52,7 @@ def verify(
     Exits with 1 if the result is out of bounds, and names the first operator that is.
     """
     subject = Subject(model, signature)
-    count = 8 if subject.is_quantized else 4 if subject.has_state else 2
-    calls = samples(subject, Reader(subject, parse_scaling(mean, scale)), inputs, count)
+    calls = samples(subject, Reader(subject, parse_scaling(mean, scale)), inputs, subject.calls_to_judge)
     options = Options(backend=backend, device=device, precision_loss_allowed=fp16)
     with terminal.progress() as steps:
         steps.begin("running on the device")
@@ -62,17 +62,16 @@ def verify(
         if entry is not None:
             options = replace(options, backend=None, device=entry.id)
         steps.begin("running on the CPU")
-        cpu = cpu_results(subject.data, calls, litert)
-        reference = next(iter(cpu))
+        judge = Judge(subject, calls, litert, forgive_a_step=True)
+        reference = judge.reference
         if entry is None and reference == "NumPy":
             raise DeviceError("there is no device, so NumPy would be compared with itself; see `litegpu devices`")
-        judge = OutputJudge(subject, cpu)
         judge.require_numbers()
-        distances = judge.distances(got, usual_limit(subject, fp16))
+        distances = judge.distances(got, fp16)
         verdict = _Inquiry(subject, options, reference != "NumPy", judge, steps).verdict(calls, got, distances, kernels)
 
     ranges = _out_of_range(subject, calls, verdict) if fp16 else []
-    if fp16:
+    if fp16 and not verdict.cannot_tell:
         verdict.text = _half_verdict(verdict, ranges)
     if as_json:
         pairs = zip(subject.outputs, distances, strict=True)
@@ -82,9 +81,11 @@ def verify(
                 "device": device_json(entry),
                 "precision": "fp16" if fp16 else "fp32",
                 "reference": reference,
+                "dequantised_twin": judge.cpu.on_twin,
                 "calls": len(calls),
                 "made_up_inputs": not inputs,
                 "ok": verdict.ok,
+                "cannot_tell": verdict.cannot_tell,
                 "verdict": verdict.text,
                 "outputs": [{"name": spec.name, **distance.as_json()} for spec, distance in pairs],
                 "first_wrong": verdict.culprit and _finding_json(verdict.culprit),
@@ -95,10 +96,10 @@ def verify(
     else:
         given = terminal.counted(len(calls), "input" if inputs else "made-up input")
         terminal.say(f"{device_text(entry)} in {'fp16' if fp16 else 'fp32'}, against {reference}, on {given}")
-        if litert and reference == "NumPy":
-            terminal.say(
-                "LiteRT cannot run this model." if has_litert() else "LiteRT (ai-edge-litert) is not installed."
-            )
+        if judge.cpu.on_twin:
+            terminal.say("LiteRT runs a twin with dequantised weights, since on the file itself it rounds activations.")
+        if judge.cpu.without_litert:
+            terminal.say(f"Why NumPy: {judge.cpu.without_litert}")
         terminal.say()
         _show(subject, distances, verdict, ranges)
         terminal.say(verdict.text, "green" if verdict.ok else "bold red")
@@ -112,7 +113,7 @@ class _Inquiry:
     subject: Subject
     options: Options
     use_litert: bool
-    judge: OutputJudge
+    judge: Judge
     steps: terminal.Steps
 
     def verdict(
@@ -127,7 +128,12 @@ class _Inquiry:
         if wrong := alone.first_wrong:
             text = f"WRONG: the first operator out of bounds is {_described(wrong)}."
             return _Verdict(False, text + " The outputs hardly show it." * outputs_ok, wrong, alone.findings)
-        if outputs_ok:
+        if not any(distance.wrong for distance in distances):
+            doubts = [
+                f"output {spec.name!r} ({d})" for spec, d in zip(subject.outputs, distances, strict=True) if not d.ok
+            ]
+            if doubts := doubts + [_described(finding) for finding in alone.findings if not finding.distance.ok]:
+                return _cannot_tell(f"no operator is shown to be wrong, but see {doubts[0]}", alone.findings)
             return _Verdict(True, "OK: the outputs and every operator are within bounds.", None, alone.findings)
 
         self.steps.begin("judging each fused kernel")
@@ -139,7 +145,10 @@ class _Inquiry:
             return _Verdict(False, "the outputs are out of bounds.", None, alone.findings)
         # Kernels that are each right must give the model's result when they run on show.
         shown = [*got[:start], *together.outputs, *got[start + len(probed) :]]
-        if all(distance.ok for distance in self.judge.distances(got, usual_limit(subject, False), shown)):
+        if all(distance.ok for distance in self.judge.distances(got, want=shown)):
+            if not all(distance.ok or distance.error <= WIDEST_LIMIT for distance in distances):
+                why = "every kernel is within bounds, but this model magnifies rounding until the outputs say nothing"
+                return _cannot_tell(why, alone.findings)
             text = (
                 "OK: every operator and fused kernel is within bounds. The outputs differ by more than usual "
                 "because this model magnifies rounding on these inputs."
@@ -147,6 +156,10 @@ class _Inquiry:
             return _Verdict(True, text, None, alone.findings)
         text = "WRONG: every kernel is right by itself, but the whole is not, which points to memory reuse or barriers."
         return _Verdict(False, text, None, alone.findings)
+
+
+def _cannot_tell(why: str, findings: list[Finding]) -> _Verdict:
+    return _Verdict(False, f"CANNOT TELL: {why}. Try other inputs, and real ones if you can.", None, findings, True)
 
 
 def _operators(finding: Finding) -> str:
@@ -194,7 +207,8 @@ def _half_verdict(verdict: _Verdict, ranges: list[dict[str, Any]]) -> str:
 
 def _show(subject: Subject, distances: list[Distance], verdict: _Verdict, ranges: list[dict[str, Any]]) -> None:
     def cells(distance: Distance) -> list[str]:
-        return [distance.measure, f"{distance.error:.3g}", f"{distance.limit:.3g}", "ok" if distance.ok else "OUT"]
+        mark = "ok" if distance.ok else "cannot tell" if distance.cannot_tell else "OUT"
+        return [distance.measure, f"{distance.error:.3g}", f"{distance.limit:.3g}", mark]
 
     columns, numbers = ["measure", "error", "limit", ""], ["error", "limit"]
     pairs = enumerate(zip(subject.outputs, distances, strict=True))
