@@ -58,6 +58,8 @@ def facts(tensor):
 
 def options(node):
     attrs = {} if node.op in KEPT_BY_LITERT else dict(node.attrs)
+    # Older releases lack it, so it is never read.
+    attrs.pop("quantized_bias_type", None)
     attrs["intermediates"] = [facts(tensor) for tensor in attrs.get("intermediates", ())]
     return {name: (type(value), value) for name, value in attrs.items()}
 

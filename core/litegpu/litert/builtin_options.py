@@ -16,6 +16,8 @@ _ACTIVATION = "fused_activation_function"
 _ASYMMETRIC = "asymmetric_quantize_inputs"
 
 # The members of each struct in order, under the schema's names. Their types follow from the schema.
+# Only those that tflite-runtime 2.14 has are listed: one that was appended since would be read past the struct's end.
+# So far that is `quantized_bias_type`, which says nothing that the bias does not.
 _MEMBERS = {
     "BidirectionalSequenceLSTMOptions": f"{_ACTIVATION} cell_clip proj_clip merge_outputs time_major {_ASYMMETRIC}",
     "BidirectionalSequenceRNNOptions": f"time_major {_ACTIVATION} merge_outputs {_ASYMMETRIC}",
@@ -26,7 +28,7 @@ _MEMBERS = {
     "BucketizeOptions": "length boundaries",
     "CastOptions": "in_data_type out_data_type",
     "ConcatenationOptions": f"axis {_ACTIVATION}",
-    "Conv2DOptions": f"padding stride_w stride_h {_ACTIVATION} dilation_w_factor dilation_h_factor quantized_bias_type",
+    "Conv2DOptions": f"padding stride_w stride_h {_ACTIVATION} dilation_w_factor dilation_h_factor",
     "Conv3DOptions": (
         f"padding stride_w stride_h stride_d dilation_w_factor dilation_h_factor dilation_d_factor {_ACTIVATION}"
     ),
@@ -37,7 +39,7 @@ _MEMBERS = {
     ),
     "DivOptions": _ACTIVATION,
     "FakeQuantOptions": "min max num_bits narrow_range",
-    "FullyConnectedOptions": f"{_ACTIVATION} weights_format keep_num_dims {_ASYMMETRIC} quantized_bias_type",
+    "FullyConnectedOptions": f"{_ACTIVATION} weights_format keep_num_dims {_ASYMMETRIC}",
     "GatherOptions": "axis batch_dims",
     "GeluOptions": "approximate",
     "L2NormOptions": _ACTIVATION,
@@ -66,7 +68,7 @@ _MEMBERS = {
     "SqueezeOptions": "squeeze_dims length",
     "StridedSliceOptions": "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset",
     "SubOptions": f"{_ACTIVATION} pot_scale_int16",
-    "TransposeConvOptions": f"padding stride_w stride_h {_ACTIVATION} quantized_bias_type",
+    "TransposeConvOptions": f"padding stride_w stride_h {_ACTIVATION}",
     "UnidirectionalSequenceLSTMOptions": (
         f"{_ACTIVATION} cell_clip proj_clip time_major {_ASYMMETRIC} diagonal_recurrent_tensors"
     ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -139,16 +140,24 @@ class _TensorReader:
         if raw.type != abi.BLOCKWISE:
             raise UnsupportedError(f"tensor {tensor.name!r} is quantised neither per tensor, per channel nor blockwise")
         blocks = abi.BlockwiseQuantization.from_address(raw.params)
-        indices = [blocks.zero_points, blocks.scales] if blocks.zero_points >= 0 else [blocks.scales]
-        if not all(0 <= index < self._subgraph.context.tensors_size for index in indices):
-            raise ModelError(f"tensor {tensor.name!r} names scales or zero points that the subgraph lacks")
+        known = range(self._subgraph.context.tensors_size)
+        if blocks.scales not in known:
+            raise ModelError(f"tensor {tensor.name!r} names scales that the subgraph lacks")
+        # LiteRT 1.4 leaves the index of the zero points unset.
+        shifted = blocks.zero_points in known and self._may_shift(blocks.zero_points, blocks.scales)
+        indices = [blocks.zero_points, blocks.scales] if shifted else [blocks.scales]
         details = {
             "block_size": blocks.block_size,
             "block_shape": None,
-            "zero_points": 0 if blocks.zero_points >= 0 else -1,
+            "zero_points": 0 if shifted else -1,
             "scales": len(indices) - 1,
         }
         return {"details": ("BlockwiseQuantization", details)}, [self.get(index) for index in indices]
+
+    def _may_shift(self, zero_points: int, scales: int) -> bool:
+        raw, shape = self._subgraph.tensor(zero_points), self._subgraph.shape
+        fits = math.prod(shape(zero_points)) == math.prod(shape(scales))
+        return fits and raw.allocation_type == abi.READ_ONLY and "INT" in "".join(abi.TYPES[raw.type : raw.type + 1])
 
 
 def _integers(address: int | None) -> np.ndarray:

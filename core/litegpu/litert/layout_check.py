@@ -64,7 +64,9 @@ def check_context(context: abi.Context) -> None:
 
 def _is_plausible(tensor: abi.Tensor) -> bool:
     kinds = (tensor.type, tensor.allocation_type, tensor.quantization.type)
-    pointers = (tensor.dims, tensor.quantization.params, tensor.sparsity, tensor.dims_signature)
+    # Older releases leave the parameters of an unquantised tensor unset.
+    parameters = None if tensor.quantization.type == abi.UNQUANTIZED else tensor.quantization.params
+    pointers = (tensor.dims, parameters, tensor.sparsity, tensor.dims_signature)
     return (
         all(0 <= kind < _MOST_KINDS for kind in kinds)
         and all(address is None or _is_pointer(address) for address in pointers)
