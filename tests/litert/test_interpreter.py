@@ -276,7 +276,7 @@ def test_strings():
     compare(script, data)
 
 
-def test_intermediates_need_preserving():
+def test_preserved_intermediates():
     b = GraphBuilder()
     x = b.op("QUANTIZE", b.input(b.random(2, 6)), dtype=np.int8, quant=quantization(0.03, 2))
     y = b.op("DEQUANTIZE", b.op("ADD", x, x, quant=quantization(0.07, -3)), dtype=np.float32)
@@ -291,10 +291,6 @@ def test_intermediates_need_preserving():
         np.testing.assert_allclose(floats, (it.get_tensor(2) + np.float32(3)) * 0.07, rtol=1e-6)
 
     compare(script, data, experimental_preserve_all_tensors=True)
-    interpreter = litegpu.Interpreter(model_content=data, options=litegpu.Options(backend=QUICKEST))
-    interpreter.allocate_tensors()
-    with pytest.raises(ValueError, match="experimental_preserve_all_tensors"):
-        interpreter.get_tensor(2)
 
 
 def two_signatures():
@@ -314,6 +310,7 @@ def test_signatures():
 
     def script(it):
         yield it.get_signature_list(), attempt(it.get_signature_runner), attempt(it.get_signature_runner, "")
+        yield it._get_full_signature_list()
         for key in ("product", "sum"):
             run = it.get_signature_runner(key)
             yield run.get_input_details(), run.get_output_details()
@@ -342,8 +339,9 @@ def test_details_and_constants(name, compress):
     graphs = read_model(data).subgraphs
 
     def script(it):
+        yield it._get_ops_details(), attempt(it._get_op_details, 999), it.experimental_compress_quantization_zero_points
         for number, graph in enumerate(graphs):
-            yield file_details(it, data, number)
+            yield file_details(it, data, number), it._get_tensor_details(0, number)
             yield [it.get_tensor(t.index, number).tolist() for t in graph.tensors if t.is_constant]
 
     compare(script, data, experimental_compress_quantization_zero_points=compress)
@@ -354,7 +352,7 @@ def test_details_and_constants(name, compress):
 )
 def test_details_of_real_files(shared, name):
     data = (shared / "models" / "published" / f"{name}.tflite").read_bytes()
-    compare(lambda it: [it.get_signature_list(), file_details(it, data)], data)
+    compare(lambda it: [it.get_signature_list(), file_details(it, data), it._get_ops_details()], data)
 
 
 @pytest.mark.sweep

@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError
-from ..graph import Tensor
+from ..graph import CUSTOM, Tensor
 from ..options import Options
 from ..runtime.engine import Engine, memory_needed, resolve_options
 from ..runtime.gl_binding import GlBindings, not_a_port, require_float
@@ -20,6 +22,7 @@ from ..tflite.source import Source
 from .interpreter_details import tensor_details
 from .interpreter_errors import InputTypeError, StateError, loading, running
 from .interpreter_graph import Subgraph, as_index
+from .interpreter_recall import History
 
 Details = dict[str, Any]
 
@@ -50,9 +53,9 @@ class Interpreter:
     ) -> None:
         _check_hints(experimental_delegates, num_threads, experimental_op_resolver_type)
         self.options = resolve_options(options, {})
-        self._compress_zero_points = bool(experimental_compress_quantization_zero_points)
+        self.experimental_compress_quantization_zero_points = bool(experimental_compress_quantization_zero_points)
         with loading:
-            file = _source_of(model_path, model_content).snapshot()
+            file = source_of(model_path, model_content).snapshot()
             definition = file.parse()
             self._engine = Engine(self.options, memory_needed(definition.subgraphs))
         weakref.finalize(self, self._engine.close_when_safe).atexit = False
@@ -62,8 +65,9 @@ class Interpreter:
         # Tensor indices alone name tensors of the main graph, so only that has buffers bound.
         self._bindings = GlBindings(self.options)
         bindings = [self._bindings, *(GlBindings(self.options) for _ in definition.subgraphs[1:])]
+        self._history = History()
         self._subgraphs = [
-            Subgraph(self._engine, graph, bound, bool(experimental_preserve_all_tensors))
+            Subgraph(self._engine, graph, bound, self._history, bool(experimental_preserve_all_tensors))
             for graph, bound in zip(definition.subgraphs, bindings, strict=True)
         ]
         self._main = self._latest = self._subgraphs[0]
@@ -98,7 +102,7 @@ class Interpreter:
             self._main.set(self._main.tensor(tensor_index), value)
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
-        """A copy of an input, an output, a variable tensor, a constant or a preserved intermediate."""
+        """A copy. An intermediate tensor is worked out when it is first read, and kept by each call after that."""
         subgraph = self._subgraph(subgraph_index)
         with self._locked():
             return subgraph.get(subgraph.tensor(tensor_index)).copy()[()]
@@ -123,6 +127,40 @@ class Interpreter:
         with self._engine.lock:
             subgraph.infer_inner_shapes()
         return [self._details(subgraph, tensor) for tensor in subgraph.graph.tensors]
+
+    # LiteRT marks these four as private, but programs call them.
+
+    def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> Details:
+        subgraph = self._subgraph(subgraph_index)
+        with self._engine.lock:
+            subgraph.infer_inner_shapes()
+        return self._details(subgraph, subgraph.tensor(tensor_index))
+
+    def _get_op_details(self, op_index: int) -> Details:
+        index, nodes = as_index(op_index, "an operator index"), self._main.graph.nodes
+        if not 0 <= index < len(nodes):
+            raise InputError(f"Invalid node index {index}: the main graph has {len(nodes)} operators")
+        node = nodes[index]
+        return {
+            "index": index,
+            "op_name": node.op.removeprefix(CUSTOM),
+            "inputs": np.array([-1 if tensor is None else tensor.index for tensor in node.inputs], np.int32),
+            "outputs": np.array([tensor.index for tensor in node.outputs], np.int32),
+            "operand_types": [self._details(self._main, tensor)["dtype"] for tensor in node.present_inputs],
+            "result_types": [self._details(self._main, tensor)["dtype"] for tensor in node.outputs],
+        }
+
+    def _get_ops_details(self) -> list[Details]:
+        return [self._get_op_details(index) for index in range(len(self._main.graph.nodes))]
+
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        def indices(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+            return {name: tensors[name].index for name in sorted(tensors)}
+
+        return {
+            key: {"inputs": indices(signature.inputs), "outputs": indices(signature.outputs)}
+            for key, signature in self._signatures.items()
+        }
 
     def num_subgraphs(self) -> int:
         return len(self._subgraphs)
@@ -176,6 +214,10 @@ class Interpreter:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _state_has_moved(self) -> bool:
+        return self._history.calls > 0 and any(subgraph.has_state for subgraph in self._subgraphs)
+
     def _locked(self) -> threading.RLock:
         with running:
             self._engine.check_usable()
@@ -197,7 +239,9 @@ class Interpreter:
     def _details(self, subgraph: Subgraph, tensor: Tensor) -> Details:
         record = self._records[self._subgraphs.index(subgraph)][tensor.index]
         shape = subgraph.shape(tensor)
-        return tensor_details(subgraph.graph.tensors, tensor.index, record, shape, self._compress_zero_points)
+        return tensor_details(
+            subgraph.graph.tensors, tensor.index, record, shape, self.experimental_compress_quantization_zero_points
+        )
 
 
 class SignatureRunner:
@@ -233,7 +277,7 @@ class SignatureRunner:
         return {name: self._interpreter._details(self._subgraph, tensor) for name, tensor in self._outputs.items()}
 
 
-def _source_of(model_path: Any, model_content: Any) -> Source:
+def source_of(model_path: Any, model_content: Any) -> Source:
     if bool(model_path) == bool(model_content):
         raise InputError("give either `model_path` or `model_content`, and not both")
     if model_content and not isinstance(model_content, bytes | bytearray | memoryview):

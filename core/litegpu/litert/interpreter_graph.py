@@ -18,6 +18,7 @@ from ..runtime.executable import Executable
 from ..runtime.gl_binding import GlBindings
 from ..runtime.runner import Runner
 from .interpreter_errors import InputRuntimeError, InputTypeError, StateError, running
+from .interpreter_recall import History, LastCall, has_state
 from .interpreter_state import VariableTensors
 
 
@@ -38,18 +39,24 @@ def as_index(value: Any, what: str = "a tensor index") -> int:
 class Subgraph:
     """Inputs and outputs lie on the host, where callers may read and write them in place."""
 
-    def __init__(self, engine: Engine, graph: Graph, bindings: GlBindings, preserve_all: bool) -> None:
+    def __init__(
+        self, engine: Engine, graph: Graph, bindings: GlBindings, history: History, preserve_all: bool
+    ) -> None:
         self.graph = graph
         self.runner: Runner | None = None
         self.loans: weakref.WeakSet[_Loan] = weakref.WeakSet()
         self._engine = engine
         self._bindings = bindings
-        self._preserve_all = preserve_all
+        self._history = history
+        self._last_call = LastCall(engine, graph, history)
+        # The intermediate tensors that each call brings to the host, and whether `runner` lacks some of them.
+        self._kept = dict.fromkeys(self._intermediates if preserve_all else ())
+        self._outdated = False
         self._shapes = [tensor.shape for tensor in graph.tensors]
         self._values: dict[int, np.ndarray] = {}
         # Where each call leaves its results; None if their shapes depend on the data.
         self._results: list[np.ndarray] | None = None
-        self._ready = False
+        self.is_ready = False
         # The shapes of intermediate tensors are worked out only when someone asks.
         self._inner_shapes_due = False
 
@@ -59,8 +66,16 @@ class Subgraph:
         return [t for node in self.graph.nodes for t in node.outputs if t.dtype != object and t not in outputs]
 
     @cached_property
+    def _intermediate_indices(self) -> set[int]:
+        return {tensor.index for tensor in self._intermediates}
+
+    @property
     def _outputs(self) -> list[Tensor]:
-        return self.graph.outputs + (self._intermediates if self._preserve_all else [])
+        return [*self.graph.outputs, *self._kept]
+
+    @cached_property
+    def has_state(self) -> bool:
+        return has_state(self.graph.nodes)
 
     @cached_property
     def _lowered(self) -> Graph:
@@ -87,8 +102,20 @@ class Subgraph:
     def shape(self, tensor: Tensor) -> Shape:
         return self._shapes[tensor.index]
 
+    def is_intermediate(self, index: object) -> bool:
+        return isinstance(index, int | np.integer) and int(index) in self._intermediate_indices
+
+    def resized(self) -> dict[int, Shape]:
+        """The shapes that the caller has chosen, by tensor index."""
+        settable = [*self.graph.inputs, *(tensor for tensor in self.graph.tensors if tensor.is_variable)]
+        return {tensor.index: self.shape(tensor) for tensor in settable if self.shape(tensor) != tensor.shape}
+
+    def given(self) -> dict[int, np.ndarray]:
+        """The inputs and variable tensors as the host holds them, by tensor index."""
+        return {index: self._values[index] for index in [*self._fed, *self._state.keys]}
+
     def infer_inner_shapes(self) -> None:
-        if not (self._inner_shapes_due and self._ready):
+        if not (self._inner_shapes_due and self.is_ready):
             return
         self._inner_shapes_due = False
         # Shapes that depend on the data stay as the file has them.
@@ -117,7 +144,7 @@ class Subgraph:
                 why = "it is a constant" if tensor.is_constant else "sizes cannot be negative"
                 raise InputError(f"Cannot resize tensor {index} to {list(shape)}: {why}")
             check_tensor_size(tensor.like(shape=shape))
-        self._shapes[index], self._ready = shape, False
+        self._shapes[index], self.is_ready = shape, False
         self._values.pop(index, None)
 
     def _check_strictly(self, tensor: Tensor, shape: Shape) -> None:
@@ -132,25 +159,35 @@ class Subgraph:
     def allocate(self) -> None:
         with running:
             self._engine.check_usable()
-            if self._ready:
+            if self.is_ready:
                 return
-            outputs = [tensor.index for tensor in self._outputs]
             if self._state.declare(self._shapes) and self.runner is not None:
                 self.runner.close()
                 self.runner = None
-            # Until one allocation succeeds, buffers can still be bound.
-            runner = self.runner or self._bindings.runner(self._engine, self._lowered, self._fed, outputs)
-            compiled = self._prepare(runner)
-        self.runner, self._ready, self._inner_shapes_due = runner, True, True
+            self._compile()
+        self.is_ready = self._inner_shapes_due = True
         self._bindings.freeze()
+        self._last_call.forget()
         tensors = self.graph.tensors
         kept = [*self._fed, *self._state.keys]
         self._values = {i: self._values[i] if i in self._values else self._blank(tensors[i]) for i in kept}
-        self._results = None
+        self._publish(self._results or [])
+        self.reset_variables()
+
+    def _compile(self) -> None:
+        # Until one compilation succeeds, buffers can still be bound.
+        runner = self.runner
+        if runner is None or self._outdated:
+            if self._outdated:
+                self._lowered = self._lower_for(self._outputs)
+            outputs = [tensor.index for tensor in self._outputs]
+            runner = self._bindings.runner(self._engine, self._lowered, self._fed, outputs)
+        compiled = self._prepare(runner)
+        if self.runner is not None and self.runner is not runner:
+            self.runner.close()
+        self.runner, self._outdated, self._results = runner, False, None
         if isinstance(compiled, Executable):
             self._results = [np.zeros(t.shape, t.dtype) for t in compiled.graph.outputs]
-            self._publish(self._results)
-        self.reset_variables()
 
     def _prepare(self, runner: Runner) -> object:
         shapes = [self._shapes[index] for index in self._fed]
@@ -173,10 +210,14 @@ class Subgraph:
     def invoke(self) -> None:
         with running:
             self._engine.check_usable()
-            if not self._ready or self.runner is None:
+            if not self.is_ready or self.runner is None:
                 raise StateError("Invoke called on model that is not ready: call allocate_tensors() first")
+            if self._outdated:
+                self._compile()
+                self._publish(self._results or [])
             self._state.before_call(self._values)
             results = self.runner.run([self._values[index] for index in self._fed], self._results)
+            self._last_call.note({index: self._values[index] for index in self._fed})
             self._state.after_call(self._values)
         if self._results is None:
             self._publish(results)
@@ -185,22 +226,47 @@ class Subgraph:
 
     def reset_variables(self) -> None:
         if self._values:
+            self._history.edited |= self._history.calls > 0
             self._state.reset(self._values)
 
     def get(self, tensor: Tensor, writes: bool = False) -> np.ndarray:
         """The tensor's own memory, unless it lies in a GL buffer."""
-        if tensor.data is not None:
-            return tensor.data
-        if self._ready and tensor.index in self._bindings:
+        if (data := tensor.data) is not None:
+            return data
+        if self.is_ready and tensor.index in self._bindings:
             with running:
                 return self._bindings.read(tensor, self.shape(tensor))
         if tensor.index not in self._values:
+            if self.is_ready and self.is_intermediate(tensor.index) and (self._outdated or tensor not in self._kept):
+                return self._intermediate(tensor)
             raise InputError(f"Tensor data is null for {_named(tensor)}: {self._why_absent(tensor)}")
         self._touch(tensor, writes)
         return self._values[tensor.index]
 
+    def _intermediate(self, tensor: Tensor) -> np.ndarray:
+        """Its first reading, after which each call keeps it."""
+        called = self._last_call.inputs is not None
+        # Scripts that list the weights read every tensor before any call, and should not pay for that.
+        if called or self.has_state:
+            self._kept[tensor], self._outdated = None, True
+        if not called:
+            self.infer_inner_shapes()
+            return self._blank(tensor)
+        with running:
+            bound = any(index in self._bindings for index in self._fed)
+            value = None if bound else self._last_call.recall(tensor, self._intermediates)
+        if value is None:
+            lost = "an input in a GL buffer" if bound else "state that the last call has overwritten"
+            raise InputError(
+                f"Tensor data is null for {_named(tensor)}: it follows from {lost}. It is kept from the next invoke() "
+                "on; to have it from the start, read it once before the first"
+            )
+        self._values[tensor.index], self._shapes[tensor.index] = value, value.shape
+        return value
+
     def _touch(self, tensor: Tensor, writes: bool) -> None:
         if tensor.is_variable:
+            self._history.edited |= writes
             with running:
                 self._state.touch(tensor.index, self._values, writes)
 
@@ -210,6 +276,8 @@ class Subgraph:
             raise InputError(f"{_named(tensor)} lies in a GL buffer, so there is no view of it; use get_tensor")
         if array.dtype == object:
             return array.copy()
+        if tensor.index in self._values:
+            self._last_call.before_writing(self._values, tensor.index, in_place=True)
         self.loans.add(loan := _Loan(array))
         return np.asarray(loan)
 
@@ -233,6 +301,7 @@ class Subgraph:
             )
         if tensor.index in self._values:
             self._touch(tensor, writes=True)
+            self._last_call.before_writing(self._values, tensor.index, bool(self.loans) or tensor.is_variable)
             self._values[tensor.index][...] = array
         elif array.size:
             raise InputError(f"{problem}: Tensor is unallocated: {self._why_absent(tensor)}")
@@ -240,16 +309,15 @@ class Subgraph:
     def _why_absent(self, tensor: Tensor) -> str:
         if tensor.is_constant:
             return "it is a constant"
-        if not self._ready:
+        if not self.is_ready:
             return "call allocate_tensors() first"
         if tensor in self._outputs:
             return "its shape depends on the data, so call invoke() first"
-        if self._preserve_all:
-            return "it never holds values"
-        return "intermediate tensors are kept only with experimental_preserve_all_tensors=True"
+        return "it is an intermediate result" if self.is_intermediate(tensor.index) else "it never holds values"
 
     def close(self) -> None:
-        self._values, self._results, self._ready = {}, None, False
+        self._values, self._results, self.is_ready = {}, None, False
+        self._last_call.forget()
         if self.runner is not None:
             self.runner.forget()
 
