@@ -3,6 +3,7 @@
 from .api.model import Model, load
 from .backend.choice import devices
 from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError
+from .litert.adoption.installing import install
 from .litert.delegate import Delegate
 from .litert.interpreter import Interpreter
 from .ops.custom import register_op
@@ -22,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "devices",
+    "install",
     "load",
     "register_op",
 ]

@@ -11,6 +11,7 @@ import typer
 from ..errors import Error, FallbackWarning
 from ..version import __version__
 from . import terminal
+from .commands import exec_
 from .commands.bench import bench
 from .commands.check import check
 from .commands.conformance import conformance
@@ -27,6 +28,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 for _command in (devices, run, check, verify, bench, profile, conformance):
     # The list of commands would cut a longer first line short.
     app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
+app.command("exec", short_help=exec_.run_program.__doc__, context_settings=exec_.PARSING)(exec_.run_program)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +50,7 @@ def _start(
     Exit codes: 0 done, 1 the answer is no, 2 the command could not run, 130 interrupted.
     """
     owns_process = context.obj
-    if owns_process and not verbose:
+    if owns_process and not verbose and context.invoked_subcommand != "exec":
         silence_native_output()
     seen = set()
 

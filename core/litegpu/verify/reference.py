@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,18 +18,29 @@ from .twin import dequantized_twin, quantized_weights
 
 Arrays = list[np.ndarray]
 
-# What LiteRT raises for a model or an input that it cannot run.
-LITERT_REFUSALS = (RuntimeError, ValueError)
+# What LiteRT raises for a model or an input that it cannot run, or when it cannot load.
+LITERT_REFUSALS = (RuntimeError, ValueError, ImportError, OSError)
+# Whether each uses XNNPACK.
+LITERT_PATHS = {"LiteRT": True, "LiteRT without XNNPACK": False}
 # What a FlatBuffer holds, with room for the graph.
 _MOST_TWIN_BYTES = 2**31 - 2**27
 
 
-def has_litert() -> bool:
+def _litert() -> Any:
+    """The real module, also after `litegpu.install`; None if there is none."""
     try:
-        import ai_edge_litert.interpreter  # noqa: F401
-    except ImportError:
-        return False
-    return True
+        module = importlib.import_module("ai_edge_litert.interpreter")
+        return getattr(module, "litegpu_original", module)
+    except ModuleNotFoundError:
+        return None
+
+
+def has_litert() -> bool:
+    """Whether it is installed, though it may not load."""
+    try:
+        return _litert() is not None
+    except LITERT_REFUSALS:
+        return True
 
 
 class LiteRT:
@@ -38,12 +50,11 @@ class LiteRT:
     """
 
     def __init__(self, data: bytes, xnnpack: bool = False, threads: int = 1, delegates: Sequence[Any] = ()) -> None:
-        from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-        resolver = OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        litert = _litert()
+        resolver = litert.OpResolverType["AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="ai_edge_litert")
-            self.interpreter = Interpreter(
+            self.interpreter = litert.Interpreter(
                 model_content=bytes(data),
                 experimental_delegates=list(delegates),
                 experimental_op_resolver_type=resolver,
@@ -112,7 +123,7 @@ def cpu_results(
     elif use_litert:
         if weights or data is None:
             data = write_model(ModelDef([dequantized_twin(graph)]))
-        for name, xnnpack in (("LiteRT", True), ("LiteRT without XNNPACK", False)):
+        for name, xnnpack in LITERT_PATHS.items():
             try:
                 paths[name] = list(map(LiteRT(data, xnnpack), calls))
             except LITERT_REFUSALS as error:

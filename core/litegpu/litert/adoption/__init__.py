@@ -1,0 +1,1 @@
+"""Puts programs that were written for LiteRT on the GPU, without a change to them."""
