@@ -27,6 +27,7 @@ from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescri
 from .errors import DeviceError
 from .graph import Graph, Node, Tensor
 from .kernels.toolkit.registry import Unsupported
+from .ops.custom import register_op
 
 __all__ = [
     "API_VERSION",
@@ -64,5 +65,6 @@ __all__ = [
     "copy_bytes",
     "hookimpl",
     "register_backend",
+    "register_op",
     "unregister_backend",
 ]

@@ -29,6 +29,8 @@ class Plugin:
     # Why it offers no device.
     problem: str = ""
     _devices: list[DeviceEntry] | None = None
+    # It is no backend, and its passes and kernels are for every device.
+    extends: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,25 +55,33 @@ def _describe(error: BaseException) -> str:
     return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
 
 
-def _identify(implementation: object) -> Backend:
-    """Asks a plugin who it is, before holding it to hook signatures that may not be its version's."""
+def _identify(implementation: object) -> Backend | None:
+    """Asks a plugin who it is, before holding it to hook signatures that may not be its version's.
+
+    None if it has only passes or kernels.
+    """
     manager = pluggy.PluginManager("litegpu")
     manager.register(implementation)
+    if (names := set(vars(manager.hook))) and names <= {"litegpu_passes", "litegpu_kernels"}:
+        return None
     hook = getattr(manager.hook, "litegpu_backend", None)
     found = [each.function(*[None] * len(each.argnames)) for each in (hook.get_hookimpls() if hook else ())]
     if not found or not isinstance(found[0], Backend):
-        raise InputError("it has no litegpu_backend hook, marked with @hookimpl, that returns a Backend")
+        raise InputError(
+            "it has no litegpu_backend hook, marked with @hookimpl, that returns a Backend, nor only passes or kernels"
+        )
     if not isinstance(found[0].name, str) or not re.fullmatch(r"[\w.-]+", found[0].name):
         raise InputError(f"its name, {found[0].name!r}, must be made of letters, digits, '_', '.' and '-'")
     return found[0]
 
 
-def _adopt(implementation: object) -> Plugin:
+def _adopt(implementation: object, name: str) -> Plugin:
+    """A backend has a name of its own."""
     backend = _identify(implementation)
-    if backend.api_version != hookspecs.API_VERSION:
+    if backend is not None and backend.api_version != hookspecs.API_VERSION:
         problem = f"it is written for plugin API {backend.api_version}, and this is {hookspecs.API_VERSION}"
         return Plugin(backend.name, None, "install a release of it made for this litegpu", problem)
-    # A manager each, since a plugin's hooks apply to its own devices only.
+    # A manager each, since a backend's hooks apply to its own devices only.
     manager = pluggy.PluginManager("litegpu")
     manager.add_hookspecs(hookspecs)
     try:
@@ -79,7 +89,7 @@ def _adopt(implementation: object) -> Plugin:
         manager.check_pending()
     except pluggy.PluginValidationError as error:
         raise InputError(f"a hook does not match the plugin API: {' '.join(str(error).split())}") from error
-    return Plugin(backend.name, manager.hook, backend.remedy)
+    return Plugin(backend.name, manager.hook, backend.remedy) if backend else Plugin(name, manager.hook, extends=True)
 
 
 @cache
@@ -94,13 +104,22 @@ def _entry_points() -> dict[str, metadata.EntryPoint]:
 @cache
 def _load(name: str) -> Plugin:
     try:
-        return _adopt(_entry_points()[name].load())
+        return _adopt(_entry_points()[name].load(), name)
     except (Exception, SystemExit) as error:
         return Plugin(name, None, "reinstall or remove it", f"it failed to load ({_describe(error)})")
 
 
 def plugins() -> dict[str, Plugin]:
-    """Every known plugin by name, the disabled and the broken too."""
+    """Every known backend by name, and every plugin that is disabled or broken."""
+    return {name: plugin for name, plugin in _all_plugins().items() if not plugin.extends}
+
+
+def extensions() -> list[Plugin]:
+    """The plugins that have only passes or kernels, in the order of their names."""
+    return [plugin for plugin in _all_plugins().values() if plugin.extends]
+
+
+def _all_plugins() -> dict[str, Plugin]:
     disabled = set(os.environ.get("LITEGPU_DISABLE", "").replace(",", " ").split())
     found: dict[str, Plugin] = {}
     with _lock:
@@ -117,7 +136,7 @@ def plugins() -> dict[str, Plugin]:
 def register_backend(implementation: object) -> str:
     """Adds a module or object with hooks to this process, in place of any plugin of its name, and returns that name."""
     try:
-        plugin = _adopt(implementation)
+        plugin = _adopt(implementation, getattr(implementation, "__name__", type(implementation).__name__))
     except InputError as error:
         raise InputError(f"{implementation!r} is no litegpu plugin: {error}") from error
     with _lock:

@@ -2,7 +2,8 @@
 
 A plugin is a module or object, named by an entry point in the group `litegpu`, whose functions carry
 `@hookimpl`. Importing it must not load a driver. Hooks find devices and shape graphs; none is called
-while a model runs. Each plugin's hooks apply to its own devices only.
+while a model runs. A backend's hooks apply to its own devices only. A plugin may instead have only
+`litegpu_passes` or `litegpu_kernels`, which then apply to every device.
 """
 
 from __future__ import annotations
@@ -26,13 +27,13 @@ hookimpl = pluggy.HookimplMarker("litegpu")
 
 @hookspec(firstresult=True)
 def litegpu_backend() -> Backend:
-    """Required. Names the backend. A plugin with another API version is skipped, whatever its other hooks."""
+    """Required of a backend, which it names. One with another API version is skipped, whatever its other hooks."""
     raise NotImplementedError
 
 
 @hookspec(firstresult=True)
 def litegpu_adapters(gl_context: Any) -> Sequence[Adapter]:
-    """Required. Lists the devices, in an order that is stable, since it gives their ids.
+    """Required of a backend. Lists the devices in a stable order, which gives their ids.
 
     `gl_context` is the caller's `moderngl.Context` or None. A plugin that can run inside it lists just
     that device, with `shares_gl_buffers` set; any other leaves the parameter out. If this raises, the

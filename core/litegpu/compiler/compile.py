@@ -43,7 +43,7 @@ class Settings:
     trial: int = 0
     # A plugin's own.
     passes: Sequence[Callable[[Graph], Graph]] = ()
-    kernels: Mapping[str, Build] = field(default_factory=dict)
+    kernels: Mapping[str, Sequence[Build]] = field(default_factory=dict)
 
 
 def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ..backend.discovery import DeviceEntry
+from ..backend.discovery import DeviceEntry, extensions
 from ..backend.interfaces import Device, Job, Program, ProgramSource, Resource
 from ..backend.process import check_not_forked, new_lock, run_when_safe
 from ..backend.shader import Shader
@@ -67,11 +67,19 @@ class Context:
     def dialect_digest(self) -> str | None:
         return digest_of_object(self.device.dialect)
 
-    def own_passes(self) -> Sequence[Callable[[Graph], Graph]]:
-        return self.entry.plugin.hooks.litegpu_passes(info=self.info) or ()
+    def _hooks(self) -> list[Any]:
+        return [plugin.hooks for plugin in (self.entry.plugin, *extensions())]
 
-    def own_kernels(self) -> Mapping[str, Build]:
-        return self.entry.plugin.hooks.litegpu_kernels(info=self.info) or {}
+    def own_passes(self) -> Sequence[Callable[[Graph], Graph]]:
+        return tuple(each for hooks in self._hooks() for each in hooks.litegpu_passes(info=self.info) or ())
+
+    def own_kernels(self) -> Mapping[str, Sequence[Build]]:
+        """For each operator, those to try in turn."""
+        found: dict[str, list[Build]] = {}
+        for hooks in self._hooks():
+            for op, build in (hooks.litegpu_kernels(info=self.info) or {}).items():
+                found.setdefault(op, []).append(build)
+        return found
 
     def failure(self, error: Exception) -> BaseException:
         """What to raise for an exception out of the plugin."""

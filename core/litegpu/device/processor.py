@@ -43,5 +43,5 @@ class HostContext(Context):
     def own_passes(self) -> Sequence[Callable[[Graph], Graph]]:
         return ()
 
-    def own_kernels(self) -> Mapping[str, Build]:
+    def own_kernels(self) -> Mapping[str, Sequence[Build]]:
         return {}

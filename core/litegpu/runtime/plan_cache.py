@@ -63,12 +63,13 @@ def translate(plan: Plan, context: Context) -> list[str]:
 def through_cache(
     cache: Cache, context: Context, graph: KeyedGraph, settings: Settings, compile: Callable[[Graph], Plan]
 ) -> Compiled:
-    # Nothing tells whether a plugin's own passes and kernels still do what they did.
-    if graph.key is None or settings.passes or settings.kernels:
+    # Nothing tells whether a plugin's own passes and kernels still do what they did. A kernel for a registered
+    # operator is no bar to other models, since a plan with such an operator is never kept.
+    if graph.key is None or settings.passes or any(op in OPS and not OPS[op].registered for op in settings.kernels):
         plan = compile(graph.make())
         return Compiled(plan, translate(plan, context), {})
 
-    settings = replace(settings, variable_shapes=dict(sorted(settings.variable_shapes.items())))
+    settings = replace(settings, kernels={}, variable_shapes=dict(sorted(settings.variable_shapes.items())))
     plan_name = f"{context.identity}plan {code_identity()}{context.info}{settings}{graph.key}"
     sources_name = f"{plan_name} in {context.dialect_digest}"
     stored_plan, stored_sources = cache.get_all([plan_name, sources_name])

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from ...backend import choice
-from ...backend.discovery import plugins
+from ...backend.discovery import extensions, plugins
 from ...verify.subject import device_json
 from .. import arguments, terminal
 
@@ -21,12 +21,13 @@ def devices(as_json: arguments.Json = False) -> None:
         for plugin in plugins().values()
         if plugin.name not in working
     ]
+    added = [plugin.name for plugin in extensions()]
     if as_json:
         listed = [
             {"rank": rank, **(device_json(entry) or {}), "reason": choice.explain(entry), "info": asdict(entry.info)}
             for rank, entry in enumerate(found, 1)
         ]
-        terminal.print_json({"devices": listed, "missing": missing})
+        terminal.print_json({"devices": listed, "missing": missing, "extensions": added})
         return
 
     rows = []
@@ -35,6 +36,8 @@ def devices(as_json: arguments.Json = False) -> None:
         rows.append([rank, entry.id, entry.name, entry.kind, memory, choice.explain(entry)])
     if rows:
         terminal.table(["rank", "id", "name", "kind", "memory", "why"], rows, right=["rank", "memory"])
+    if added:
+        terminal.say(f"Passes or kernels for every device come from: {', '.join(added)}")
     for each in missing:
         terminal.say(f"{each['backend']} is missing: {each['problem']}", "yellow")
         if each["remedy"]:

@@ -76,7 +76,7 @@ class Lowering:
         self,
         info: GpuInfo,
         half: bool = False,
-        own_kernels: Mapping[str, Build] | None = None,
+        own_kernels: Mapping[str, Sequence[Build]] | None = None,
         priority: str = "auto",
         choices: Mapping[str, str] | None = None,
         trial: int = 0,
@@ -103,9 +103,9 @@ class Lowering:
         outermost = self._node is None
         self._node = self._node or node
         try:
-            if outermost and node.op in self._own_kernels:
+            for build in self._own_kernels.get(node.op, ()) if outermost else ():
                 try:
-                    return self._attempt(self._own_kernels[node.op], node)
+                    return self._attempt(build, node)
                 except Unsupported:
                     pass
             self._attempt(self._builder(node), node)

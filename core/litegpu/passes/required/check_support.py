@@ -1,9 +1,10 @@
-"""Refuses a graph with operators that litegpu lacks, naming all of them at once. Changes nothing."""
+"""Refuses a graph with operators that litegpu lacks, naming all of them at once."""
 
 from __future__ import annotations
 
 from collections import Counter
 
+from ...backend.discovery import extensions
 from ...errors import UnsupportedError
 from ...graph import CUSTOM, Graph
 from ...ops import OPS
@@ -30,7 +31,11 @@ _KINDS = {
 
 
 def check_support(graph: Graph) -> None:
-    missing = Counter(node.op for part in reachable(graph) for node in part.nodes if node.op not in OPS)
+    used = [node.op for part in reachable(graph) for node in part.nodes]
+    if not OPS.keys() >= set(used):
+        # Plugins register their operators as they are imported.
+        extensions()
+    missing = Counter(op for op in used if op not in OPS)
     if not missing:
         return
     lines = ["The model uses operators that litegpu lacks."]
