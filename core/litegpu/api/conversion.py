@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,23 @@ class TensorSpec:
     # real = scale * (stored - zero_point); `scale` is None unless the tensor is quantised as a whole.
     scale: float | None = None
     zero_point: int = 0
+    # The signature's own name for it; `name` where there is no signature.
+    key: str = ""
 
 
-def spec_of(tensor: Tensor) -> TensorSpec:
-    shape, quant = tensor.shape_signature or tensor.shape, tensor.quant
+def spec_of(tensor: Tensor, key: str = "") -> TensorSpec:
+    shape, quant, key = tensor.shape_signature or tensor.shape, tensor.quant, key or tensor.name
     if quant is None or not quant.per_tensor or tensor.dtype.kind not in "iu":
-        return TensorSpec(tensor.name, shape, tensor.dtype)
-    return TensorSpec(tensor.name, shape, tensor.dtype, quant.scale.item(), int(quant.zero_point.item()))
+        return TensorSpec(tensor.name, shape, tensor.dtype, key=key)
+    return TensorSpec(tensor.name, shape, tensor.dtype, quant.scale.item(), int(quant.zero_point.item()), key)
+
+
+def specs_of(tensors: Sequence[Tensor], by_key: Mapping[str, Tensor]) -> tuple[TensorSpec, ...]:
+    """A tensor that is listed twice may have two keys."""
+    keys = defaultdict(list)
+    for key, tensor in by_key.items():
+        keys[tensor].append(key)
+    return tuple(spec_of(tensor, keys[tensor].pop(0) if keys[tensor] else "") for tensor in tensors)
 
 
 def arrange(
@@ -40,7 +51,7 @@ def arrange(
         args, named = [], {**args[0], **named}
     if named or len(args) != len(specs):
         given = dict(enumerate(args))
-        wanted = ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in specs) or "none"
+        wanted = ", ".join(f"{spec.key!r} ({spec.dtype}{list(spec.shape)})" for spec in specs) or "none"
         for name, value in named.items():
             if name not in aliases:
                 raise InputError(f"the model has no input named {name!r}; its inputs are {wanted}")
@@ -74,7 +85,7 @@ def _checked(spec: TensorSpec, value: Any) -> np.ndarray:
         mend = "move the channels first with x.transpose(0, 3, 1, 2)"
     else:
         mend = "resize it, or give the model another shape through Interpreter.resize_tensor_input"
-    raise InputError(f"input {spec.name!r} must have shape {list(want)}, not {list(have)}; {mend}")
+    raise InputError(f"input {spec.key!r} must have shape {list(want)}, not {list(have)}; {mend}")
 
 
 def _as_array(value: Any) -> np.ndarray:
@@ -92,9 +103,9 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     except MemoryError as error:
         raise out_of_memory(error) from error
     except Exception as error:
-        raise InputError(f"input {spec.name!r} is no array in host memory: {error}") from error
+        raise InputError(f"input {spec.key!r} is no array in host memory: {error}") from error
     if array.dtype.kind == "O" and spec.dtype.kind != "O":
-        raise InputError(f"input {spec.name!r} must be an array of {spec.dtype}, not {type(value).__name__}")
+        raise InputError(f"input {spec.key!r} must be an array of {spec.dtype}, not {type(value).__name__}")
     want, kind = spec.dtype, array.dtype.kind
     untyped = isinstance(value, list | tuple | int | float)
     if want.kind == "O" and kind in "OSU":
@@ -107,7 +118,7 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
     if want.kind in "iu" and (whole or not array.size):
         limits = np.iinfo(want)
         if array.size and not (limits.min <= array.min() and array.max() <= limits.max):
-            raise InputError(f"input {spec.name!r} has values outside the range of {want}")
+            raise InputError(f"input {spec.key!r} has values outside the range of {want}")
         return array.astype(want, copy=False)
 
     if want.kind == "f" and array.dtype == np.uint8:
@@ -118,7 +129,7 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
         mend = f"quantise real values with np.round(x / {spec.scale:.9g} + {spec.zero_point}).astype('{want}')"
     else:
         mend = f"convert it with x.astype('{want}') if that is what you mean"
-    raise InputError(f"input {spec.name!r} must be {want}, not {array.dtype}; {mend}")
+    raise InputError(f"input {spec.key!r} must be {want}, not {array.dtype}; {mend}")
 
 
 def check_targets(tensors: Sequence[Tensor | np.ndarray], out: Any) -> list[np.ndarray]:

@@ -8,40 +8,40 @@ from ..runtime.executable import Executable
 from ..runtime.replay import DispatchInfo, Replay
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
-from .model import Function, Model
+from .model import Function
 
 
-def _executables(model: Model) -> list[Executable]:
+def _executables(model: Function) -> list[Executable]:
     """For the shapes that were used last."""
     latest = model._runner.latest
     parts = latest.parts if isinstance(latest, Staged) else [latest]
     return [part for part in parts if isinstance(part, Executable)]
 
 
-def is_complete(model: Model) -> bool:
+def is_complete(model: Function) -> bool:
     """False while there may be parts that only a call would compile."""
     return isinstance(model._runner.latest, Executable)
 
 
-def output_shapes(model: Model) -> list[Shape] | None:
+def output_shapes(model: Function) -> list[Shape] | None:
     latest = model._runner.latest
     return [tensor.shape for tensor in latest.graph.outputs] if isinstance(latest, Executable) else None
 
 
-def _replays(model: Model) -> list[Replay]:
+def _replays(model: Function) -> list[Replay]:
     return [replay for part in _executables(model) for replay in part.replays if replay.dispatches]
 
 
-def dispatches(model: Model) -> list[DispatchInfo]:
+def dispatches(model: Function) -> list[DispatchInfo]:
     return [dispatch for replay in _replays(model) for dispatch in replay.dispatches]
 
 
-def device_seconds(model: Model) -> list[float]:
+def device_seconds(model: Function) -> list[float]:
     """Runs each of `dispatches` once, alone."""
     return [seconds for replay in _replays(model) for seconds in replay.recording.profile()]
 
 
-def memory_plan(model: Model) -> list[Block]:
+def memory_plan(model: Function) -> list[Block]:
     """The parts of a staged model follow each other, each with buffers of its own."""
     blocks: list[Block] = []
     for part in _executables(model):

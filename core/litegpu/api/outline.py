@@ -15,7 +15,7 @@ from ..passes import lower
 from ..runtime.engine import memory_needed
 from ..runtime.plan_cache import KeyedGraph, code_identity, uses_registered_operators
 from ..tflite.source import Snapshot
-from .conversion import TensorSpec, spec_of
+from .conversion import TensorSpec, specs_of
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ def _interface(subgraph: int, signature: Signature) -> Interface:
     positions = {tensor: position for position, tensor in enumerate(graph.inputs)}
     aliases = {tensor.name: position for tensor, position in positions.items()}
     aliases |= {name: positions[tensor] for name, tensor in signature.inputs.items()}
-    inputs, outputs = (tuple(map(spec_of, side)) for side in (graph.inputs, graph.outputs))
+    inputs, outputs = specs_of(graph.inputs, signature.inputs), specs_of(graph.outputs, signature.outputs)
     return Interface(subgraph, inputs, outputs, aliases, [tensor.shape for tensor in graph.inputs])

@@ -18,6 +18,10 @@ Half = Annotated[bool, Option("--fp16", help="Allow half precision.")]
 Signature = Annotated[
     str | None, Option("--signature", metavar="KEY", help="Use this signature instead of the main graph.")
 ]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="[NAME=]N,N,...", help="An input's shape. Repeat it for several, by name or in order."),
+]
 Mean = Annotated[
     str | None, Option("--mean", metavar="M[,M,M]", help="Pixels from 0 to 255 become (pixel - mean) / scale.")
 ]

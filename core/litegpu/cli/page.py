@@ -39,6 +39,7 @@ def render_page(timeline: Timeline) -> str:
     figures = {
         "whole call": f"{timeline.call_us / 1e3:.3f} ms",
         "kernels": f"{timeline.device_us / 1e3:.3f} ms",
+        **{f"copied {way}": f"{size_text(c.nbytes)}, {c.us / 1e3:.3f} ms" for way, c in timeline.copies.items()},
         "dispatches": len(timeline.kernels),
         "operators on the GPU": f"{len(report.gpu_ops)} of {len(report.gpu_ops) + len(report.cpu_ops)}",
         "arena": size_text(report.arena_bytes),
@@ -77,7 +78,7 @@ def _bar(timeline: Timeline, kernel: TimedKernel, colour: str) -> str:
 
 def _row(timeline: Timeline, kernel: TimedKernel, colour: str) -> str:
     dispatch = kernel.dispatch
-    numbers = (kernel.number, f"{kernel.us:.1f}", f"{timeline.share(kernel.us):.1%}")
+    numbers = (kernel.number, f"{kernel.us:.1f}", f"{timeline.share(kernel.us):.1%}", *kernel.rates, kernel.shape_text)
     return (
         f'<tr id="k{kernel.number}">'
         + "".join(f'<td class="number">{number}' for number in numbers)

@@ -43,7 +43,7 @@ class Judge:
             for spec, array in zip(self._specs, outputs, strict=True):
                 if array.dtype.kind in "fc" and np.isnan(array).any():
                     raise InputError(
-                        f"output {spec.name!r} holds NaN on the CPU too, so nothing can be judged; "
+                        f"output {spec.key!r} holds NaN on the CPU too, so nothing can be judged; "
                         "pass inputs that suit the model"
                     )
 

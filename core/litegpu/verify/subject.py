@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ..api.conversion import TensorSpec, spec_of
+from ..api.conversion import TensorSpec, specs_of
 from ..backend.discovery import DeviceEntry
 from ..errors import InputError
-from ..graph import CUSTOM, Graph, ModelDef
-from ..tflite import read_model, write_model
+from ..graph import CUSTOM, Graph, ModelDef, Shape, Signature
+from ..passes.inference import check_tensor_size
+from ..tflite import write_model
+from ..tflite.editing import with_one_signature, with_shapes
 from ..tflite.source import Source
 from .twin import rounds_activations
 
@@ -21,24 +23,55 @@ _DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
 
 
 class Subject:
-    """In `data`, the graph that was asked for is the main one."""
+    """In `data`, the graph that was asked for is the main one.
 
-    def __init__(self, model: Path | bytes, signature: str | None = None) -> None:
-        source = Source(model)
+    `shapes` holds sizes for inputs, each with the input's name or else in the inputs' order.
+    """
+
+    def __init__(
+        self, model: Path | bytes, signature: str | None = None, shapes: Sequence[tuple[str | None, Shape]] = ()
+    ) -> None:
         self.path = model if isinstance(model, Path) else Path("model")
-        self.definition = source.parse()
-        self.data = source.read()
-        self.graph = self.definition.subgraphs[0]
+        self.signature = signature
+        self._read(Source(model))
         signatures = self.definition.signatures
+        self.signature_keys = list(signatures)
         if signature is not None and signature not in signatures:
             raise InputError(f"the model has no signature {signature!r}; it has: {', '.join(signatures) or 'none'}")
         if signature is not None and signatures[signature].graph is not self.graph:
-            # Written with that graph first and read again, so that all commands number operators alike.
-            self.data = write_model(ModelDef([signatures[signature].graph], signatures))
-            self.definition = read_model(self.data)
-            self.graph = self.definition.subgraphs[0]
-        self.inputs = [spec_of(tensor) for tensor in self.graph.inputs]
-        self.outputs = [spec_of(tensor) for tensor in self.graph.outputs]
+            self._read(Source(self._promoted(signature)))
+        self.sizes_vary = bool(shapes) or any(-1 in spec.shape for spec in self.inputs)
+        if shapes:
+            self._read(Source(with_shapes(self.data, self._by_tensor_index(shapes))))
+
+    def _read(self, source: Source) -> None:
+        self.definition, self.data = source.parse(), source.read()
+        self.graph = self.definition.subgraphs[0]
+        own = {key: each for key, each in self.definition.signatures.items() if each.graph is self.graph}
+        names = own.get(self.signature or next(iter(own), "")) or Signature(self.graph, {}, {})
+        self.inputs = list(specs_of(self.graph.inputs, names.inputs))
+        self.outputs = list(specs_of(self.graph.outputs, names.outputs))
+
+    def _promoted(self, key: str) -> bytes:
+        graphs, chosen = self.definition.subgraphs, self.definition.signatures[key]
+        called = {subgraph for graph in graphs for node in graph.nodes for subgraph in node.subgraphs}
+        if called & {self.graph, chosen.graph}:
+            return write_model(ModelDef([chosen.graph], {key: chosen}))
+        return with_one_signature(self.data, self.signature_keys.index(key), graphs.index(chosen.graph))
+
+    def _by_tensor_index(self, shapes: Sequence[tuple[str | None, Shape]]) -> dict[int, Shape]:
+        positions, found = range(len(self.inputs)), {}
+        for order, (name, shape) in enumerate(shapes):
+            meant = [i for i in positions if (name in self.names_of_input(i) if name else i == order)]
+            if not meant:
+                known = ", ".join(repr(spec.key) for spec in self.inputs) or "none"
+                raise InputError(f"the model has no input {name or order!r} to give a shape; its inputs are {known}")
+            tensor, spec = self.graph.inputs[meant[0]], self.inputs[meant[0]]
+            if tensor.index in found or len(shape) != tensor.rank:
+                raise InputError(f"input {spec.key!r} takes one shape, of {tensor.rank} sizes like {list(spec.shape)}")
+            check_tensor_size(tensor.like(shape=shape))
+            found[tensor.index] = shape
+        return found
 
     def names_of_input(self, position: int) -> list[str]:
         tensor = self.graph.inputs[position]

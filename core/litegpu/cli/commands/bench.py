@@ -17,12 +17,13 @@ from ...api.model import load
 from ...backend import choice
 from ...backend.discovery import DeviceEntry
 from ...errors import DeviceError, FallbackWarning, UnsupportedError
-from ...options import Options
+from ...options import PRIORITIES, Options
 from ...verify.judge import Judge
-from ...verify.reference import LITERT_REFUSALS, LiteRT, NumPy
+from ...verify.reference import LITERT_PATHS, LITERT_REFUSALS, LiteRT, NumPy, has_litert
 from ...verify.subject import Subject
 from .. import arguments, terminal
-from ..inputs import Arrays, Reader, blaming_noise, samples
+from ..inputs import Arrays, blaming_noise
+from ..sampling import parse_shapes, require_results, sample_calls
 
 # A smaller gain is within the noise, and not worth a GPU's start-up or fp16's rounding.
 WORTHWHILE = 1.1
@@ -31,6 +32,7 @@ _MOST_RUNS = 2000
 _MOST_THREADS = 8
 
 Run = Callable[[Arrays], Arrays]
+Start = Callable[[], AbstractContextManager[Run]]
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Row:
     cpu_ops: int = 0
     # Whether its results are close to the CPU's.
     agrees: bool = False
+    # They are not, but LiteRT's own two paths are as far apart.
+    cannot_tell: bool = False
     error: str | None = None
 
 
@@ -60,22 +64,27 @@ def bench(
     backend: arguments.Backend = None,
     device: arguments.Device = None,
     signature: arguments.Signature = None,
+    shape: arguments.Shapes = None,
+    priority: Annotated[str, Option(metavar="NAME", help=f"The inference_priority: {', '.join(PRIORITIES)}.")] = "auto",
     as_json: arguments.Json = False,
 ) -> None:
     """Is it faster? Times every device and precision beside the CPU, and recommends one."""
-    subject = Subject(model, signature)
-    calls = samples(subject, Reader(subject), inputs, subject.calls_to_judge)
-    entries = _entries(Options(backend=backend, device=device))
+    options = Options(backend=backend, device=device, inference_priority=priority)
+    subject = Subject(model, signature, parse_shapes(shape))
+    calls = sample_calls(subject, inputs, subject.calls_to_judge)
+    entries = _entries(options)
     with terminal.progress() as steps, blaming_noise(not inputs):
         steps.begin("running on the CPU")
         judge = Judge(subject, calls, forgive_a_step=True)
+        require_results(subject, calls[0], judge.want)
+        plan, without_litert = _cpu_rows(subject, calls[0])
     timer = _Timer(calls, judge, seconds, runs)
 
-    plan = _cpu_rows(subject, judge.reference)
     for entry in entries:
-        for precision in ("fp32", "fp16") if entry.info.fp16_storage else ("fp32",):
+        halves = entry.info.fp16_storage and priority != "max_precision"
+        for precision in ("fp32", "fp16") if halves else ("fp32",):
             row = Row(entry.id, entry.name, entry.kind, precision)
-            plan.append((row, partial(_on_device, subject, row)))
+            plan.append((row, partial(_on_device, subject, row, priority)))
     with terminal.progress(len(plan)) as steps, warnings.catch_warnings():
         # The table and the recommendation say which drivers are software.
         warnings.simplefilter("ignore", FallbackWarning)
@@ -84,11 +93,15 @@ def bench(
             timer.fill(row, start)
 
     rows = [row for row, _ in plan]
-    best, advice = recommend(rows)
+    best, advice = recommend(rows, priority, without_litert)
     if as_json:
         chosen = {"device": best.device, "precision": best.precision, "text": advice}
-        terminal.print_json({"model": str(model), "results": [asdict(row) for row in rows], "recommendation": chosen})
+        shapes = {spec.key: array.shape for spec, array in zip(subject.inputs, calls[0], strict=True)}
+        conditions = {"model": str(model), "shapes": shapes, "priority": priority}
+        terminal.print_json({**conditions, "results": [asdict(row) for row in rows], "recommendation": chosen})
     else:
+        if subject.sizes_vary:
+            terminal.say(f"At the shapes {', '.join(str(list(array.shape)) for array in calls[0])}")
         _show(rows)
         terminal.say(advice, "bold")
 
@@ -100,24 +113,31 @@ def _entries(options: Options) -> list[DeviceEntry]:
     return entries
 
 
-def _cpu_rows(subject: Subject, judge: str) -> list[tuple[Row, Callable[[], AbstractContextManager[Run]]]]:
+def _cpu_rows(subject: Subject, inputs: Arrays) -> tuple[list[tuple[Row, Start]], str]:
+    """LiteRT's on the file itself. Else NumPy's, and why."""
     precision = "quantised" if subject.is_quantized else "fp32"
-    if judge == "NumPy":
-        return [(Row("cpu", "NumPy", "cpu", precision), lambda: contextlib.nullcontext(NumPy(subject.graph)))]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
-    def start(threads: int) -> AbstractContextManager[Run]:
-        return contextlib.nullcontext(LiteRT(subject.data, judge == "LiteRT", threads))
+    def start(xnnpack: bool, threads: int) -> AbstractContextManager[Run]:
+        return contextlib.nullcontext(LiteRT(subject.data, xnnpack, threads))
 
-    return [
-        (Row("cpu", f"{judge}, {terminal.counted(threads, 'thread')}", "cpu", precision), partial(start, threads))
-        for threads in sorted({1, min(cores, _MOST_THREADS // 2), min(cores, _MOST_THREADS)})
-    ]
+    problem = "install ai-edge-litert to compare with a fast one."
+    for name, xnnpack in LITERT_PATHS.items() if has_litert() else ():
+        try:
+            LiteRT(subject.data, xnnpack)(inputs)
+        except LITERT_REFUSALS as error:
+            problem = f"LiteRT is installed, but failed ({' '.join(str(error).split())})."
+            continue
+        counts = sorted({1, min(cores, _MOST_THREADS // 2), min(cores, _MOST_THREADS)})
+        rows = [Row("cpu", f"{name}, {terminal.counted(threads, 'thread')}", "cpu", precision) for threads in counts]
+        return [(row, partial(start, xnnpack, threads)) for row, threads in zip(rows, counts, strict=True)], ""
+    return [(Row("cpu", "NumPy", "cpu", precision), lambda: contextlib.nullcontext(NumPy(subject.graph)))], problem
 
 
 @contextlib.contextmanager
-def _on_device(subject: Subject, row: Row) -> Iterator[Run]:
-    with load(subject.data, device=row.device, precision_loss_allowed=row.precision == "fp16") as model:
+def _on_device(subject: Subject, row: Row, priority: str) -> Iterator[Run]:
+    options = Options(device=row.device, precision_loss_allowed=row.precision == "fp16", inference_priority=priority)
+    with load(subject.data, options) as model:
         yield lambda arrays: model(*arrays)
         row.cpu_ops = len(model.report.cpu_ops)
 
@@ -129,7 +149,7 @@ class _Timer:
     seconds: float
     runs: int | None
 
-    def fill(self, row: Row, start: Callable[[], AbstractContextManager[Run]]) -> None:
+    def fill(self, row: Row, start: Start) -> None:
         """A row that fails says why, and does not stop the others."""
         try:
             begun = time.perf_counter()
@@ -141,7 +161,9 @@ class _Timer:
         except (DeviceError, UnsupportedError, *LITERT_REFUSALS) as error:
             row.error = str(error)
             return
-        row.agrees = row.kind == "cpu" or all(each.ok for each in self.judge.distances(got, fp16=True))
+        distances = [] if row.kind == "cpu" else self.judge.distances(got, fp16=True)
+        row.agrees = all(each.ok for each in distances)
+        row.cannot_tell = not row.agrees and not any(each.wrong for each in distances)
         row.median_ms, row.p99_ms, row.runs = float(np.median(times)), float(np.percentile(times, 99)), len(times)
 
     def _times(self, run: Run) -> list[float]:
@@ -169,13 +191,11 @@ def _fastest_cpu(rows: list[Row]) -> Row:
     return min((row for row in rows if row.kind == "cpu"), key=_ms)
 
 
-def recommend(rows: list[Row]) -> tuple[Row, str]:
+def recommend(rows: list[Row], priority: str = "auto", without_litert: str = "") -> tuple[Row, str]:
     cpu = _fastest_cpu(rows)
     tried = [row for row in rows if row.kind != "cpu"]
     usable = [row for row in tried if row.agrees]
-    hint = (
-        " This CPU time is NumPy's; install ai-edge-litert to compare with a fast one." if cpu.name == "NumPy" else ""
-    )
+    hint = without_litert and f" This CPU time is NumPy's, which is slow: {without_litert}"
     stay = f"Stay on the CPU ({cpu.name}, {_ms(cpu):.3g} ms)"
     if not usable:
         why = "no device gave its results; `litegpu verify` says why" if tried else "there is no device to compare with"
@@ -186,7 +206,8 @@ def recommend(rows: list[Row]) -> tuple[Row, str]:
     if _ms(best) * WORTHWHILE > _ms(cpu):
         return cpu, f"{stay}: the best device, {best.device} in {best.precision}, takes {_ms(best):.3g} ms.{hint}"
     how = f'device="{best.device}"' + (", precision_loss_allowed=True" if best.precision == "fp16" else "")
-    gain = f"{_ms(best):.3g} ms, {_ms(cpu) / _ms(best):.1f} times as fast as the CPU"
+    how += f', inference_priority="{priority}"' * (priority != "auto")
+    gain = f"{_ms(best):.3g} ms, {_ms(cpu) / _ms(best):.1f} times as fast as {'NumPy' if without_litert else 'the CPU'}"
     if best.precision == "fp16":
         hint = f" Check it first with `litegpu verify --fp16` on real inputs.{hint}"
     return best, f"Use {best.device} in {best.precision} ({how}): {gain}.{hint}"
@@ -199,7 +220,7 @@ def _show(rows: list[Row]) -> None:
             cells.append([row.device, row.name, row.precision, "", "", "", "", "", f"failed: {row.error}"])
             continue
         notes = [
-            "" if row.agrees else "results DIFFER from the CPU's",
+            "" if row.agrees else "cannot tell if it is right" if row.cannot_tell else "results DIFFER from the CPU's",
             f"{terminal.counted(row.cpu_ops, 'operator')} on the CPU" if row.cpu_ops else "",
             "software" if row.kind == "software" else "",
         ]

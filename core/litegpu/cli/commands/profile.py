@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,13 +11,18 @@ from typer import Option
 
 from ...api import inspection
 from ...api.model import Model, load
+from ...api.transfers import measure_copies
 from ...errors import DeviceError
+from ...graph import Origin
+from ...runtime.replay import DispatchInfo
 from ...verify.subject import Subject, device_text
 from .. import arguments, terminal
 from ..files import check_targets, write_text
-from ..inputs import Arrays, Reader, blaming_noise, samples
+from ..inputs import Arrays, blaming_noise
 from ..page import render_page
-from ..timeline import TimedKernel, Timeline
+from ..sampling import parse_shapes, require_results, sample_calls
+from ..timeline import TimedKernel, Timeline, rate_text
+from ..workload import work_by_operator
 
 
 def profile(
@@ -30,13 +36,14 @@ def profile(
     device: arguments.Device = None,
     fp16: arguments.Half = False,
     signature: arguments.Signature = None,
+    shape: arguments.Shapes = None,
     overwrite: arguments.Overwrite = False,
     as_json: arguments.Json = False,
 ) -> None:
-    """Where does the time go? Shows each kernel's device time, and the operators fused into it."""
-    subject = Subject(model, signature)
+    """Where does the time go? Shows each kernel's time, shape and rates, and what the copies cost."""
+    subject = Subject(model, signature, parse_shapes(shape))
     check_targets([path for path in (trace, html) if path], overwrite)
-    arrays = samples(subject, Reader(subject), inputs, 1)[0]
+    arrays = sample_calls(subject, inputs, 1)[0]
     with terminal.progress(runs + 1) as steps, blaming_noise(not inputs):
         steps.begin(f"compiling {model}")
         with load(subject.data, backend=backend, device=device, precision_loss_allowed=fp16) as loaded:
@@ -58,7 +65,7 @@ def profile(
 
 
 def _measure(subject: Subject, model: Model, arrays: Arrays, runs: int, steps: terminal.Steps) -> Timeline:
-    model(*arrays)
+    require_results(subject, arrays, [model(*arrays)])
     calls, passes = [], []
     for _ in range(runs):
         steps.begin("timing")
@@ -68,30 +75,53 @@ def _measure(subject: Subject, model: Model, arrays: Arrays, runs: int, steps: t
         model(*arrays)
         calls.append(time.perf_counter() - start)
         passes.append(inspection.device_seconds(model))
-    times = np.median(passes, axis=0) * 1e6
-    graphs = subject.definition.subgraphs
-    made = {o: node.output.name for graph in graphs for node in graph.nodes if node.outputs for o in node.origins}
-    kernels = [
-        TimedKernel(number, dispatch, made.get(dispatch.origins[-1], "") if dispatch.origins else "", end - us, us)
-        for number, (dispatch, us, end) in enumerate(
-            zip(inspection.dispatches(model), times.tolist(), np.cumsum(times).tolist(), strict=True)
-        )
-    ]
+    times = (np.median(passes, axis=0) * 1e6).tolist()
+    kernels = _kernels(subject, arrays, inspection.dispatches(model), times)
     precision = "fp16" if model.options.precision_loss_allowed else "fp32"
     call_us = float(np.median(calls)) * 1e6
-    return Timeline(subject.path.name, precision, model.report, kernels, inspection.memory_plan(model), call_us)
+    copies = dict(zip(("up", "down"), measure_copies(model, runs), strict=True))
+    return Timeline(subject.path.name, precision, model.report, kernels, inspection.memory_plan(model), call_us, copies)
+
+
+def _kernels(subject: Subject, arrays: Arrays, dispatches: list[DispatchInfo], times: list[float]) -> list[TimedKernel]:
+    graphs = subject.definition.subgraphs
+    made = {o: node.output.name for graph in graphs for node in graph.nodes if node.outputs for o in node.origins}
+    work = work_by_operator(subject.graph, [array.shape for array in arrays])
+    # The kernels of one operator share its operations in proportion to their times.
+    spent: dict[Origin, float] = defaultdict(float)
+    for dispatch, us in zip(dispatches, times, strict=True):
+        for origin in dispatch.origins:
+            spent[origin] += us
+    kernels, start = [], 0.0
+    for number, (dispatch, us) in enumerate(zip(dispatches, times, strict=True)):
+        known = [origin for origin in dispatch.origins if origin in work]
+        operations = sum(work[origin].operations * us / spent[origin] for origin in known if spent[origin])
+        tensor = made.get(dispatch.origins[-1], "") if dispatch.origins else ""
+        shape = work[known[-1]].shape if known else None
+        kernels.append(TimedKernel(number, dispatch, tensor, start, us, shape, round(operations)))
+        start += us
+    return kernels
 
 
 def _show(timeline: Timeline, top: int) -> None:
     slowest = sorted(timeline.kernels, key=lambda kernel: -kernel.us)
     rows: list[list[object]] = [
-        [kernel.number, f"{kernel.us:.1f}", f"{timeline.share(kernel.us):.1%}", kernel.dispatch.name, kernel.operators]
-        for kernel in slowest[:top]
+        [k.number, f"{k.us:.1f}", f"{timeline.share(k.us):.1%}", *k.rates, k.shape_text, k.dispatch.name, k.operators]
+        for k in slowest[:top]
     ]
     if rest := slowest[top:]:
         us = sum(kernel.us for kernel in rest)
-        rows.append(["", f"{us:.1f}", f"{timeline.share(us):.1%}", f"{len(rest)} more", "--top 0 lists all"])
-    terminal.table(["#", "us", "share", "kernel", "operators"], rows, right=["#", "us", "share"])
+        rows.append(
+            ["", f"{us:.1f}", f"{timeline.share(us):.1%}", "", "", "", f"{len(rest)} more", "--top 0 lists all"]
+        )
+    figures = ["#", "us", "share", "Gop/s", "GB/s"]
+    terminal.table([*figures, "shape", "kernel", "operators"], rows, right=figures)
+    rows = [
+        [way, each.count, terminal.size_text(each.nbytes), f"{each.us:.1f}", rate_text(each.nbytes, each.us)]
+        for way, each in timeline.copies.items()
+    ]
+    figures = ["tensors", "size", "us", "GB/s"]
+    terminal.table(["copies", *figures], rows, right=figures)
     report = timeline.report
     terminal.say(f"{device_text(report.device)} in {timeline.precision}")
     kernels = terminal.counted(len(timeline.kernels), "kernel")

@@ -15,9 +15,10 @@ from ...verify.judge import Judge
 from ...verify.measures import WIDEST_LIMIT, Distance
 from ...verify.subject import Subject, device_json, device_text
 from .. import arguments, terminal
-from ..inputs import Arrays, Reader, blaming_noise, samples
+from ..inputs import Arrays, blaming_noise
 from ..pictures import parse_scaling
 from ..probe import Finding, peak_of, probe
+from ..sampling import parse_shapes, require_results, sample_calls
 
 _HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_TINY = float(np.finfo(np.float16).tiny)
@@ -45,14 +46,15 @@ def verify(
     backend: arguments.Backend = None,
     device: arguments.Device = None,
     signature: arguments.Signature = None,
+    shape: arguments.Shapes = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Is it right? Compares the outputs, and each operator, with the CPU.
 
     Exits with 1 if the result is out of bounds, and names the first operator that is.
     """
-    subject = Subject(model, signature)
-    calls = samples(subject, Reader(subject, parse_scaling(mean, scale)), inputs, subject.calls_to_judge)
+    subject = Subject(model, signature, parse_shapes(shape))
+    calls = sample_calls(subject, inputs, subject.calls_to_judge, parse_scaling(mean, scale))
     options = Options(backend=backend, device=device, precision_loss_allowed=fp16)
     with terminal.progress() as steps:
         steps.begin("running on the device")
@@ -66,6 +68,7 @@ def verify(
         reference = judge.reference
         if entry is None and reference == "NumPy":
             raise DeviceError("there is no device, so NumPy would be compared with itself; see `litegpu devices`")
+        require_results(subject, calls[0], judge.want)
         judge.require_numbers()
         distances = judge.distances(got, fp16)
         verdict = _Inquiry(subject, options, reference != "NumPy", judge, steps).verdict(calls, got, distances, kernels)
@@ -87,7 +90,7 @@ def verify(
                 "ok": verdict.ok,
                 "cannot_tell": verdict.cannot_tell,
                 "verdict": verdict.text,
-                "outputs": [{"name": spec.name, **distance.as_json()} for spec, distance in pairs],
+                "outputs": [{"name": spec.name, "key": spec.key, **distance.as_json()} for spec, distance in pairs],
                 "first_wrong": verdict.culprit and _finding_json(verdict.culprit),
                 "operators": [_finding_json(finding) for finding in verdict.findings],
                 "fp16": {"safe": verdict.ok, "out_of_range": ranges} if fp16 else None,
@@ -130,7 +133,7 @@ class _Inquiry:
             return _Verdict(False, text + " The outputs hardly show it." * outputs_ok, wrong, alone.findings)
         if not any(distance.wrong for distance in distances):
             doubts = [
-                f"output {spec.name!r} ({d})" for spec, d in zip(subject.outputs, distances, strict=True) if not d.ok
+                f"output {spec.key!r} ({d})" for spec, d in zip(subject.outputs, distances, strict=True) if not d.ok
             ]
             if doubts := doubts + [_described(finding) for finding in alone.findings if not finding.distance.ok]:
                 return _cannot_tell(f"no operator is shown to be wrong, but see {doubts[0]}", alone.findings)
@@ -179,7 +182,7 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
 def _out_of_range(subject: Subject, calls: list[Arrays], verdict: _Verdict) -> list[dict[str, Any]]:
     """The values that halves cannot hold. Tiny ones are common, and listed only if there is harm to explain."""
     peaks = [
-        (f"input {position}", spec.name, max(peak_of(arrays[position]) for arrays in calls))
+        (f"input {position}", spec.key, max(peak_of(arrays[position]) for arrays in calls))
         for position, spec in enumerate(subject.inputs)
     ]
     peaks += [(_operators(finding), finding.tensor.name, finding.peak) for finding in verdict.findings]
@@ -212,7 +215,7 @@ def _show(subject: Subject, distances: list[Distance], verdict: _Verdict, ranges
 
     columns, numbers = ["measure", "error", "limit", ""], ["error", "limit"]
     pairs = enumerate(zip(subject.outputs, distances, strict=True))
-    terminal.table(["output", "name", *columns], [[i, spec.name, *cells(d)] for i, (spec, d) in pairs], numbers)
+    terminal.table(["output", "name", *columns], [[i, spec.key, *cells(d)] for i, (spec, d) in pairs], numbers)
     wrong = [finding for finding in verdict.findings if not finding.distance.ok]
     if wrong:
         rows = [[_operators(finding), finding.tensor.name, *cells(finding.distance)] for finding in wrong]
