@@ -77,7 +77,7 @@ def bench(
         steps.begin("running on the CPU")
         judge = Judge(subject, calls, forgive_a_step=True)
         require_results(subject, calls[0], judge.want)
-        plan, without_litert = _cpu_rows(subject, calls[0])
+        plan, without_litert = _cpu_rows(subject, calls[0], subject.is_quantized or judge.cpu.on_twin)
     timer = _Timer(calls, judge, seconds, runs)
 
     for entry in entries:
@@ -113,9 +113,9 @@ def _entries(options: Options) -> list[DeviceEntry]:
     return entries
 
 
-def _cpu_rows(subject: Subject, inputs: Arrays) -> tuple[list[tuple[Row, Start]], str]:
+def _cpu_rows(subject: Subject, inputs: Arrays, rounds: bool) -> tuple[list[tuple[Row, Start]], str]:
     """LiteRT's on the file itself. Else NumPy's, and why."""
-    precision = "quantised" if subject.is_quantized else "fp32"
+    precision = "quantised" if rounds else "fp32"
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
     def start(xnnpack: bool, threads: int) -> AbstractContextManager[Run]:
