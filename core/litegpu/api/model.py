@@ -94,7 +94,7 @@ class Function:
             compiled, context = self._prepared(arrays), self._engine.context
             for spec, array in zip(self.inputs, arrays, strict=True):
                 if isinstance(array, DeviceArray):
-                    contents_of(array, context, f"input {spec.name!r}")
+                    contents_of(array, context, f"input {spec.key!r}")
             targets = device_targets(out, len(self.outputs), context)
             return self._runner.execute_on_device(compiled, arrays, targets, partial(check_fit, targets))
 

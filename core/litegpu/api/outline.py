@@ -16,7 +16,7 @@ from ..runtime.engine import memory_needed
 from ..runtime.plan_cache import KeyedGraph, code_identity, uses_registered_operators
 from ..tflite.source import Snapshot
 from .choosing import Name, with_outputs
-from .conversion import TensorSpec, spec_of
+from .conversion import TensorSpec, specs_of
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,6 @@ def _interface(subgraph: int, signature: Signature) -> Interface:
     positions = {tensor: position for position, tensor in enumerate(graph.inputs)}
     aliases = {tensor.name: position for tensor, position in positions.items()}
     aliases |= {name: positions[tensor] for name, tensor in signature.inputs.items()}
-    inputs, outputs = (tuple(map(spec_of, side)) for side in (graph.inputs, graph.outputs))
-    return Interface(
-        subgraph, inputs, outputs, aliases, [t.shape for t in graph.inputs], [t.index for t in graph.inputs]
-    )
+    inputs, outputs = specs_of(graph.inputs, signature.inputs), specs_of(graph.outputs, signature.outputs)
+    shapes, indices = [tensor.shape for tensor in graph.inputs], [tensor.index for tensor in graph.inputs]
+    return Interface(subgraph, inputs, outputs, aliases, shapes, indices)

@@ -11,13 +11,14 @@ from ...api.model import load
 from ...errors import DeviceError
 from ...options import Options
 from ...runtime.replay import DispatchInfo
-from ...verify.judge import Distance, OutputJudge, usual_limit
-from ...verify.reference import cpu_results, has_litert
+from ...verify.judge import Judge
+from ...verify.measures import WIDEST_LIMIT, Distance
 from ...verify.subject import Subject, device_json, device_text
 from .. import arguments, terminal
-from ..inputs import Arrays, Reader, blaming_noise, samples
+from ..inputs import Arrays, blaming_noise
 from ..pictures import parse_scaling
 from ..probe import Finding, peak_of, probe
+from ..sampling import parse_shapes, require_results, sample_calls
 
 _HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_TINY = float(np.finfo(np.float16).tiny)
@@ -32,6 +33,7 @@ class _Verdict:
     text: str
     culprit: Finding | None = None
     findings: list[Finding] = field(default_factory=list)
+    cannot_tell: bool = False
 
 
 def verify(
@@ -44,15 +46,15 @@ def verify(
     backend: arguments.Backend = None,
     device: arguments.Device = None,
     signature: arguments.Signature = None,
+    shape: arguments.Shapes = None,
     as_json: arguments.Json = False,
 ) -> None:
     """Is it right? Compares the outputs, and each operator, with the CPU.
 
     Exits with 1 if the result is out of bounds, and names the first operator that is.
     """
-    subject = Subject(model, signature)
-    count = 8 if subject.is_quantized else 4 if subject.has_state else 2
-    calls = samples(subject, Reader(subject, parse_scaling(mean, scale)), inputs, count)
+    subject = Subject(model, signature, parse_shapes(shape))
+    calls = sample_calls(subject, inputs, subject.calls_to_judge, parse_scaling(mean, scale))
     options = Options(backend=backend, device=device, precision_loss_allowed=fp16)
     with terminal.progress() as steps:
         steps.begin("running on the device")
@@ -62,17 +64,17 @@ def verify(
         if entry is not None:
             options = replace(options, backend=None, device=entry.id)
         steps.begin("running on the CPU")
-        cpu = cpu_results(subject.data, calls, litert)
-        reference = next(iter(cpu))
+        judge = Judge(subject, calls, litert, forgive_a_step=True)
+        reference = judge.reference
         if entry is None and reference == "NumPy":
             raise DeviceError("there is no device, so NumPy would be compared with itself; see `litegpu devices`")
-        judge = OutputJudge(subject, cpu)
+        require_results(subject, calls[0], judge.want)
         judge.require_numbers()
-        distances = judge.distances(got, usual_limit(subject, fp16))
+        distances = judge.distances(got, fp16)
         verdict = _Inquiry(subject, options, reference != "NumPy", judge, steps).verdict(calls, got, distances, kernels)
 
     ranges = _out_of_range(subject, calls, verdict) if fp16 else []
-    if fp16:
+    if fp16 and not verdict.cannot_tell:
         verdict.text = _half_verdict(verdict, ranges)
     if as_json:
         pairs = zip(subject.outputs, distances, strict=True)
@@ -82,11 +84,13 @@ def verify(
                 "device": device_json(entry),
                 "precision": "fp16" if fp16 else "fp32",
                 "reference": reference,
+                "dequantised_twin": judge.cpu.on_twin,
                 "calls": len(calls),
                 "made_up_inputs": not inputs,
                 "ok": verdict.ok,
+                "cannot_tell": verdict.cannot_tell,
                 "verdict": verdict.text,
-                "outputs": [{"name": spec.name, **distance.as_json()} for spec, distance in pairs],
+                "outputs": [{"name": spec.name, "key": spec.key, **distance.as_json()} for spec, distance in pairs],
                 "first_wrong": verdict.culprit and _finding_json(verdict.culprit),
                 "operators": [_finding_json(finding) for finding in verdict.findings],
                 "fp16": {"safe": verdict.ok, "out_of_range": ranges} if fp16 else None,
@@ -95,10 +99,10 @@ def verify(
     else:
         given = terminal.counted(len(calls), "input" if inputs else "made-up input")
         terminal.say(f"{device_text(entry)} in {'fp16' if fp16 else 'fp32'}, against {reference}, on {given}")
-        if litert and reference == "NumPy":
-            terminal.say(
-                "LiteRT cannot run this model." if has_litert() else "LiteRT (ai-edge-litert) is not installed."
-            )
+        if judge.cpu.on_twin:
+            terminal.say("LiteRT runs a twin with dequantised weights, since on the file itself it rounds activations.")
+        if judge.cpu.without_litert:
+            terminal.say(f"Why NumPy: {judge.cpu.without_litert}")
         terminal.say()
         _show(subject, distances, verdict, ranges)
         terminal.say(verdict.text, "green" if verdict.ok else "bold red")
@@ -112,7 +116,7 @@ class _Inquiry:
     subject: Subject
     options: Options
     use_litert: bool
-    judge: OutputJudge
+    judge: Judge
     steps: terminal.Steps
 
     def verdict(
@@ -127,7 +131,12 @@ class _Inquiry:
         if wrong := alone.first_wrong:
             text = f"WRONG: the first operator out of bounds is {_described(wrong)}."
             return _Verdict(False, text + " The outputs hardly show it." * outputs_ok, wrong, alone.findings)
-        if outputs_ok:
+        if not any(distance.wrong for distance in distances):
+            doubts = [
+                f"output {spec.key!r} ({d})" for spec, d in zip(subject.outputs, distances, strict=True) if not d.ok
+            ]
+            if doubts := doubts + [_described(finding) for finding in alone.findings if not finding.distance.ok]:
+                return _cannot_tell(f"no operator is shown to be wrong, but see {doubts[0]}", alone.findings)
             return _Verdict(True, "OK: the outputs and every operator are within bounds.", None, alone.findings)
 
         self.steps.begin("judging each fused kernel")
@@ -139,7 +148,10 @@ class _Inquiry:
             return _Verdict(False, "the outputs are out of bounds.", None, alone.findings)
         # Kernels that are each right must give the model's result when they run on show.
         shown = [*got[:start], *together.outputs, *got[start + len(probed) :]]
-        if all(distance.ok for distance in self.judge.distances(got, usual_limit(subject, False), shown)):
+        if all(distance.ok for distance in self.judge.distances(got, want=shown)):
+            if not all(distance.ok or distance.error <= WIDEST_LIMIT for distance in distances):
+                why = "every kernel is within bounds, but this model magnifies rounding until the outputs say nothing"
+                return _cannot_tell(why, alone.findings)
             text = (
                 "OK: every operator and fused kernel is within bounds. The outputs differ by more than usual "
                 "because this model magnifies rounding on these inputs."
@@ -147,6 +159,10 @@ class _Inquiry:
             return _Verdict(True, text, None, alone.findings)
         text = "WRONG: every kernel is right by itself, but the whole is not, which points to memory reuse or barriers."
         return _Verdict(False, text, None, alone.findings)
+
+
+def _cannot_tell(why: str, findings: list[Finding]) -> _Verdict:
+    return _Verdict(False, f"CANNOT TELL: {why}. Try other inputs, and real ones if you can.", None, findings, True)
 
 
 def _operators(finding: Finding) -> str:
@@ -166,7 +182,7 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
 def _out_of_range(subject: Subject, calls: list[Arrays], verdict: _Verdict) -> list[dict[str, Any]]:
     """The values that halves cannot hold. Tiny ones are common, and listed only if there is harm to explain."""
     peaks = [
-        (f"input {position}", spec.name, max(peak_of(arrays[position]) for arrays in calls))
+        (f"input {position}", spec.key, max(peak_of(arrays[position]) for arrays in calls))
         for position, spec in enumerate(subject.inputs)
     ]
     peaks += [(_operators(finding), finding.tensor.name, finding.peak) for finding in verdict.findings]
@@ -194,11 +210,12 @@ def _half_verdict(verdict: _Verdict, ranges: list[dict[str, Any]]) -> str:
 
 def _show(subject: Subject, distances: list[Distance], verdict: _Verdict, ranges: list[dict[str, Any]]) -> None:
     def cells(distance: Distance) -> list[str]:
-        return [distance.measure, f"{distance.error:.3g}", f"{distance.limit:.3g}", "ok" if distance.ok else "OUT"]
+        mark = "ok" if distance.ok else "cannot tell" if distance.cannot_tell else "OUT"
+        return [distance.measure, f"{distance.error:.3g}", f"{distance.limit:.3g}", mark]
 
     columns, numbers = ["measure", "error", "limit", ""], ["error", "limit"]
     pairs = enumerate(zip(subject.outputs, distances, strict=True))
-    terminal.table(["output", "name", *columns], [[i, spec.name, *cells(d)] for i, (spec, d) in pairs], numbers)
+    terminal.table(["output", "name", *columns], [[i, spec.key, *cells(d)] for i, (spec, d) in pairs], numbers)
     wrong = [finding for finding in verdict.findings if not finding.distance.ok]
     if wrong:
         rows = [[_operators(finding), finding.tensor.name, *cells(finding.distance)] for finding in wrong]
