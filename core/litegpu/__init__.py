@@ -1,7 +1,7 @@
 """Run TensorFlow Lite models on any GPU."""
 
-from .api.arrays import to_device
 from .api.model import Model, load
+from .api.placing import to_device
 from .backend.choice import devices
 from .device.arrays import DeviceArray
 from .errors import DeviceError, Error, FallbackWarning, InputError, ModelError, UnsupportedError

@@ -24,10 +24,10 @@ from ..runtime.report import Report
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from ..tflite.source import ModelSource, Source
-from .arrays import check_fit, device_targets
 from .choosing import input_shapes, output_names
 from .conversion import arrange, check_targets
 from .outline import Interface, ModelFile
+from .placing import check_fit, device_targets
 
 
 class _Lifetime:
