@@ -22,20 +22,10 @@ _ACROSS = ", ".join(f"field_of(words.{lane}, at, bits)" for lane in "xyzw")
 _ALONG = ", ".join(f"field_of(word, at + {i} * bits, bits)" for i in range(4))
 define_function(f"vec4 fields_across(ivec4 words, int at, int bits) {{ return vec4({_ACROSS}); }}")
 define_function(f"vec4 fields_along(int word, int at, int bits) {{ return vec4({_ALONG}); }}")
-# Converting is slow on most GPUs. Here the field becomes the low bits of a float, 2^23 + field + half its range.
-define_function("""
-    float spliced(int w, int at, int bits) {
-      int bias = 1 << (bits - 1);
-      return intBitsToFloat(((w >> at) & (2 * bias - 1)) ^ (1258291200 + bias)) - float(8388608 + bias);
-    }""")
-define_function(
-    f"vec4 spliced_along(int word, int at, int bits) {{ return vec4({_ALONG.replace('field_of', 'spliced')}); }}"
-)
 define_function("""
     uvec4 pack_small_half8(vec4 a, vec4 b) {
       return uvec4(pack_half2(a.x, a.y), pack_half2(a.z, a.w), pack_half2(b.x, b.y), pack_half2(b.z, b.w));
     }""")
-X = int(__import__("os").environ.get("X", 0))
 define_function("ivec4 shifted_down(ivec4 v, int by) { return ivec4(v.x >> by, v.y >> by, v.z >> by, v.w >> by); }")
 
 
@@ -147,14 +137,9 @@ class IntegerMatrix(Weights):
         fetch = ", ".join(f"uint({each})" for each in (self._word(k, "n"), second, *entries))
         carried = {"scales": "intBitsToFloat(int(b.z))", "zeros": "intBitsToFloat(int(b.w))"}
         real = (
-            self._real(
-                f"{'fields_along' if X & 1 else 'spliced_along'}({side}, {self._bits})",
-                carried.__getitem__,
-                self._in_blocks,
-            )
-            for side in sides
+            self._real(f"fields_along({side}, {self._bits})", carried.__getitem__, self._in_blocks) for side in sides
         )
-        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", self._by_words(), by_columns=not X & 2)
+        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", self._by_words(), by_columns=True)
 
 
 def _as_words(rows: Constant, bits: int, words_deep: int) -> Constant:
