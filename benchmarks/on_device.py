@@ -1,11 +1,12 @@
 """Times calls whose arrays stay on the device, beside the same calls through NumPy, and looks for leaks.
 
-python benchmarks/on_device.py --backend vk [--calls 100000]
+python benchmarks/on_device.py --backend vk [--calls 100000] [--cuda]
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import resource
 from collections.abc import Callable
 from pathlib import Path
@@ -57,12 +58,33 @@ def show(name: str, data: bytes, in_place: bool, backend: str, calls: int) -> No
         print(f"| {name} | {through_numpy:.3f} | {waited:.3f} | {queued:.3f} | {moved} | {grown:.1f} |", flush=True)
 
 
+def show_cuda(data: bytes, backend: str, calls: int) -> None:
+    cupy = importlib.import_module("cupy")
+    with litegpu.load(data, backend=backend) as model:
+        image = cupy.asarray(np.zeros(model.inputs[0].shape, np.float32))
+
+        def call() -> object:
+            return cupy.from_dlpack(model.on_device(image)[0])
+
+        def used() -> np.ndarray:
+            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+            return np.array([host, -cupy.cuda.runtime.memGetInfo()[0]]) / 2**20
+
+        ms, before = median_ms(call, 0.5, WARM_UP), used()
+        for _ in range(calls):
+            call()
+        print(f"DeepLab, CUDA to CUDA: {ms:.3f} ms; host and card grew by {used() - before} MB {model.report.notes}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=default_folder(), help="a folder with models/*/")
     parser.add_argument("--backend", default="vk")
     parser.add_argument("--calls", type=int, default=100_000, help="for the growth of the host's memory")
+    parser.add_argument("--cuda", action="store_true", help="time CuPy's arrays in and out instead")
     args = parser.parse_args()
+    if args.cuda:
+        return show_cuda(model_bytes("deeplabv3_257_f32", args.data), args.backend, args.calls)
     print("| ms a call | NumPy | on the device, waited for | on the device, queued | bytes moved | growth, MB |")
     print("| --- " * 6 + "|")
     show("DeepLab", model_bytes("deeplabv3_257_f32", args.data), False, args.backend, args.calls)

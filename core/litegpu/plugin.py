@@ -24,7 +24,7 @@ from .codegen.dialect import Dialect
 from .codegen.glsl import GlslDialect
 from .codegen.spirv import compile_glsl
 from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
-from .errors import DeviceError
+from .errors import DeviceError, UnsupportedError
 from .graph import Graph, Node, Tensor
 from .kernels.toolkit.registry import Unsupported
 from .ops.custom import register_op
@@ -61,6 +61,7 @@ __all__ = [
     "Tensor",
     "Texture",
     "Unsupported",
+    "UnsupportedError",
     "compile_glsl",
     "copy_bytes",
     "hookimpl",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..device.arrays import DeviceArray, contents_of
+from ..device.dlpack import is_on_cuda
 from ..device.opened import out_of_memory
 from ..errors import InputError
 from ..graph import Shape, Tensor
@@ -50,6 +51,7 @@ def arrange(
     args: Sequence[Any],
     named: Mapping[str, Any],
     stay: bool = False,
+    from_cuda: Callable[[TensorSpec, Any], Any] = lambda spec, value: value,
 ) -> list[Any]:
     """The checked inputs in the graph's order. A single mapping stands for keywords. DeviceArrays may `stay`."""
     if len(args) == 1 and type(args[0]) is not np.ndarray and isinstance(args[0], Mapping):
@@ -68,7 +70,7 @@ def arrange(
         args = [given[position] for position in range(len(specs))]
     return [
         value if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape
-        else _checked(spec, value, stay)
+        else _checked(spec, from_cuda(spec, value) if is_foreign(value) else value, stay)
         for spec, value in zip(specs, args, strict=True)
     ]  # fmt: skip
 
@@ -99,9 +101,20 @@ def _checked(spec: TensorSpec, value: Any, stay: bool) -> np.ndarray | DeviceArr
     raise InputError(f"input {spec.key!r} must have shape {list(want)}, not {list(have)}; {mend}")
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether it is another library's CUDA tensor."""
+    return not isinstance(value, np.ndarray | DeviceArray) and is_on_cuda(value)
+
+
 def as_array(value: Any) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach()
+    if isinstance(value, DeviceArray):
+        return value.numpy()
+    if is_foreign(value):
+        # PyTorch's and CuPy's own ways are older than DLPack's.
+        fetch = getattr(value, "cpu", None) or getattr(value, "get", None)
+        value = fetch() if fetch else np.from_dlpack(value, device="cpu")
     if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
         return np.from_dlpack(value)
     return np.asarray(value)

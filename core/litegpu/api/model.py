@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import DeviceArray, contents_of
+from ..device.arrays import DeviceArray, contents_of, from_cuda
 from ..device.cache import Cache
 from ..device.opened import out_of_memory
 from ..errors import Error, InputError, ModelError
@@ -25,7 +25,7 @@ from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from ..tflite.source import ModelSource, Source
 from .choosing import input_shapes, output_names
-from .conversion import arrange, check_targets
+from .conversion import TensorSpec, arrange, check_targets
 from .outline import Interface, ModelFile
 from .placing import check_fit, device_targets
 
@@ -66,7 +66,7 @@ class Function:
         """Takes arrays by position or by name. The results are new arrays, or those given as `out`."""
         if out is not None and "out" in self._aliases:
             named, out = {**named, "out": out}, None
-        arrays = arrange(self.inputs, self._aliases, inputs, named)
+        arrays = arrange(self.inputs, self._aliases, inputs, named, False, self._through_host)
         with self._engine.lock:
             self._engine.check_usable()
             compiled = self._prepared(arrays)
@@ -88,7 +88,7 @@ class Function:
         """
         if out is not None and "out" in self._aliases:
             named, out = {**named, "out": out}, None
-        arrays = arrange(self.inputs, self._aliases, inputs, named, stay=True)
+        arrays = arrange(self.inputs, self._aliases, inputs, named, True, self._from_cuda)
         with self._engine.lock:
             self._engine.check_usable()
             compiled, context = self._prepared(arrays), self._engine.context
@@ -97,6 +97,18 @@ class Function:
                     contents_of(array, context, f"input {spec.key!r}")
             targets = device_targets(out, len(self.outputs), context)
             return self._runner.execute_on_device(compiled, arrays, targets, partial(check_fit, targets))
+
+    def _from_cuda(self, spec: TensorSpec, value: Any) -> Any:
+        self._engine.check_usable()
+        array = from_cuda(self._engine.context, value)
+        return array if array and array.dtype == spec.dtype else self._through_host(spec, value)
+
+    def _through_host(self, spec: TensorSpec, value: Any) -> Any:
+        self._runner.notes.add(
+            f"a CUDA tensor for input {spec.key!r} went through the host; only on_device avoids that, on NVIDIA with "
+            "Vulkan, for a contiguous tensor of the input's own type with 8 or 32 bits"
+        )
+        return value
 
     def _resize(self, shapes: Mapping[int, Shape]) -> None:
         """Fixes the shapes of some inputs, and finds those of the outputs."""
@@ -130,7 +142,7 @@ class Function:
         An item is an array, a tuple of arrays, or a mapping by name. Items are read one ahead.
         """
         for_call = (item if isinstance(item, tuple) else (item,) for item in inputs)
-        calls = (arrange(self.inputs, self._aliases, args, {}) for args in for_call)
+        calls = (arrange(self.inputs, self._aliases, args, {}, False, self._through_host) for args in for_call)
         return pipelined(self._runner, self._prepared, calls)
 
     @property

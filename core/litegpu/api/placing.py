@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import DeviceArray, contents_of, upload
+from ..device.arrays import DeviceArray, contents_of, from_cuda, upload
 from ..device.opened import Context, out_of_memory
 from ..errors import InputError
 from ..graph import Tensor
 from ..options import Options
 from ..runtime.engine import resolve_options, start_device
-from .conversion import as_array
+from .conversion import as_array, is_foreign
 
 
 def to_device(array: Any, device: str | None = None, *, options: Options | None = None, **fields: Any) -> DeviceArray:
     """A copy of `array` on the device that `litegpu.load` picks, given the same options."""
     context = start_device(resolve_options(options, fields if device is None else {**fields, "device": device}))
     try:
-        values = array.numpy() if isinstance(array, DeviceArray) else as_array(array)
+        if is_foreign(array) and (copied := from_cuda(context, array)):
+            return copied
+        values = as_array(array)
         if values.dtype.kind not in "biufc":
             raise TypeError(f"a device holds numbers, not {values.dtype if values.ndim else type(array).__name__}")
         values = values.astype(values.dtype.newbyteorder("="), copy=False)

@@ -56,3 +56,5 @@ class GpuInfo:
     replays_recording: bool = False
     # `Device.import_gl_buffer` works on the caller's GL buffers without a copy.
     shares_gl_buffers: bool = False
+    # CUDA can see the buffers of `Device.allocate_shared`.
+    shares_cuda_memory: bool = False

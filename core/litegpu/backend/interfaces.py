@@ -42,6 +42,18 @@ class Buffer(Resource):
     def read(self, offset: int, out: np.ndarray) -> None:
         """Fills a contiguous array, after all submitted work."""
 
+    def cuda_place(self) -> tuple[int, int]:
+        """CUDA's number for the device, and its address for this buffer. UnsupportedError if it cannot see it."""
+        raise UnsupportedError("this backend cannot share memory with CUDA")
+
+    def copy_from_cuda(self, address: int, nbytes: int) -> None:
+        """To its start, after all work of the device and of CUDA, and waits for that. Needed with `cuda_place`."""
+        raise UnsupportedError("this backend cannot share memory with CUDA")
+
+    def wait_for_cuda(self) -> None:
+        """Until CUDA has done all that it was given. Needed with `cuda_place`."""
+        raise UnsupportedError("this backend cannot share memory with CUDA")
+
     def view(self, offset: int, size: int) -> BufferView:
         if offset < 0 or size <= 0 or offset + size > self.size:
             raise ValueError(f"bytes {offset} to {offset + size} are outside a buffer of {self.size}")
@@ -143,6 +155,10 @@ class Device(Resource):
 
     @abstractmethod
     def record(self, job: Job) -> Recording: ...
+
+    def allocate_shared(self, size: int) -> Buffer:
+        """For a caller's array. If `info.shares_cuda_memory`, the buffer has `cuda_place`."""
+        return self.allocate(size)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         """From float32 or float16 of shape (height, width, 4). Needed if `info.max_textures` is not 0."""

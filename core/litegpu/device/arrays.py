@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ..backend.interfaces import Buffer
 from ..backend.process import fork_error, new_lock, run_when_safe
-from ..errors import Error, InputError
+from ..errors import Error, InputError, UnsupportedError
 from ..graph import Shape
 from ..kernels.toolkit.context import fits_int32
+from . import dlpack
 from .opened import Context
 
 # Buffers of dropped arrays are used again, so that a loop finds the recordings of its earlier trips.
@@ -33,7 +35,19 @@ class Lease:
             if found := next((buffer for buffer in context.idle[::-1] if buffer.size == size), None):
                 context.idle.remove(found)
             with context.guard():
-                self.buffer = found or context.track(context.device.allocate(size))
+                self.buffer = found or context.track(context.device.allocate_shared(size))
+            self.settle()
+
+    def settle(self) -> None:
+        """Comes before any use, since CUDA's work on a buffer that it was lent has no place in that order."""
+        if self.buffer in self._context.lent:
+            with _idle_lock, self._context.guard():
+                self.buffer.wait_for_cuda()
+
+    def cuda_place(self) -> tuple[int, int] | None:
+        with _idle_lock, suppress(UnsupportedError), self._context.guard():
+            return self.buffer.cuda_place()
+        return None
 
     def __del__(self) -> None:
         if hasattr(self, "buffer") and not (context := self._context).forked:
@@ -114,13 +128,10 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
-        contents = contents_of(self)
-        for flight in contents.flights:
-            flight.wait()
-            if flight.error:
-                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+        contents = self._finished()
         if isinstance(contents.memory, np.ndarray):
             return contents.memory.copy()
+        contents.memory.settle()
         count = math.prod(self._shape)
         words = np.empty(-(-count * contents.wire.itemsize // 4), np.int32)
         with _idle_lock, self._context.guard():
@@ -132,6 +143,36 @@ class DeviceArray:
                 .reshape(self._shape)
                 .astype(self._dtype, copy=False)
             )
+
+    def _finished(self) -> Contents:
+        contents = contents_of(self)
+        for flight in contents.flights:
+            flight.wait()
+            if flight.error:
+                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+        return contents
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        memory = contents_of(self).memory
+        place = memory.cuda_place() if isinstance(memory, Lease) else None
+        return (dlpack.CUDA, place[0]) if place else (dlpack.CPU, 0)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        """Its own memory as a CUDA tensor where CUDA can see that, or else a copy on the host. It waits."""
+        own = self.__dlpack_device__()
+        wanted, contents = tuple(dl_device or own), self._finished()
+        shares = wanted[0] == dlpack.CUDA and contents.wire == self._dtype and not copy
+        if wanted not in (own, (dlpack.CPU, 0)) or (copy is False and not shares):
+            raise BufferError(f"an array on {self.device} cannot be given to DLPack's device {wanted} in that way")
+        if wanted[0] == dlpack.CPU:
+            return self.numpy().__dlpack__(**({"max_version": max_version} if max_version else {}))
+        lease = contents.memory if shares else _written(self._context, self.numpy())
+        place = lease.cuda_place() if isinstance(lease, Lease) else None
+        assert isinstance(lease, Lease) and place
+        self._context.lent.add(lease.buffer)
+        return dlpack.cuda_capsule(lease, *place, self._shape, self._dtype)
 
     def close(self) -> None:
         """Frees it now, as dropping the last reference to it would."""
@@ -186,8 +227,26 @@ def upload(context: Context, array: np.ndarray) -> Contents:
         wire = np.dtype(np.float32)
     elif wire.kind in "iu" and wire.itemsize in (2, 8) and fits_int32(array):
         wire = np.dtype(np.int32)
-    data = np.ascontiguousarray(array, wire).reshape(-1).view(np.uint8)
+    return Contents(_written(context, array.astype(wire, copy=False)), wire)
+
+
+def _written(context: Context, array: np.ndarray) -> Lease:
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     lease = Lease(context, data.size)
     with _idle_lock, context.guard():
         lease.buffer.write(0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
-    return Contents(lease, wire)
+    return lease
+
+
+def from_cuda(context: Context, value: Any) -> DeviceArray | None:
+    """A copy that never left the card. None if there can be none, or kernels could not read it as it is."""
+    tensor = dlpack.dense_tensor(value) if context.info.shares_cuda_memory else None
+    if tensor is None or not (tensor.dtype.itemsize in (1, 4) or tensor.dtype == np.complex64):
+        return None
+    nbytes = math.prod(tensor.shape) * tensor.dtype.itemsize
+    lease = Lease(context, nbytes)
+    if (lease.cuda_place() or (None,))[0] != tensor.ordinal:
+        return None
+    with _idle_lock, context.guard():
+        lease.buffer.copy_from_cuda(tensor.address, nbytes)
+    return DeviceArray(context, tensor.shape, tensor.dtype, Contents(lease, tensor.dtype))

@@ -53,6 +53,8 @@ class Context:
         self.alive: set[Resource] = set()
         # The buffers of arrays that are gone, oldest first.
         self.idle: list[Buffer] = []
+        # Those of arrays that CUDA has been given.
+        self.lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._programs: dict[str, Program] = {}
         self._users: Counter[str] = Counter()
         # Never held during a compile, so that other models can load and close meanwhile.

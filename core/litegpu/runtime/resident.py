@@ -76,6 +76,10 @@ class Resident:
         # An input that is also an `out` may be written over, unless it is read as another input too.
         given_up = {memory for memory in offered if isinstance(memory, Lease) and uses[memory] == 1}
 
+        for memory in [*uses, *offered] if holdings.context.lent else ():
+            if isinstance(memory, Lease):
+                memory.settle()
+
         values: dict[Tensor, np.ndarray] = {}
         leases: dict[int, Lease] = {}
         for tensor, array in zip(graph.inputs, inputs, strict=True):

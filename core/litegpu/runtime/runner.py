@@ -20,8 +20,9 @@ from .report import Report, combine, op_reports
 from .resident import Given, Resident, Targets, deliver, from_host, to_host
 from .stages import Staged
 
-# Each keeps an arena and a recording; weights are shared.
-SHAPES_KEPT = 8
+# Each keeps an arena and a recording; weights are shared. More are kept while their arenas are small in all.
+SHAPES_KEPT, _MOST_SHAPES_KEPT, _ARENA_BYTES_KEPT = 8, 128, 256 << 20
+_RECOMPILING = "calls come in more shapes than are kept, so some are loaded again; pad inputs to fewer sizes"
 _DETOUR = "on_device passed arrays through the host, which reads or makes them, or which no kernel takes as they are"
 
 
@@ -36,6 +37,8 @@ class Runner:
         self._last_report = Report(engine.device)
         # By the last call: bytes up and down, and whether arrays on the device had to pass through the host.
         self.moved = 0, 0, False
+        # For all later reports.
+        self.notes: set[str] = set()
         self._resident: dict[Executable, Resident] = {}
         self._latest_shapes: tuple[Shape, ...] = ()
         self._graph: Graph | KeyedGraph | None = lowered
@@ -52,11 +55,18 @@ class Runner:
                 self._compiled[key] = self._compile(key)
             except MemoryError as error:
                 raise out_of_memory(error) from error
-            idle = [old for old, compiled in self._compiled.items() if compiled not in self.pinned]
-            for old in idle[:-SHAPES_KEPT]:
-                self._compiled.pop(old).close()
+            self._evict()
         self.latest, self._latest_shapes = self._compiled[key], key
         return self.latest
+
+    def _evict(self) -> None:
+        idle = [(shapes, compiled) for shapes, compiled in self._compiled.items() if compiled not in self.pinned]
+        room = _ARENA_BYTES_KEPT
+        for age, (shapes, compiled) in enumerate(reversed(idle)):
+            room -= compiled.report.arena_bytes if isinstance(compiled, Executable) else _ARENA_BYTES_KEPT
+            if age >= (_MOST_SHAPES_KEPT if room > 0 else SHAPES_KEPT):
+                self._compiled.pop(shapes).close()
+                self.notes.add(_RECOMPILING)
 
     @property
     def _keyed(self) -> KeyedGraph:
@@ -150,5 +160,5 @@ class Runner:
         else:
             report = compiled.report
         up, down, detoured = self.moved
-        notes = report.notes + [_DETOUR] * detoured
+        notes = report.notes + sorted(self.notes) + [_DETOUR] * detoured
         return replace(report, notes=notes, bytes_up=up, bytes_down=down, programs_compiled=self.engine.cache.compiled)

@@ -52,7 +52,7 @@ RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
 )
 
 # A device has these or not; they cannot be made up.
-_FEATURES = ("fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers")
+_FEATURES = ("fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers", "shares_cuda_memory")
 
 
 def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
@@ -89,6 +89,10 @@ class LimitedDevice(Device):
     def allocate(self, size: int) -> Buffer:
         _at_most(size, self.info.max_buffer_bytes, "bytes in a buffer")
         return self.inner.allocate(size)
+
+    def allocate_shared(self, size: int) -> Buffer:
+        _at_most(size, self.info.max_buffer_bytes, "bytes in a buffer")
+        return self.inner.allocate_shared(size) if self.info.shares_cuda_memory else self.allocate(size)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         _at_most(max(texels.shape[:2]), self.info.max_texture_size, "texels along a texture")

@@ -45,7 +45,7 @@ def upload_memory(context: Context, size: int) -> Sequence[int]:
     return (_WINDOW, *HOST_MEMORY) if roomy and context.physical.info.kind == "discrete" else HOST_MEMORY
 
 
-def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
+def _allocate(handles: Handles, needs: Any, preferences: Sequence[int], export: Any = NULL) -> Any:
     """Takes the first preference that there is room for."""
     device, offered = handles.context.device, handles.context.physical.memory
     memory, result = ffi.new("VkDeviceMemory*"), vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
@@ -59,7 +59,7 @@ def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
         ]
         if suitable:
             # Drivers list the types with the fewest other properties first.
-            request = new("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=suitable[0])
+            request = new("MemoryAllocateInfo", pNext=export, allocationSize=needs.size, memoryTypeIndex=suitable[0])
             result = vk.vkAllocateMemory(device, request, NULL, memory)
             if result == vk.VK_SUCCESS:
                 break
@@ -67,11 +67,16 @@ def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
     return handles.adopt(vk.vkFreeMemory, memory[0])
 
 
-def _create_buffer(handles: Handles, size: int, preferences: Sequence[int]) -> tuple[Any, Any]:
+def _create_buffer(handles: Handles, size: int, preferences: Sequence[int], exported: int = 0) -> tuple[Any, Any]:
+    """`exported` has the kinds of handle that other APIs may ask for."""
     device = handles.context.device
-    buffer = handles.create("Buffer", size=max(size, 4), usage=_USAGE)
+    external, export = (
+        new(name, handleTypes=exported) if exported else NULL
+        for name in ("ExternalMemoryBufferCreateInfo", "ExportMemoryAllocateInfo")
+    )
+    buffer = handles.create("Buffer", pNext=external, size=max(size, 4), usage=_USAGE)
     needs = fetch("MemoryRequirements", vk.vkGetBufferMemoryRequirements, device, buffer)
-    memory = _allocate(handles, needs, preferences)
+    memory = _allocate(handles, needs, preferences, export)
     check(vk.vkBindBufferMemory(device, buffer, memory, 0), "bind a buffer's memory")
     return buffer, memory
 
@@ -132,12 +137,12 @@ class Courier:
 
 
 class VulkanBuffer(Buffer):
-    def __init__(self, courier: Courier, size: int) -> None:
+    def __init__(self, courier: Courier, size: int, exported: int = 0) -> None:
         self.size = size
         self._courier = courier
         self._handles = Handles(courier.context)
         with self._handles.released_on_error():
-            self.handle, _ = _create_buffer(self._handles, size, DEVICE_MEMORY)
+            self.handle, self.memory = _create_buffer(self._handles, size, DEVICE_MEMORY, exported)
 
     def write(self, offset: int, data: np.ndarray) -> None:
         if data.size:

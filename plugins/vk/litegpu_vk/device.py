@@ -10,6 +10,7 @@ from litegpu.plugin import Buffer, Device, Job, Program, ProgramSource, Recordin
 
 from .buffers import Courier, VulkanBuffer, VulkanTexture
 from .context import Context, Handles
+from .cuda import SharedBuffer
 from .dialect import VulkanDialect
 from .dispatch import VulkanRecording
 from .physical import PhysicalDevice
@@ -31,6 +32,9 @@ class VulkanDevice(Device):
 
     def allocate(self, size: int) -> Buffer:
         return VulkanBuffer(self._courier, size)
+
+    def allocate_shared(self, size: int) -> Buffer:
+        return SharedBuffer(self._courier, size) if self.info.shares_cuda_memory else self.allocate(size)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         return VulkanTexture(self._courier, texels)

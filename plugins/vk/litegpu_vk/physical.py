@@ -157,6 +157,7 @@ class PhysicalDevice:
             max_loop_trips=65535 if software and vendor == "Mesa" else 0,
             subgroup_size=subgroup_size,
             matrix_shape=self._matrix_shape() if subgroup_size else None,
+            shares_cuda_memory=self._vendor == "NVIDIA" and self._enable("VK_KHR_external_memory_fd", {}),
             replays_recording=True,
         )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...backend.interfaces import Job
 from ...descriptors import Access, DataType, GPUImage2DDescriptor, GPUObjectDescriptor, GPUResources
+from ...errors import UnsupportedError
 from ...graph import Constant
 from ..compare import assert_close
 from .registry import check, needs, require
@@ -47,6 +48,25 @@ def _ranges(rig: Rig) -> None:
         buffer.read(offset, back)
         assert_close(back, data, 0, name=f"what was written at {offset}")
     assert_close(rig.contents(buffer), want, name="the buffer around two writes")
+
+
+@check("buffers/shared_with_cuda")
+def _shared_with_cuda(rig: Rig) -> None:
+    source, target = (rig.own(rig.device.allocate_shared(256)) for _ in range(2))
+    data, want = rig.random(256, dtype=np.uint8), np.full(256, POISON, np.uint8)
+    source.write(0, data)
+    target.write(0, want)
+    assert_close(rig.contents(source), data, name="a buffer from allocate_shared")
+    try:
+        _, address = source.cuda_place()
+    except UnsupportedError:
+        address = 0
+    require(rig.info.shares_cuda_memory or not address, "it has cuda_place, but GpuInfo.shares_cuda_memory is off")
+    if address:
+        target.copy_from_cuda(address + 16, 101)
+        target.wait_for_cuda()
+        want[:101] = data[16:117]
+    assert_close(rig.contents(target), want, name="a buffer that CUDA copied to")
 
 
 @check("buffers/views_of_one_buffer")
