@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from .makers import family_fields
 
 DeviceKind = Literal["discrete", "integrated", "software"]
 # Best first.
@@ -25,6 +27,14 @@ class GpuInfo:
     memory_bytes: int = 0
     # Multiprocessors or cores; 0 if unknown.
     compute_units: int = 0
+    # The 32-bit registers that one invocation can have without spilling to memory; 0 if unknown.
+    thread_registers: int = 0
+    # The compiler starts all the loads of unrolled code at once, even if it must spill to do so.
+    hoists_loads: bool = False
+    # What one compute unit shares out among its work groups; 0 if unknown.
+    unit_registers: int = 0
+    unit_threads: int = 0
+    unit_shared_bytes: int = 0
 
     # Invocations in a work group, which is always one-dimensional.
     max_work_group_size: int = 128
@@ -45,6 +55,8 @@ class GpuInfo:
     max_textures: int = 0
     # Loop trips after which the driver silently ends a thread's loops; 0 if it never does.
     max_loop_trips: int = 0
+    # Multiply-adds that one submission may hold, where the system resets a GPU that stays busy; 0 if it never does.
+    max_submission_work: int = 0
 
     # Buffers can hold halves; no fp16 arithmetic is implied.
     fp16_storage: bool = True
@@ -56,3 +68,14 @@ class GpuInfo:
     replays_recording: bool = False
     # `Device.import_gl_buffer` works on the caller's GL buffers without a copy.
     shares_gl_buffers: bool = False
+
+    def with_family(self) -> GpuInfo:
+        """Fills in the absent sizes from what is known of the GPUs of this vendor and name."""
+        known = family_fields(f"{self.vendor} {self.name}", self.kind)
+        absent: dict[str, Any] = {field: value for field, value in known.items() if not getattr(self, field)}
+        info = replace(self, **absent)
+        if not known.get("hoists_loads"):
+            return info
+        # A larger group would leave each invocation fewer registers, which such a compiler does not make up for.
+        roomy = info.unit_registers // info.thread_registers
+        return replace(info, max_work_group_size=min(info.max_work_group_size, roomy))

@@ -75,6 +75,10 @@ class Program(Resource):
 
     # It was made from `ProgramSource.binary`, without compiling the text.
     from_binary: bool = False
+    # The driver says that it keeps some of a thread's values in memory. The core then tries a leaner variant.
+    spills: bool = False
+    # The largest work group that it can run, if that is below its shader's. The core then asks for smaller groups.
+    max_work_group_size: int = 0
 
     def binary(self) -> bytes | None:
         """What makes the next `Device.compile` quick, if the driver offers any."""
@@ -89,6 +93,8 @@ class Dispatch:
     groups: tuple[int, int]
     # All earlier dispatches must finish, and their writes be visible, before this one starts.
     barrier: bool
+    # Hand the earlier dispatches to the driver as a submission of their own, to keep within `max_submission_work`.
+    flush: bool = False
 
 
 @dataclass(frozen=True)

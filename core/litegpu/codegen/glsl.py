@@ -20,10 +20,18 @@ void main() {{
 }}
 """
 
+# packHalf2x16 may round either way, and AMD's rounds toward zero. So it is given values that halves hold exactly.
+_PACK_NEAREST = """\
+uint pack_nearest(vec2 v) {
+  uvec2 exponent = clamp(floatBitsToUint(v) & 0x7f800000u, 0x38800000u, 0x47000000u);
+  v = roundEven(v * uintBitsToFloat(0x84000000u - exponent)) * uintBitsToFloat(exponent - 0x05000000u);
+  return packHalf2x16(mix(v, v * 1e38f, greaterThan(abs(v), vec2(65504.0f))));
+}"""
+
 # Halves lie in 32-bit words, which needs no extension.
 _HELPERS = {
-    "pack_half2": "uint pack_half2(float a, float b) { return packHalf2x16(vec2(a, b)); }",
-    "pack_half4": "uvec2 pack_half4(vec4 v) { return uvec2(packHalf2x16(v.xy), packHalf2x16(v.zw)); }",
+    "pack_half2": "uint pack_half2(float a, float b) { return PACK(vec2(a, b)); }",
+    "pack_half4": "uvec2 pack_half4(vec4 v) { return uvec2(PACK(v.xy), PACK(v.zw)); }",
     "unpack_half4": "vec4 unpack_half4(uvec2 v) { return vec4(unpackHalf2x16(v.x), unpackHalf2x16(v.y)); }",
     "pick_half": "float pick_half(uint w, int i) { return unpackHalf2x16(w >> uint(16 * (i & 1))).x; }",
     "pick_half4": "uvec2 pick_half4(uvec4 w, int i) { return (i & 1) == 0 ? w.xy : w.zw; }",
@@ -42,6 +50,9 @@ class GlslDialect(Dialect):
         "atan2": "atan",
         "shuffle_xor": "subgroupShuffleXor",
     }
+
+    # The driver's packHalf2x16 is known to round to nearest.
+    packs_to_nearest = False
 
     @abstractmethod
     def header(self, shader: Shader) -> str:
@@ -80,14 +91,18 @@ class GlslDialect(Dialect):
         written_out = shader.outline and self.unrolls(shader)
         body = self.translate(spell(shader.outline, written_out=True) if written_out else shader.body, shader)
         functions = self.translate(shader.functions, shader)
-        helpers = [source for name, source in _HELPERS.items() if f"{name}(" in functions + body]
         return _PROGRAM.format(
             header=self.header(shader),
             threads=shader.threads,
             declarations="\n".join(declarations),
-            functions="\n".join([*helpers, functions]),
+            functions="\n".join([*self._half_helpers(functions + body), functions]),
             body=body,
         )
+
+    def _half_helpers(self, code: str) -> list[str]:
+        pack = "packHalf2x16" if self.packs_to_nearest else "pack_nearest"
+        helpers = [source.replace("PACK", pack) for name, source in _HELPERS.items() if f"{name}(" in code]
+        return [_PACK_NEAREST] * any("pack_nearest" in source for source in helpers) + helpers
 
     def read_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
         if buffer.data_type is not DataType.FLOAT16:

@@ -20,7 +20,7 @@ _DEPTHWISE = """
     value_0 = {bias};
     {unroll_rows} for (int ky = 0; ky < {height}; ky++) {
       int y = top + ky * {dilation_y};
-      {unroll_columns} for (int kx = 0; kx < {width}; kx++) {
+      {row_test}{unroll_columns} for (int kx = 0; kx < {width}; kx++) {
         int x = left + kx * {dilation_x};
         int tap = ky * {width} + kx;
         {type} seen = args.src.Read{suffix}({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), channel);
@@ -65,6 +65,8 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         args["bias"], start = ctx.linear(bias.value), constant_read("bias", "channel / 4")
 
     batch, y, x, channel = digits("out_index", node.output.shape)
+    # A tap's loads hold about ten registers, and no compiler hoists a load out of a branch.
+    crowded = ctx.info.hoists_loads and 10 * taps > ctx.info.thread_registers
     body = fill(
         _DEPTHWISE,
         batch=batch,
@@ -83,6 +85,7 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         last_x=image.shape[2] - 1,
         unroll_rows="UNROLL" if taps <= _MOST_UNROLLED else "",
         unroll_columns="UNROLL" if window.size[1] <= _MOST_UNROLLED else "",
+        row_test=f"if (uint(y) <= uint({image.shape[1] - 1})) " if crowded else "",
         type=value_type,
         suffix=suffix(lanes),
         weight=weight,

@@ -28,6 +28,7 @@ from ..backend.interfaces import (
     Recording,
     Texture,
 )
+from ..backend.makers import family_fields
 from ..backend.shader import Shader
 from ..descriptors import GPUBufferDescriptor, MemoryType
 from ..errors import InputError
@@ -36,6 +37,7 @@ RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
     {
         "kind": "integrated",
         "compute_units": 0,
+        **family_fields("Broadcom V3D", "integrated"),
         "max_work_group_size": 256,
         "max_work_groups": 65535,
         "shared_memory_bytes": 16384,
@@ -62,7 +64,7 @@ def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
         if field not in vars(info):
             raise InputError(f"GpuInfo has no field {field!r}; it has: {', '.join(vars(info))}")
         own = getattr(info, field)
-        if field == "max_loop_trips":
+        if field in ("max_loop_trips", "max_submission_work"):
             changes[field] = min(value, own) if value and own else value or own
         elif field == "offset_alignment":
             changes[field] = max(value, own)

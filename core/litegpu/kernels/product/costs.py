@@ -21,6 +21,10 @@ Terms = dict[str, np.ndarray]
 
 # Taken for a device that does not say how many compute units it has.
 _UNITS = {"discrete": 40, "integrated": 8, "software": 2}
+# Those of the GPUs that the weights are fitted to, taken where a device does not give its own.
+_UNIT_REGISTERS, _UNIT_THREADS, _UNIT_SHARED_BYTES = 65536, 2048, 200_000
+# Registers for a thread's indices and addresses.
+_BOOKKEEPING = 16
 # A product with more partial sums than this fills the device without splitting, and they would swell the arena.
 _SPLIT_BYTES = 6 << 20
 
@@ -82,12 +86,18 @@ def compute_units(info: GpuInfo) -> int:
     return info.compute_units or _UNITS[info.kind]
 
 
+def _register_room(threads: np.ndarray, info: GpuInfo) -> np.ndarray:
+    """The registers that each thread can have, given that a whole group must fit one compute unit."""
+    return np.minimum(info.thread_registers or np.inf, (info.unit_registers or np.inf) / threads)
+
+
 def _occupancy(
     groups: np.ndarray, threads: np.ndarray, registers: np.ndarray, shared: np.ndarray, info: GpuInfo
 ) -> tuple[np.ndarray, np.ndarray]:
     """Groups that fall to one compute unit, and how many times it must fill up to run them."""
     each = np.ceil(groups / compute_units(info))
-    room = np.floor(np.minimum(np.minimum(65536 / (registers * threads), 2048 / threads), 200_000 / (shared + 1024)))
+    resident = np.minimum((info.unit_registers or _UNIT_REGISTERS) / registers, info.unit_threads or _UNIT_THREADS)
+    room = np.floor(np.minimum(resident / threads, (info.unit_shared_bytes or _UNIT_SHARED_BYTES) / (shared + 1024)))
     return each, np.ceil(each / np.maximum(room, 1))
 
 
@@ -142,15 +152,25 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
 
     # A direct loop is unrolled as far as its loads fit in registers, in trips of equal length.
     steps = np.ceil(depth4 / (deep * split))
-    most = np.maximum(np.floor(40 / (rows * np.where(staged, 0.5, 1) + 4 * vectors)), 1)
-    most = np.where((size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20), depth4, most)
+    block, operands = rows * vectors, rows + 4 * vectors
+    # In 4-vectors, beside the sums.
+    spare = (_register_room(threads, info) - _BOOKKEEPING) / 4 - block
+    # Loads that are all in flight together also hold their addresses.
+    at_once = spare * 3 / 4 if info.hoists_loads else np.inf
+    in_flight = np.minimum(np.minimum(40, spare), at_once)
+    most = np.maximum(np.floor(in_flight / (rows * np.where(staged, 0.5, 1) + 4 * vectors)), 1)
+    whole = (size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20) & (depth4 * operands <= at_once)
+    most = np.where(whole, depth4, most)
     unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))
     trips = np.ceil(steps / unroll)
     shared = shared_bytes(table, size)
     stage_turns = staged * np.ceil(tile_m * depth4 / threads)
+    # A tiled loop holds the next tiles, and compilers load a step's operands during the one before.
+    next_tiles = np.ceil(tile_m * deep * unroll / threads) + np.ceil(4 * tile_n4 * deep * unroll / threads)
     fits = (
         (shared <= info.shared_memory_bytes)
-        & (stage_turns * size.staged_reads <= 160)
+        & (np.where(tiled, next_tiles + operands * np.minimum(unroll, 2), operands) <= spare)
+        & (stage_turns * size.staged_reads <= np.minimum(160, at_once))
         & (~tiled | (steps >= unroll))
         & (
             (split == 1)
@@ -159,8 +179,7 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
     )
 
     groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(columns4 / tile_n4) * split
-    block = rows * vectors
-    registers = 24 + 4 * block + 4 * (rows + 4 * vectors) * np.where(tiled, 1.5, np.minimum(unroll, 2))
+    registers = 24 + 4 * block + 4 * operands * np.where(tiled, 1.5, np.minimum(unroll, 2))
     each, fills = _occupancy(groups, threads, registers, shared, info)
     warps, steps = each * threads / 32, trips * unroll
     issuing = np.maximum(warps / 4, 1)
@@ -183,8 +202,8 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
         "constant_gathers": issuing * a_reads * (size.gather - 1) * constant_taps,
         "lone_gathers": fills * a_reads * (size.gather - 1) * ~constant_taps,
         "code": unroll * (block + np.where(tiled, 0, rows * size.gather / 2)) + stage_turns * size.staged_reads / 2,
-        "loads": warps * steps * (rows + 4 * vectors) * direct,
-        "tile_loads": warps * steps * (rows + 4 * vectors) * tiled,
+        "loads": warps * steps * operands * direct,
+        "tile_loads": warps * steps * operands * tiled,
         "alike_loads": warps * steps * vectors * direct * (deep == 1),
         "shallow_loads": warps * steps * vectors * direct / deep,
         "a_lines": warps * a_reads * a_lines * direct,
@@ -221,12 +240,16 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     a_turns = np.ceil(tile_m * step_k / 8 / threads)
     turns = a_turns + np.ceil(tile_n * step_k / 8 / threads)
     registers = 32 + 8 * rows * columns + 4 * (rows + 1 + ahead * turns)
+    # Compilers with few registers still load all of a trip's fragments ahead.
+    fragments = rows * columns * unit_m * unit_n + steps * (rows * unit_m + columns * unit_n) * unit_k / 2
+    live = 2 * _BOOKKEEPING + fragments / info.subgroup_size + 8 * ahead * turns
     fits = (
         (threads <= info.max_work_group_size)
         & (threads >= np.maximum(step_k / 8, tile_n / 4))
         & (shared <= info.shared_memory_bytes)
         & (ahead * turns <= 20)
         & (registers <= 232)
+        & (live <= _register_room(threads, info))
         & (ahead <= trips)
         & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
         & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= _SPLIT_BYTES)))

@@ -75,6 +75,15 @@ def _folded(rig: Rig) -> None:
     assert_close(rig.result(dst), numbers[::-1] + 1)
 
 
+@check("dispatch/split_submission")
+def _split(rig: Rig) -> None:
+    job = _job(rig, 7)
+    dispatches = tuple(replace(each, flush=k in (0, 2, 3, 6)) for k, each in enumerate(job.dispatches))
+    recording = rig.own(rig.device.record(replace(job, dispatches=dispatches)))
+    for _ in range(2):
+        _expect(recording, _numbers(rig), 7)
+
+
 @check("dispatch/two_recordings_in_flight")
 def _in_flight(rig: Rig) -> None:
     job = _job(rig, 2)

@@ -76,11 +76,23 @@ def _integers(rig: Rig) -> None:
         "int(uint(x) * uint(y))": x * y,
         "clamp(x, -y, y)": np.clip(x, -y, y),
         "max(ivec4(x), ivec4(0, y, 0, 0)).y": np.maximum(x, y),
-        "int(pack_half2(float(y), -2.0f))": np.stack([y, np.full_like(y, -2)], 1)
-        .astype(np.float16)
-        .view(np.int32)[:, 0],
     }
     _evaluate(rig, forms, x, y)
+
+
+@check("language/halves_round_to_nearest")
+def _half_rounding(rig: Rig) -> None:
+    """Rounding toward zero, which GLSL allows, makes a model's error up to 13 times larger."""
+    halves = (rig.rng.choice([-1, 1], 96) * 2 ** rig.rng.uniform(-14, 15, 96)).astype(np.float16)
+    # Just short of halfway to the next half, halfway, and just past it.
+    values = halves + np.spacing(halves) * np.tile(np.array([0.49, 0.5, 0.51], np.float32), 32)
+    want, stored, packed = values.astype(np.float16), output(96, dtype=np.float16), output(48, dtype=np.uint32)
+    code = "args.packed.Write(pack_half2(args.src.Read(2 * i), args.src.Read(2 * i + 1)), i);"
+    rig.run(per_index(48, code, src=tensor(values), packed=packed))
+    assert_close(rig.result(packed).view(np.uint16), want.view(np.uint16), name="the bits from pack_half2")
+    if rig.info.fp16_storage:
+        rig.run(per_index(24, "args.dst.Write4(args.src.Read4(4 * i), 4 * i);", src=tensor(values), dst=stored))
+        assert_close(rig.result(stored).view(np.uint16), want.view(np.uint16), name="the bits of stored halves")
 
 
 @check("language/shared_memory")
