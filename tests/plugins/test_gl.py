@@ -1,5 +1,6 @@
 """The OpenGL plugin, driven through the Device interface."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -28,6 +29,7 @@ from litegpu.descriptors import (
 from litegpu.plugin import DeviceError, Dispatch, Job, ProgramSource
 from litegpu_gl import device as gl_device
 from litegpu_gl import enums as GL
+from litegpu_gl import stand_in
 from litegpu_gl.current import find_current
 from litegpu_gl.dialect import GlDialect
 from litegpu_gl.info import kind_of
@@ -133,15 +135,20 @@ def on_thread(function, *args):
         return pool.submit(function, *args).result()
 
 
-@pytest.fixture(scope="module", params=["desktop", "es", "minimal"])
+@pytest.fixture(scope="module", params=["desktop", "es", "minimal", "integrated", "stand-in", "stand-in minimal"])
 def device(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LITEGPU_GL_API", "desktop" if request.param == "desktop" else "es")
+        if "stand-in" in request.param:
+            patch.setitem(sys.modules, "moderngl", None)
         device = open_device()
     gl = device.context.gl
     assert gl.es == (request.param != "desktop")
-    if request.param == "minimal":
-        gl.buffer_storage = gl.multi_bind = gl.timestamps = False
+    assert isinstance(device.context.mgl, stand_in.Context if "stand-in" in request.param else moderngl.Context)
+    if "minimal" in request.param:
+        gl.buffer_storage = gl.multi_bind = gl.timers = False
+    if request.param == "integrated":
+        device.info = replace(device.info, kind="integrated")
     yield device
     device.release()
 
@@ -190,6 +197,11 @@ def test_info_is_plausible(device):
         ("NVIDIA Tegra Orin (nvgpu)/integrated", "integrated"),
         ("AMD Radeon RX 6800 XT (navi21, LLVM 15.0.6, DRM 3.49)", "discrete"),
         ("AMD Radeon Graphics (renoir, LLVM 15.0.6, DRM 3.49)", "integrated"),
+        ("AMD Radeon Graphics (radeonsi, navi31, LLVM 19.1.7, DRM 3.61)", "discrete"),
+        ("AMD Radeon Graphics (gfx1201, LLVM 19.1.7, DRM 3.61)", "discrete"),
+        ("AMD Radeon Graphics (radeonsi, gfx1103_r1, LLVM 17.0.6, DRM 3.57)", "integrated"),
+        ("AMD Radeon Vega 11 Graphics (radeonsi, raven, LLVM 15.0.6)", "integrated"),
+        ("AMD Radeon(TM) Graphics", "integrated"),
         ("AMD Radeon 780M (radeonsi, phoenix, LLVM 18.1.8)", "integrated"),
         ("Mesa Intel(R) Arc(tm) A770 Graphics (DG2)", "discrete"),
         ("Mesa Intel(R) Arc(tm) Graphics (MTL)", "integrated"),
@@ -318,10 +330,73 @@ def test_profile_times_each_dispatch(bench):
     assert len(times) == 3 and all(time > 0 for time in times)
 
 
+def test_timer_queries_are_used_again(bench, monkeypatch):
+    monkeypatch.setattr(bench.gl, "timers", bench.gl.has("EXT_disjoint_timer_query") or not bench.gl.es)
+    recording, pool = bench.chain(3), bench.device.context.mgl.extra
+    assert len(recording.profile()) == 3
+    made = set(pool)
+    assert len(recording.profile()) == 3 and set(pool) == made and len(made) >= 3 * bench.gl.timers
+
+
+def test_profile_works_inside_the_callers_timer(caller, guest):
+    guest.gl.timers = True
+    with caller.query(time=True):
+        assert len(guest.chain(2).profile()) == 2
+    assert caller.error == "GL_NO_ERROR"
+
+
+def test_buffers_and_textures_are_moderngls(guest):
+    own = Bench(open_device())
+    with own.stack:
+        for bench in (own, guest):
+            assert isinstance(bench.view().buffer.held, moderngl.Buffer)
+            assert isinstance(bench.keep(bench.device.create_texture(X.reshape(1, -1, 4))).held, moderngl.Texture)
+            assert bench.gl.compiles_in_parallel or isinstance(bench.program("x").held, moderngl.ComputeShader)
+    own.device.release()
+
+
+@pytest.mark.parametrize("mode", ["auto", "context_gc"])
+def test_the_callers_gc_mode_does_not_reach_our_objects(caller, mode):
+    caller.gc_mode = mode
+    bench = Bench(open_device(caller))
+    with bench.stack:
+        np.testing.assert_array_equal(run(bench.with_constants()), X * 16)
+    bench.device.release()
+    del bench
+    gc.collect()
+    assert caller.gc() == 0 and caller.buffer(X).read() == X.tobytes()
+    caller.gc_mode = None
+
+
+def test_kernels_compile_in_the_background(bench, monkeypatch):
+    monkeypatch.setattr(bench.gl, "compiles_in_parallel", True)
+    before = bench.live_names()
+    with pytest.raises(DeviceError, match="no_such_name"):
+        bench.device.compile([source(bench.device, text) for text in ("x", "no_such_name", "-x")])
+    assert bench.live_names() == before
+    np.testing.assert_array_equal(run(bench.chain()), X + 1)
+
+
+def test_shared_memory_is_not_staged_unless_the_job_is_long(bench, monkeypatch):
+    monkeypatch.setattr(bench.device, "info", replace(bench.device.info, kind="integrated"))
+    copies, mgl = [], bench.device.context.mgl
+    copy, wait = mgl.copy_buffer, bench.gl.ClientWaitSync
+    monkeypatch.setattr(mgl, "copy_buffer", lambda *args: copies.append(copy(*args)))
+    recording = bench.chain(2)
+    monkeypatch.setattr(bench.gl, "ClientWaitSync", lambda sync, *_: wait(sync, 0, 10**10))
+    np.testing.assert_array_equal(run(recording), X + 2)
+    assert not copies
+    monkeypatch.setattr(bench.gl, "ClientWaitSync", lambda *args: wait(*args) if copies else GL.TIMEOUT_EXPIRED)
+    np.testing.assert_array_equal(run(recording, X + 1), X + 3)
+    assert len(copies) == 1
+
+
 def test_failures_are_clear_and_leak_nothing(bench, monkeypatch):
     view, before = bench.view(), bench.live_names()
     with pytest.raises(DeviceError, match="no_such_name"):
         bench.device.compile([source(bench.device, "x"), source(bench.device, "no_such_name")])
+    # moderngl keeps the name of the empty program that it had made for the bad text.
+    before[1] += isinstance(bench.device.context.mgl, moderngl.Context) and not bench.gl.compiles_in_parallel
     with pytest.raises(DeviceError, match="memory"):
         bench.device.allocate(1 << 40)
     for attempt in (lambda: bench.device.allocate(64), lambda: bench.record([view], [], [view])):
@@ -429,7 +504,8 @@ def test_the_callers_state_is_restored(caller, guest):
     def state():
         names = [GL.CURRENT_PROGRAM, GL.ACTIVE_TEXTURE, GL.COPY_READ_BUFFER, GL.COPY_WRITE_BUFFER]
         names += [GL.SHADER_STORAGE_BUFFER_BINDING, GL.UNIFORM_BUFFER_BINDING, GL.PIXEL_UNPACK_BUFFER_BINDING]
-        names += [GL.TEXTURE_BINDING_2D, GL.SAMPLER_BINDING, GL.UNPACK_SKIP_PIXELS]
+        names += [GL.TEXTURE_BINDING_2D, GL.SAMPLER_BINDING, GL.UNPACK_SKIP_PIXELS, GL.ARRAY_BUFFER_BINDING]
+        names += GL.PIXEL_ALIGNMENTS
         indexed = [GL.SHADER_STORAGE_BUFFER_BINDING, GL.SHADER_STORAGE_BUFFER_START]
         indexed += [GL.SHADER_STORAGE_BUFFER_SIZE, GL.UNIFORM_BUFFER_BINDING, GL.UNIFORM_BUFFER_SIZE]
         return [*map(gl.integer, names), *(gl.integer(name, i) for name in indexed for i in range(4))]
@@ -439,7 +515,10 @@ def test_the_callers_state_is_restored(caller, guest):
     gl.BindBufferBase(GL.SHADER_STORAGE_BUFFER, 1, buffer.glo)
     buffer.bind_to_uniform_block(0)
     double.run()
-    caller.texture((2, 2), 4).use(0)
+    last = caller.texture((2, 2), 4, alignment=8)
+    caller.texture((2, 2), 4, alignment=8).use(0)
+    last.use(caller.default_texture_unit)
+    gl.ActiveTexture(GL.TEXTURE0)
     caller.sampler().use(0)
     for target in (GL.COPY_READ_BUFFER, GL.COPY_WRITE_BUFFER, GL.PIXEL_UNPACK_BUFFER):
         gl.BindBuffer(target, buffer.glo)
@@ -449,6 +528,8 @@ def test_the_callers_state_is_restored(caller, guest):
     np.testing.assert_array_equal(run(recording), X * 16)
     assert len(recording.profile()) == 1
     assert state() == before
+    gl.ActiveTexture(GL.TEXTURE0 + caller.default_texture_unit)
+    assert gl.integer(GL.TEXTURE_BINDING_2D) == last.glo
 
     double.release()
     buffer.release()

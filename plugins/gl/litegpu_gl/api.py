@@ -1,7 +1,4 @@
-"""OpenGL's functions through ctypes.
-
-moderngl has no fences, mapping, multi-bind or program binaries, and makes each new context its default.
-"""
+"""The few OpenGL functions that are called without moderngl, each with its reason."""
 
 from __future__ import annotations
 
@@ -17,8 +14,6 @@ from litegpu.plugin import DeviceError
 
 from . import enums as GL
 
-# The address of a function, given its full name; 0 or None if it is missing.
-Loader = Callable[[str], int | None]
 Step = Callable[[], object]
 
 if sys.platform == "win32":
@@ -27,7 +22,6 @@ else:
     _PROTOTYPE, _PROTOTYPE_HOLDING_GIL = ctypes.CFUNCTYPE, ctypes.PYFUNCTYPE
 
 _TYPES: dict[str, Any] = {
-    "-": None,
     "b": c_ubyte,
     "i": c_int,
     "u": c_uint,
@@ -37,71 +31,27 @@ _TYPES: dict[str, Any] = {
     "s": c_char_p,
 }
 
-# The result's type, then the arguments'.
-_SIGNATURES = {
-    "ActiveTexture": "- u",
-    "AttachShader": "- uu",
-    "BindBuffer": "- uu",
-    "BindBufferBase": "- uuu",
-    "BindBufferRange": "- uuuzz",
-    "BindBuffersRange": "- uuippp",
-    "BindSampler": "- uu",
-    "BindTexture": "- uu",
-    "BufferData": "- uzpu",
-    "BufferStorage": "- uzpu",
-    "BufferSubData": "- uzzp",
-    "ClientWaitSync": "u puq",
-    "CompileShader": "- u",
-    "CopyBufferSubData": "- uuzzz",
-    "CreateProgram": "u ",
-    "CreateShader": "u u",
-    "DeleteBuffers": "- ip",
-    "DeleteProgram": "- u",
-    "DeleteQueries": "- ip",
-    "DeleteShader": "- u",
-    "DeleteSync": "- p",
-    "DeleteTextures": "- ip",
-    "DetachShader": "- uu",
-    "DispatchCompute": "- uuu",
-    "FenceSync": "p uu",
-    "Flush": "- ",
-    "GenBuffers": "- ip",
-    "GenQueries": "- ip",
-    "GenTextures": "- ip",
-    "GetBufferParameteri64v": "- uup",
-    "GetError": "u ",
-    "GetInteger64i_v": "- uup",
-    "GetInteger64v": "- up",
-    "GetIntegerv": "- up",
-    "GetProgramBinary": "- uippp",
-    "GetProgramInfoLog": "- uipp",
-    "GetProgramiv": "- uup",
-    "GetQueryObjectui64v": "- uup",
-    "GetShaderInfoLog": "- uipp",
-    "GetString": "s u",
-    "GetStringi": "s uu",
-    "GetUnsignedBytei_vEXT": "- uup",
-    "IsBuffer": "b u",
-    "IsProgram": "b u",
-    "LinkProgram": "- u",
-    "MapBufferRange": "p uzzu",
-    "MaxShaderCompilerThreadsARB": "- u",
-    "MaxShaderCompilerThreadsKHR": "- u",
-    "MemoryBarrier": "- u",
-    "PixelStorei": "- ui",
-    "ProgramBinary": "- uupi",
-    "ProgramParameteri": "- uui",
-    "QueryCounter": "- uu",
-    "ShaderSource": "- uipp",
-    "TexParameteri": "- uui",
-    "TexStorage2D": "- uiuii",
-    "TexSubImage2D": "- uiiiiiuup",
-    "UnmapBuffer": "b u",
-    "UseProgram": "- u",
-}
-
-# OpenGL ES has these only through extensions.
-_EXT_ON_ES = {"BufferStorage", "DeleteQueries", "GenQueries", "GetQueryObjectui64v", "QueryCounter"}
+# Name(arguments)result, in the letters of `_TYPES`.
+_FUNCTIONS = (
+    # moderngl has no fences, and its `finish` waits without a bound.
+    "FenceSync(uu)p ClientWaitSync(puq)u DeleteSync(p) Flush()",
+    # It keeps no buffer mapped, and its own reads copy on one thread, which adds 0.2 ms for an output of 5 MB.
+    "BufferStorage(uzpu) MapBufferRange(uzzu)p UnmapBuffer(u)b",
+    # It neither saves nor loads binaries, and cannot run a program that it did not compile.
+    "CreateProgram()u DeleteProgram(u) GetProgramiv(uup) GetProgramBinary(uippp) ProgramBinary(uupi)",
+    "UseProgram(u) DispatchCompute(uuu)",
+    # It waits for each compile, while NVIDIA's driver works on many at once: a cold load takes 1.8 s, not 2.5.
+    "CreateShader(u)u ShaderSource(uipp) CompileShader(u) AttachShader(uu) LinkProgram(u) DeleteShader(u)",
+    "GetShaderInfoLog(uipp) GetProgramInfoLog(uipp) MaxShaderCompilerThreadsKHR(u)",
+    # It binds one buffer a call, which makes a replay about 10% slower on NVIDIA.
+    "BindBuffersRange(uuippp)",
+    # It does not tell the limits of compute shaders, a lost context from other errors, or the size of a foreign buffer.
+    "GetString(u)s GetStringi(uu)s GetInteger64v(up) GetInteger64i_v(uup) GetIntegerv(up) GetUnsignedBytei_vEXT(uup)",
+    "GetError()u IsBuffer(u)b GetBufferParameteri64v(uup)",
+    # It cannot read or put back the state of a caller's context.
+    "BindBuffer(uu) BindBufferBase(uuu) BindBufferRange(uuuzz) ActiveTexture(u) BindTexture(uu) BindSampler(uu)",
+    "PixelStorei(ui) IsProgram(u)b GetQueryiv(uup)",
+)
 
 _SOFTWARE = re.compile(r"llvmpipe|softpipe|swrast|swiftshader|software|basic render", re.IGNORECASE)
 
@@ -109,11 +59,12 @@ _SOFTWARE = re.compile(r"llvmpipe|softpipe|swrast|swiftshader|software|basic ren
 class Api:
     """One context's functions, as attributes without the gl prefix. It must be current for every use."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Callable[[str], int | None]) -> None:
         self._loader = loader
+        self._signatures: dict[str, tuple[Any, ...]] = {}
         self._bare: dict[str, Any] = {}
         self._lost = False
-        self.es = False
+        self.declare(*_FUNCTIONS)
 
         self.version_text = self.string(GL.VERSION)
         self.renderer = self.string(GL.RENDERER)
@@ -133,22 +84,26 @@ class Api:
         modern = not self.es and self.version >= (4, 4)
         self.multi_bind = modern or self.has("ARB_multi_bind")
         self.buffer_storage = modern or self.has("ARB_buffer_storage") or self.has("EXT_buffer_storage")
-        self.timestamps = not self.es or self.has("EXT_disjoint_timer_query")
+        # A software driver's timers follow its rasterizer, not its compute work.
+        self.timers = not self.software and (not self.es or self.has("EXT_disjoint_timer_query"))
+        self.compiles_in_parallel = self.nvidia and self.has("KHR_parallel_shader_compile")
+
+    def declare(self, *lines: str) -> None:
+        for name, arguments, result in re.findall(r"(\w+)\((\w*)\)(\w?)", " ".join(lines)):
+            self._signatures[name] = _TYPES.get(result), *(_TYPES[letter] for letter in arguments)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _SIGNATURES:
+        if name not in self._signatures:
             raise AttributeError(name)
-        types = [_TYPES[letter] for letter in _SIGNATURES[name].replace(" ", "")]
-        function = _PROTOTYPE(*types)(self._address(name))
+        function = _PROTOTYPE(*self._signatures[name])(self._address(name))
         setattr(self, name, function)
         return function
 
     def _address(self, name: str) -> int:
-        full_name = f"gl{name}EXT" if self.es and name in _EXT_ON_ES else f"gl{name}"
-        address = self._loader(full_name)
-        if not address:
-            raise DeviceError(f"the OpenGL driver lacks {full_name}")
-        return address
+        full_name = "glBufferStorageEXT" if name == "BufferStorage" and self.es else f"gl{name}"
+        if address := self._loader(full_name):
+            return address
+        raise DeviceError(f"the OpenGL driver lacks {full_name}")
 
     def step(self, name: str, *args: Any) -> Step:
         """A call without a result, prepared so that repeating it converts nothing."""
@@ -158,8 +113,7 @@ class Api:
             # A GPU's driver only queues the call, and winning the GIL back can take milliseconds.
             prototype = _PROTOTYPE if self.software else _PROTOTYPE_HOLDING_GIL
             self._bare[name] = prototype(None)(self._address(name))
-        letters = _SIGNATURES[name].split(" ")[1]
-        prepared = [_TYPES[letter].from_param(arg) for letter, arg in zip(letters, args, strict=True)]
+        prepared = [kind.from_param(arg) for kind, arg in zip(self._signatures[name][1:], args, strict=True)]
         return partial(self._bare[name], *prepared)
 
     def has(self, extension: str) -> bool:
@@ -175,14 +129,6 @@ class Api:
         else:
             self.GetInteger64i_v(name, index, byref(value))
         return value.value
-
-    def generate(self, function: Any) -> int:
-        name = c_uint()
-        function(1, byref(name))
-        return name.value
-
-    def delete(self, function: Any, name: int) -> None:
-        function(1, byref(c_uint(name)))
 
     def take_errors(self) -> list[int]:
         errors: list[int] = []

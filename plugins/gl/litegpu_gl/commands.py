@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from ctypes import c_ssize_t, c_uint
+from functools import partial
+from typing import Any
 
-from litegpu.plugin import BufferView, Dispatch
+from litegpu.plugin import BufferView, Dispatch, Program
 
 from . import enums as GL
 from .api import Api, Step
 from .buffers import GlTexture, buffer_of
 from .programs import GlProgram
 
-# A buffer's name, an offset and a size.
-_Range = tuple[int, int, int]
+# One of moderngl's buffers, an offset and a size.
+_Range = tuple[Any, int, int]
 
 
 class Encoder:
@@ -21,9 +22,9 @@ class Encoder:
 
     def __init__(self, gl: Api) -> None:
         self._gl = gl
-        self._program = 0
+        self._program: Program | None = None
         self._ranges: dict[int, list[_Range]] = {GL.SHADER_STORAGE_BUFFER: [], GL.UNIFORM_BUFFER: []}
-        self._textures: dict[int, int] = {}
+        self._textures: dict[int, GlTexture] = {}
 
     @property
     def bindings_used(self) -> tuple[int, int, int]:
@@ -36,25 +37,24 @@ class Encoder:
         gl, program = self._gl, dispatch.program
         assert isinstance(program, GlProgram)
         steps = []
-        if program.name != self._program:
-            self._program = program.name
-            steps.append(gl.step("UseProgram", program.name))
+        if program is not self._program:
+            self._program = program
+            steps.append(gl.step("UseProgram", program.held.glo))
 
         ranges: dict[int, list[_Range]] = {target: [] for target in self._ranges}
         textures = []
         for target, bound in zip(program.targets, dispatch.bindings, strict=True):
             if isinstance(bound, BufferView):
-                ranges[target].append((buffer_of(bound).name, bound.offset, bound.size))
+                ranges[target].append((buffer_of(bound).held, bound.offset, bound.size))
             else:
                 assert isinstance(bound, GlTexture)
-                textures.append(bound.name)
+                textures.append(bound)
         for target, wanted in ranges.items():
             steps += self._bind_ranges(target, wanted)
-        for unit, name in enumerate(textures):
-            if self._textures.get(unit) != name:
-                self._textures[unit] = name
-                steps.append(gl.step("ActiveTexture", GL.TEXTURE0 + unit))
-                steps.append(gl.step("BindTexture", GL.TEXTURE_2D, name))
+        for unit, texture in enumerate(textures):
+            if self._textures.get(unit) is not texture:
+                self._textures[unit] = texture
+                steps.append(partial(texture.held.use, unit))
         return [*steps, gl.step("DispatchCompute", *dispatch.groups, 1)]
 
     def _bind_ranges(self, target: int, wanted: list[_Range]) -> list[Step]:
@@ -62,17 +62,9 @@ class Encoder:
         changed = [index for index, new in enumerate(wanted) if index >= len(bound) or bound[index] != new]
         bound[: len(wanted)] = wanted
         if len(changed) < 2 or not gl.multi_bind:
-            return [gl.step("BindBufferRange", target, index, *wanted[index]) for index in changed]
-        names, offsets, sizes = zip(*wanted[changed[0] : changed[-1] + 1], strict=True)
-        count = len(names)
+            bind = "bind_to_uniform_block" if target == GL.UNIFORM_BUFFER else "bind_to_storage_buffer"
+            return [partial(getattr(wanted[index][0], bind), index, *wanted[index][1:]) for index in changed]
+        buffers, offsets, sizes = zip(*wanted[changed[0] : changed[-1] + 1], strict=True)
+        count, names = len(buffers), [buffer.glo for buffer in buffers]
         arrays = (c_uint * count)(*names), (c_ssize_t * count)(*offsets), (c_ssize_t * count)(*sizes)
         return [gl.step("BindBuffersRange", target, changed[0], count, *arrays)]
-
-
-def barrier_bits(dispatches: Sequence[Dispatch]) -> int:
-    """What orders one of these dispatches after another."""
-    for dispatch in dispatches:
-        assert isinstance(dispatch.program, GlProgram)
-        if GL.UNIFORM_BUFFER in dispatch.program.targets:
-            return GL.SHADER_STORAGE_BARRIER_BIT | GL.UNIFORM_BARRIER_BIT
-    return GL.SHADER_STORAGE_BARRIER_BIT

@@ -8,10 +8,12 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from litegpu.plugin import DeviceError
 
+from . import stand_in
 from .api import Api
 from .headless import Headless
 
@@ -23,6 +25,8 @@ SOFTWARE_PATIENCE = 1800.0
 
 
 class Context(ABC):
+    # A `moderngl.Context`, or its stand-in. Its `extra` lists its timer queries, which moderngl cannot delete.
+    mgl: Any
     gl: Api
     # It is the caller's, so its state must be put back and it may vanish at any time.
     borrowed = False
@@ -33,7 +37,7 @@ class Context(ABC):
         """Runs `function` with the context current, and no other call meanwhile."""
 
     @abstractmethod
-    def dispose(self, function: Callable[[], None]) -> None:
+    def dispose(self, function: Callable[[], object]) -> None:
         """Runs `function` before the next call. It never waits or fails, so a finalizer may use it."""
 
     @abstractmethod
@@ -42,6 +46,47 @@ class Context(ABC):
     def _attach(self, gl: Api) -> None:
         self.gl = gl
         self.patience = SOFTWARE_PATIENCE if gl.software else GPU_PATIENCE
+
+
+class Holder:
+    """Owns one object of moderngl's, which must be made and deleted with the context current."""
+
+    context: Context
+    held: Any = None
+
+    def create(self, make: Callable[..., None], *args: Any) -> None:
+        """If `make` fails or is interrupted, whatever it made is freed."""
+        try:
+            self.context.call(make, *args)
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self.context.dispose(self.delete)
+
+    def delete(self) -> None:
+        held, self.held = self.held, None
+        if held is not None:
+            held.release()
+
+
+def _wrap(gl: Api, native: Headless) -> Any:
+    """moderngl's object for a context that is current."""
+    try:
+        import moderngl
+    except ImportError:
+        return stand_in.Context(gl, native)
+    # moderngl makes each new context the default, and has no public way to give the caller's back.
+    store = vars(moderngl)["_store"]
+    default = store.default_context
+    loader: Any = SimpleNamespace(load=lambda name: native.load(name) or 0, release=native.release)
+    try:
+        return moderngl.create_context(require=310, standalone=True, context=loader)
+    finally:
+        store.default_context = default
+        # It sets state for drawing, some of which OpenGL ES lacks.
+        gl.take_errors()
 
 
 class _Task:
@@ -71,7 +116,7 @@ class OwnContext(Context):
 
     def __init__(self, make: Callable[[], Headless]) -> None:
         self._tasks: SimpleQueue[_Task | None] = SimpleQueue()
-        self._native: Headless | None = None
+        self.mgl = None
         self._closed = False
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._serve, name="litegpu-gl", daemon=True)
@@ -84,8 +129,16 @@ class OwnContext(Context):
             raise
 
     def _start(self, make: Callable[[], Headless]) -> None:
-        self._native = make()
-        self._attach(Api(self._native.load))
+        native = make()
+        try:
+            self._attach(Api(native.load))
+            self.mgl = _wrap(self.gl, native)
+        except BaseException:
+            native.release()
+            raise
+        self.mgl.extra = []
+        if self.gl.compiles_in_parallel:
+            self.gl.MaxShaderCompilerThreadsKHR(0xFFFFFFFF)
 
     def _serve(self) -> None:
         while task := self._tasks.get():
@@ -110,18 +163,14 @@ class OwnContext(Context):
         finally:
             task.error = None
 
-    def dispose(self, function: Callable[[], None]) -> None:
+    def dispose(self, function: Callable[[], object]) -> None:
         if not self._closed:
             self._tasks.put(_Task(function, ()))
 
     def close(self) -> None:
-        self.dispose(self._destroy)
+        self.dispose(lambda: self.mgl and self.mgl.release())
         self._stop()
         atexit.unregister(self._stop)
-
-    def _destroy(self) -> None:
-        if self._native is not None:
-            self._native.release()
 
     def _stop(self) -> None:
         """Also runs at exit, where the thread must leave the driver before that is unloaded."""

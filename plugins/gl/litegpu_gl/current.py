@@ -6,7 +6,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -41,37 +41,43 @@ class Current:
 
 
 class WindowSystem:
-    # Returns the handle of this thread's context, or None.
-    context: Any
     # It refuses to make a context current while another thread has it.
     exclusive = True
 
-    def describe(self, context: int) -> Current:
-        raise NotImplementedError
+    def __init__(
+        self, library: Any, prefix: str, display: str = "GetCurrentDisplay", load: str = "GetProcAddress"
+    ) -> None:
+        self._library = library
+        # Returns the handle of this thread's context, or None.
+        self.context = _function(library, f"{prefix}GetCurrentContext", c_void_p)
+        self._display = _function(library, prefix + display, c_void_p)
+        self._load = _function(library, prefix + load, c_void_p, c_char_p)
 
-    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
+    def describe(self, context: int) -> Current:
+        return Current(self, context, self._display(), *self._surfaces())
+
+    def _surfaces(self) -> list[int | None]:
+        return []
+
+    def make_current(self, *handles: int | None) -> bool:
+        """Takes a display, the surfaces to draw and to read, and a context."""
         raise NotImplementedError
 
     def load(self, name: str) -> int | None:
-        raise NotImplementedError
+        return self._load(name.encode())
 
 
 class _Egl(WindowSystem):
     def __init__(self, library: Any) -> None:
-        self.context = _function(library, "eglGetCurrentContext", c_void_p)
-        self._display = _function(library, "eglGetCurrentDisplay", c_void_p)
+        super().__init__(library, "egl")
         self._surface = _function(library, "eglGetCurrentSurface", c_void_p, c_int)
         self._make = _function(library, "eglMakeCurrent", c_int, *[c_void_p] * 4)
-        self._load = _function(library, "eglGetProcAddress", c_void_p, c_char_p)
 
-    def describe(self, context: int) -> Current:
-        return Current(self, context, self._display(), self._surface(_EGL_DRAW), self._surface(_EGL_READ))
+    def _surfaces(self) -> list[int | None]:
+        return [self._surface(_EGL_DRAW), self._surface(_EGL_READ)]
 
-    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
-        return bool(self._make(display, draw, read, context))
-
-    def load(self, name: str) -> int | None:
-        return self._load(name.encode())
+    def make_current(self, *handles: int | None) -> bool:
+        return bool(self._make(*handles))
 
 
 class _Glx(WindowSystem):
@@ -79,41 +85,28 @@ class _Glx(WindowSystem):
     exclusive = False
 
     def __init__(self, library: Any) -> None:
-        self.context = _function(library, "glXGetCurrentContext", c_void_p)
-        self._display = _function(library, "glXGetCurrentDisplay", c_void_p)
-        self._draw = _function(library, "glXGetCurrentDrawable", c_void_p)
-        self._read = _function(library, "glXGetCurrentReadDrawable", c_void_p)
+        super().__init__(library, "glX", load="GetProcAddressARB")
         self._make = _function(library, "glXMakeContextCurrent", c_int, *[c_void_p] * 4)
-        self._load = _function(library, "glXGetProcAddressARB", c_void_p, c_char_p)
 
-    def describe(self, context: int) -> Current:
-        return Current(self, context, self._display(), self._draw(), self._read())
+    def _surfaces(self) -> list[int | None]:
+        return [_function(self._library, f"glXGetCurrent{which}Drawable", c_void_p)() for which in ("", "Read")]
 
-    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
+    def make_current(self, *handles: int | None) -> bool:
         with surviving_x_errors():
-            return bool(self._make(display, draw, read, context))
-
-    def load(self, name: str) -> int | None:
-        return self._load(name.encode())
+            return bool(self._make(*handles))
 
 
 class _Wgl(WindowSystem):
     def __init__(self, library: Any) -> None:
-        self._library = library
-        self.context = _function(library, "wglGetCurrentContext", c_void_p)
-        self._display = _function(library, "wglGetCurrentDC", c_void_p)
+        super().__init__(library, "wgl", display="GetCurrentDC")
         self._make = _function(library, "wglMakeCurrent", c_int, c_void_p, c_void_p)
-        self._load = _function(library, "wglGetProcAddress", c_void_p, c_char_p)
 
-    def describe(self, context: int) -> Current:
-        return Current(self, context, self._display())
-
-    def make_current(self, display: int | None, draw: int | None, read: int | None, context: int | None) -> bool:
-        return bool(self._make(display, context))
+    def make_current(self, *handles: int | None) -> bool:
+        return bool(self._make(handles[0], handles[-1]))
 
     def load(self, name: str) -> int | None:
         # OpenGL 1.1's functions come from the library itself.
-        return self._load(name.encode()) or ctypes.cast(getattr(self._library, name, 0), c_void_p).value
+        return super().load(name) or ctypes.cast(getattr(self._library, name, 0), c_void_p).value
 
 
 _libraries: dict[str, Any] = {}
@@ -146,14 +139,11 @@ def find_current() -> Current | None:
 _IGNORE = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)(lambda display, event: 0)
 
 
-def surviving_x_errors() -> Any:
+@contextmanager
+def surviving_x_errors() -> Iterator[None]:
     """Xlib ends the process when GLX refuses a context, unless a handler is set."""
     x11 = _loaded("libX11.so.6")
-    return _x_errors_ignored(_function(x11, "XSetErrorHandler", c_void_p, c_void_p)) if x11 else nullcontext()
-
-
-@contextmanager
-def _x_errors_ignored(set_handler: Any) -> Iterator[None]:
+    set_handler = _function(x11, "XSetErrorHandler", c_void_p, c_void_p) if x11 else lambda handler: None
     previous = set_handler(_IGNORE)
     try:
         yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -28,14 +29,14 @@ from .dispatch import GlRecording
 from .guest import GuestContext
 from .headless import Headless, context_makers, quiet_driver
 from .info import describe
-from .programs import compile_programs, use_compiler_threads
+from .programs import compile_programs
 
 
 class GlDevice(Device):
     def __init__(self, context: Context, info: GpuInfo) -> None:
         self.context = context
         self.info = info
-        self.dialect = GlDialect(es=context.gl.es, unrolls=context.gl.nvidia)
+        self.dialect = GlDialect(context.gl.es, unrolls=context.gl.nvidia, packs_to_nearest=context.gl.nvidia)
 
     def allocate(self, size: int) -> Buffer:
         if size > self.info.max_buffer_bytes:
@@ -57,7 +58,7 @@ class GlDevice(Device):
         return compile_programs(self.context, sources)
 
     def record(self, job: Job) -> Recording:
-        return GlRecording(self.context, job)
+        return GlRecording(self.context, job, shares_memory=self.info.kind == "integrated")
 
     def release(self) -> None:
         self.context.close()
@@ -83,21 +84,12 @@ def own_adapters() -> list[Adapter]:
 
 
 def _probe(make: Callable[[], Headless]) -> GpuInfo:
-    context = OwnContext(make)
-    try:
+    with closing(OwnContext(make)) as context:
         return context.call(describe, context.gl, False)
-    finally:
-        context.close()
 
 
 def _open(make: Callable[[], Headless], info: GpuInfo) -> Device:
-    context = OwnContext(make)
-    try:
-        context.call(use_compiler_threads, context.gl)
-    except BaseException:
-        context.close()
-        raise
-    return GlDevice(context, info)
+    return GlDevice(OwnContext(make), info)
 
 
 def guest_adapter(gl_context: Any) -> Adapter:

@@ -16,9 +16,8 @@ def target_of(binding: Binding) -> int:
 
 
 class GlDialect(GlslDialect):
-    def __init__(self, es: bool, unrolls: bool) -> None:
-        self._es = es
-        self._unrolls = unrolls
+    def __init__(self, es: bool, unrolls: bool, packs_to_nearest: bool = False) -> None:
+        self._es, self._unrolls, self.packs_to_nearest = es, unrolls, packs_to_nearest
 
     def unrolls(self, shader: Shader) -> bool:
         return self._unrolls

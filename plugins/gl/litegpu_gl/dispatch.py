@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from ctypes import byref, c_uint, c_uint64
-from itertools import pairwise
+from contextlib import nullcontext
+from ctypes import byref, c_int
+from functools import partial
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from litegpu.plugin import BufferView, Job, Recording, copy_bytes
 
 from . import enums as GL
 from .api import Step
-from .buffers import ImportedBuffer, Staging, buffer_of, create
-from .commands import Encoder, barrier_bits
-from .context import Context
+from .buffers import ImportedBuffer, Staging, buffer_of, fetch
+from .commands import Encoder
+from .context import Context, Holder
 from .fence import Fence
 from .guest import bindings_kept
 
@@ -24,14 +24,14 @@ from .guest import bindings_kept
 _AFTER_JOB = GL.SHADER_STORAGE_BARRIER_BIT | GL.UNIFORM_BARRIER_BIT | GL.BUFFER_UPDATE_BARRIER_BIT
 
 
-class GlRecording(Recording):
+class GlRecording(Holder, Recording):
     """Host copies go through mapped memory on the calling thread, where the context allows."""
 
-    def __init__(self, context: Context, job: Job) -> None:
-        self._context = context
-        self._job = job
-        # A mapping would dangle if the caller destroyed a borrowed context.
+    def __init__(self, context: Context, job: Job, shares_memory: bool) -> None:
+        self.context, self._job = context, job
+        # A mapping would dangle if the caller destroyed a borrowed context, and its buffers may forbid reading.
         self._mapped = context.gl.buffer_storage and not context.borrowed
+        self._in_place = shares_memory and not context.borrowed
         self._uploads = Staging(context, job.uploads if self._mapped else (), download=False)
         self._downloads = Staging(context, job.downloads, download=True)
         self._fence = Fence(context)
@@ -40,43 +40,53 @@ class GlRecording(Recording):
         bound = [view for dispatch in job.dispatches for view in dispatch.bindings]
         buffers = {view.buffer for view in [*bound, *job.downloads] if isinstance(view, BufferView)}
         self._imported = [buffer for buffer in buffers if isinstance(buffer, ImportedBuffer)]
-        create(context, self._prepare, self.release)
+        self.create(self._prepare)
 
     def _prepare(self) -> None:
-        gl, dispatches = self._context.gl, self._job.dispatches
+        gl, mgl, dispatches = self.context.gl, self.context.mgl, self._job.dispatches
         self._uploads.allocate(self._mapped)
         self._downloads.allocate(self._mapped)
         encoder = Encoder(gl)
         self._launches = [encoder.encode(dispatch) for dispatch in dispatches]
         self._bindings_used = encoder.bindings_used
-        self._barrier = gl.step("MemoryBarrier", barrier_bits(dispatches))
+        uniforms = GL.UNIFORM_BARRIER_BIT if self._bindings_used[1] else 0
+        self._barrier = partial(mgl.memory_barrier, GL.SHADER_STORAGE_BARRIER_BIT | uniforms)
 
         # The caller's shaders may write anything before a job, and its commands read anything after.
-        borrowed = self._context.borrowed
-        self._edge = gl.step("MemoryBarrier", GL.ALL_BARRIER_BITS if borrowed else _AFTER_JOB)
-        steps = [self._edge] if borrowed else self._uploads.copies()
+        self._edge = partial(mgl.memory_barrier, GL.ALL_BARRIER_BITS if self.context.borrowed else _AFTER_JOB)
+        self._work: list[Step] = [self._edge] * self.context.borrowed
         for position, (dispatch, launch) in enumerate(zip(dispatches, self._launches, strict=True)):
-            if dispatch.barrier and position:
-                steps.append(self._barrier)
-            steps += launch
-            # The card can start while the rest is being queued. Elsewhere a flush is a system call.
-            if gl.nvidia and position % 8 == 3 and position + 4 < len(dispatches):
-                steps.append(gl.step("Flush"))
-        if dispatches:
-            steps.append(self._edge)
-        self._steps = steps + self._downloads.copies()
+            # NVIDIA's card can start while the rest is being queued. Elsewhere a flush is a system call.
+            if dispatch.flush or (gl.nvidia and position % 8 == 4 and position + 3 < len(dispatches)):
+                self._work.append(gl.step("Flush"))
+            self._work += [self._barrier, *launch] if dispatch.barrier and position else launch
+        self._work += [self._edge] * bool(dispatches)
+        self._steps = self._uploads.copies + self._work + self._downloads.copies
 
     def submit(self, inputs: Sequence[np.ndarray]) -> None:
-        self._context.call(self._submit, self._stage(inputs))
+        self.context.call(self._play, self._steps, self._stage(inputs))
 
     def collect(self, outputs: Sequence[np.ndarray]) -> None:
         self._fence.wait()
         self._unstage(outputs)
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        if not self._context.call(self._submit_and_poll, self._stage(inputs)):
-            self._fence.wait()
-        self._unstage(outputs)
+        if self._in_place:
+            if not self.context.call(self._run_in_place, inputs, outputs):
+                self.collect(outputs)
+        elif self.context.call(self._play_and_poll, self._steps, self._stage(inputs)):
+            self._unstage(outputs)
+        else:
+            self.collect(outputs)
+
+    def _run_in_place(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> bool:
+        """A long job gives way to other threads while it runs, so its results must be set aside after all."""
+        if not self._play_and_poll(self._work, inputs):
+            self._play(self._downloads.copies)
+            return False
+        for view, out in zip(self._job.downloads, outputs, strict=True):
+            fetch(self.context.gl, buffer_of(view).held, view.offset, view.size, out)
+        return True
 
     def _stage(self, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         """Returns the inputs that are still to be uploaded."""
@@ -95,76 +105,59 @@ class GlRecording(Recording):
             for out, place in zip(outputs, self._downloads.arrays, strict=True):
                 copy_bytes(out, place)
         elif outputs:
-            self._context.call(self._downloads.fetch, outputs)
+            self.context.call(self._downloads.fetch, outputs)
 
-    def _submit(self, inputs: Sequence[np.ndarray]) -> None:
+    def _play(self, steps: Sequence[Step], inputs: Sequence[np.ndarray] = ()) -> None:
         for view, data in zip(self._job.uploads, inputs, strict=False):
             buffer_of(view).store(view.offset, np.ascontiguousarray(data[: view.size]))
-        with self._state_kept():
-            for step in self._steps:
-                step()
-        self._fence.place()
-        self._context.gl.check("starting a job")
-
-    def _submit_and_poll(self, inputs: Sequence[np.ndarray]) -> bool:
-        self._submit(inputs)
-        return self._fence.poll()
-
-    def _state_kept(self) -> AbstractContextManager[None]:
-        if not self._context.borrowed:
-            return nullcontext()
         for buffer in self._imported:
             buffer.verify()
-        return bindings_kept(self._context.gl, *self._bindings_used)
-
-    def profile(self) -> list[float]:
-        gl = self._context.gl
-        # A software driver's timestamps follow its rasterizer, not its compute work.
-        if gl.software or not gl.timestamps:
-            return self._profile_on_host()
-        queries = (c_uint * (len(self._launches) + 1))()
-
-        def start() -> None:
-            gl.GenQueries(len(queries), queries)
-            stamps = [gl.step("QueryCounter", query, GL.TIMESTAMP) for query in queries]
-            steps = [stamps[0]]
-            for launch, stamp in zip(self._launches, stamps[1:], strict=True):
-                steps += [*launch, self._barrier, stamp]
-            self._play(steps)
-
-        def nanoseconds() -> list[int]:
-            results = [c_uint64() for _ in queries]
-            for query, result in zip(queries, results, strict=True):
-                gl.GetQueryObjectui64v(query, GL.QUERY_RESULT, byref(result))
-            gl.check("timing kernels")
-            return [result.value for result in results]
-
-        try:
-            self._context.call(start)
-            self._fence.wait()
-            return [(end - begin) * 1e-9 for begin, end in pairwise(self._context.call(nanoseconds))]
-        finally:
-            self._context.dispose(lambda: gl.DeleteQueries(len(queries), queries))
-
-    def _profile_on_host(self) -> list[float]:
-        self._context.call(self._play, [])
-        self._fence.wait()
-        times = []
-        for dispatch in self._job.dispatches:
-            launch = self._context.call(Encoder(self._context.gl).encode, dispatch)
-            begin = time.perf_counter()
-            self._context.call(self._play, launch)
-            self._fence.wait()
-            times.append(time.perf_counter() - begin)
-        return times
-
-    def _play(self, steps: Sequence[Step]) -> None:
-        with self._state_kept():
-            for step in (self._edge, *steps, self._edge):
+        with bindings_kept(self.context.gl, *self._bindings_used) if self.context.borrowed else nullcontext():
+            for step in steps:
                 step()
         self._fence.place()
-        self._context.gl.check("timing kernels")
+        self.context.gl.check("starting a job")
 
-    def release(self) -> None:
+    def _play_and_poll(self, steps: Sequence[Step], inputs: Sequence[np.ndarray]) -> bool:
+        self._play(steps, inputs)
+        return self._fence.poll()
+
+    def profile(self) -> list[float]:
+        context, queries = self.context, []
+        if not context.gl.timers or context.call(self._caller_is_timing):
+            return self._profile_on_host()
+
+        def start() -> None:
+            steps: list[Step] = [self._edge]
+            for launch in self._launches:
+                queries.append(query := context.mgl.extra.pop() if context.mgl.extra else context.mgl.query(time=True))
+                steps += [query.__enter__, *launch, self._barrier, query.__exit__]
+            self._play([*steps, self._edge])
+
+        try:
+            context.call(start)
+            self._fence.wait()
+            return context.call(lambda: [query.elapsed * 1e-9 for query in queries])
+        finally:
+            context.mgl.extra.extend(queries)
+
+    def _caller_is_timing(self) -> bool:
+        """Timers do not nest."""
+        query = c_int()
+        self.context.gl.GetQueryiv(GL.TIME_ELAPSED, GL.CURRENT_QUERY, byref(query))
+        return bool(query.value)
+
+    def _profile_on_host(self) -> list[float]:
+        times = []
+        # The first, which is empty, waits for earlier work.
+        for dispatch in (None, *self._job.dispatches):
+            launch = self.context.call(Encoder(self.context.gl).encode, dispatch) if dispatch else []
+            begin = time.perf_counter()
+            self.context.call(self._play, [self._edge, *launch, self._edge])
+            self._fence.wait()
+            times.append(time.perf_counter() - begin)
+        return times[1:]
+
+    def delete(self) -> None:
         for part in (self._uploads, self._downloads, self._fence):
-            self._context.dispose(part.delete)
+            part.delete()

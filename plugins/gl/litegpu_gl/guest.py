@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -23,14 +24,10 @@ _NOT_CURRENT = (
     "gl_context is not current on this thread and cannot be made so; call from the thread where it is current"
 )
 
-_INDEXED = {
-    GL.SHADER_STORAGE_BUFFER: (
-        GL.SHADER_STORAGE_BUFFER_BINDING,
-        GL.SHADER_STORAGE_BUFFER_START,
-        GL.SHADER_STORAGE_BUFFER_SIZE,
-    ),
-    GL.UNIFORM_BUFFER: (GL.UNIFORM_BUFFER_BINDING, GL.UNIFORM_BUFFER_START, GL.UNIFORM_BUFFER_SIZE),
-}
+_STORAGE_QUERIES = GL.SHADER_STORAGE_BUFFER_BINDING, GL.SHADER_STORAGE_BUFFER_START, GL.SHADER_STORAGE_BUFFER_SIZE
+_UNIFORM_QUERIES = GL.UNIFORM_BUFFER_BINDING, GL.UNIFORM_BUFFER_START, GL.UNIFORM_BUFFER_SIZE
+# Those that moderngl and we bind buffers to, each with its query.
+_TARGETS = [(GL.COPY_READ_BUFFER,) * 2, (GL.COPY_WRITE_BUFFER,) * 2, (GL.ARRAY_BUFFER, GL.ARRAY_BUFFER_BINDING)]
 
 # At exit, a window's display may be closed before our objects are finalized.
 _exiting = threading.Event()
@@ -46,8 +43,11 @@ class GuestContext(Context):
         self._wrapper = wrapper
         self._lock = threading.Lock()
         # They belong to the caller's context, so that what another thread leaves is freed by any later model.
-        self._disposals: deque[Callable[[], None]] = vars(wrapper).setdefault("_litegpu_disposals", deque())
+        self._disposals: deque[Callable[[], object]] = vars(wrapper).setdefault("_litegpu_disposals", deque())
         self._require_alive()
+        # A twin, since in the caller's `gc_mode` our objects could be deleted on any thread, or after the context.
+        self.mgl = copy.copy(wrapper)
+        self.mgl.gc_mode, self.mgl.extra = None, vars(wrapper).setdefault("_litegpu_queries", [])
         self._native = self._identify()
         self._in_context(lambda: self._attach(Api(self._native.system.load)))
 
@@ -96,8 +96,7 @@ class GuestContext(Context):
         # Errors that the caller left unread would be taken for ours.
         gl.take_errors()
         self._drain()
-        # These two targets are their own queries.
-        saved = [(target, gl.integer(target)) for target in (GL.COPY_READ_BUFFER, GL.COPY_WRITE_BUFFER)]
+        saved = [(target, gl.integer(query)) for target, query in _TARGETS]
         try:
             return function(*args)
         finally:
@@ -108,7 +107,7 @@ class GuestContext(Context):
         while self._disposals:
             self._disposals.popleft()()
 
-    def dispose(self, function: Callable[[], None]) -> None:
+    def dispose(self, function: Callable[[], object]) -> None:
         if _exiting.is_set() or not self._alive():
             return
         self._disposals.append(function)
@@ -129,7 +128,7 @@ def bindings_kept(gl: Api, storage: int, uniform: int, textures: int) -> Iterato
     undo = [
         *_buffer_bindings(gl, GL.SHADER_STORAGE_BUFFER, storage),
         *_buffer_bindings(gl, GL.UNIFORM_BUFFER, uniform),
-        *_take_texture_units(gl, textures),
+        *_take_texture_units(gl, range(textures)),
     ]
     try:
         yield
@@ -141,7 +140,7 @@ def bindings_kept(gl: Api, storage: int, uniform: int, textures: int) -> Iterato
 
 
 def _buffer_bindings(gl: Api, target: int, count: int) -> Iterator[Step]:
-    binding, start, size = _INDEXED[target]
+    binding, start, size = _UNIFORM_QUERIES if target == GL.UNIFORM_BUFFER else _STORAGE_QUERIES
     for index in range(count):
         name = gl.integer(binding, index)
         if not name or not gl.IsBuffer(name):
@@ -154,11 +153,11 @@ def _buffer_bindings(gl: Api, target: int, count: int) -> Iterator[Step]:
         yield partial(gl.BindBuffer, target, gl.integer(binding))
 
 
-def _take_texture_units(gl: Api, count: int) -> Iterator[Step]:
-    if not count:
+def _take_texture_units(gl: Api, units: Sequence[int]) -> Iterator[Step]:
+    if not units:
         return
     active = gl.integer(GL.ACTIVE_TEXTURE)
-    for unit in range(count):
+    for unit in units:
         gl.ActiveTexture(GL.TEXTURE0 + unit)
         yield partial(gl.ActiveTexture, GL.TEXTURE0 + unit)
         yield partial(gl.BindTexture, GL.TEXTURE_2D, gl.integer(GL.TEXTURE_BINDING_2D))
@@ -168,20 +167,17 @@ def _take_texture_units(gl: Api, count: int) -> Iterator[Step]:
 
 
 @contextmanager
-def plain_unpacking(gl: Api) -> Iterator[None]:
-    """For a texture upload from dense host memory. Restores the bound texture too."""
-    settings = [GL.UNPACK_ROW_LENGTH, GL.UNPACK_SKIP_ROWS, GL.UNPACK_SKIP_PIXELS]
-    if not gl.es:
-        settings.append(GL.UNPACK_SWAP_BYTES)
-    saved = {setting: gl.integer(setting) for setting in settings}
-    source, texture = gl.integer(GL.PIXEL_UNPACK_BUFFER_BINDING), gl.integer(GL.TEXTURE_BINDING_2D)
+def plain_unpacking(gl: Api, unit: int) -> Iterator[None]:
+    """For a texture upload from dense host memory, through a texture unit."""
+    zeroed = [GL.UNPACK_ROW_LENGTH, GL.UNPACK_SKIP_ROWS, GL.UNPACK_SKIP_PIXELS] + [GL.UNPACK_SWAP_BYTES] * (not gl.es)
+    undo: list[Step] = [partial(gl.PixelStorei, each, gl.integer(each)) for each in (*zeroed, *GL.PIXEL_ALIGNMENTS)]
+    undo.append(partial(gl.BindBuffer, GL.PIXEL_UNPACK_BUFFER, gl.integer(GL.PIXEL_UNPACK_BUFFER_BINDING)))
+    undo += _take_texture_units(gl, [unit])
     try:
-        for setting in settings:
+        for setting in zeroed:
             gl.PixelStorei(setting, 0)
         gl.BindBuffer(GL.PIXEL_UNPACK_BUFFER, 0)
         yield
     finally:
-        for setting, value in saved.items():
-            gl.PixelStorei(setting, value)
-        gl.BindBuffer(GL.PIXEL_UNPACK_BUFFER, source)
-        gl.BindTexture(GL.TEXTURE_2D, texture)
+        for step in undo:
+            step()

@@ -15,9 +15,13 @@ from .api import Api
 # OpenGL has no query for the kind of a device, so its name must tell.
 _DISCRETE = re.compile(r"nvidia|geforce|quadro|\bNV[0-9A-F]{2,3}\b|radeon|firepro|instinct|\bArc\b.* [AB]\d", re.I)
 _INTEGRATED = re.compile(r"tegra|radeon(\(tm\))? (\w+ ){0,3}graphics|radeon(\(tm\))? \d{3}M\b|vangogh", re.I)
+# Mesa calls any Radeon that it has no name for "Graphics", but adds the chip. These are the cards' chips.
+_RADEON_CARD = re.compile(r"\b(navi\d\d|polaris\d\d|vega[12]\d|vegam|gfx(103[0-24]|110[0-2]|120\d))\b", re.I)
 
 
 def kind_of(renderer: str) -> Literal["discrete", "integrated"]:
+    if _RADEON_CARD.search(renderer):
+        return "discrete"
     return "discrete" if _DISCRETE.search(renderer) and not _INTEGRATED.search(renderer) else "integrated"
 
 
@@ -54,7 +58,7 @@ def describe(gl: Api, shares_gl_buffers: bool) -> GpuInfo:
         shares_gl_buffers=shares_gl_buffers,
     )
     gl.check("reading its limits")
-    return info
+    return info.with_family()
 
 
 def _uuid(gl: Api) -> str:
