@@ -22,7 +22,7 @@ from .backend.shader import Binding, Shader, SharedArray
 from .codegen.c_style import CDialect
 from .codegen.dialect import Dialect
 from .codegen.glsl import GlslDialect
-from .codegen.spirv import compile_glsl
+from .codegen.spirv import compile_glsl, require_glsl_compiler
 from .descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from .errors import DeviceError
 from .graph import Graph, Node, Tensor
@@ -66,5 +66,6 @@ __all__ = [
     "hookimpl",
     "register_backend",
     "register_op",
+    "require_glsl_compiler",
     "unregister_backend",
 ]

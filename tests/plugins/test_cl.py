@@ -49,13 +49,15 @@ INCREMENT = shader(
 VALUES = np.arange(128, dtype=np.float32)
 
 
-@pytest.fixture(scope="module")
-def device():
+@pytest.fixture(scope="module", params=["as it is", "integrated"])
+def device(request):
     try:
         adapter = litegpu_adapters()[0]
     except (ImportError, DeviceError, IndexError):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no cl device")
     opened = adapter.open()
+    if request.param == "integrated":
+        opened.info = replace(opened.info, kind="integrated")
     yield opened
     opened.release()
     opened.release()
@@ -133,9 +135,9 @@ def test_one_bad_device_does_not_hide_the_others(device, monkeypatch):
         def get_devices(self):
             return [self]
 
-    platforms = cl.get_platforms()
+    platforms, first = cl.get_platforms(), litegpu_adapters()[0].info
     monkeypatch.setattr(cl, "get_platforms", lambda: [Garbled(), *platforms])
-    assert litegpu_adapters()[0].info == device.info
+    assert litegpu_adapters()[0].info == first
     assert device.info.max_buffer_bytes < 2**31
 
 
@@ -307,6 +309,34 @@ def test_binaries_are_used_and_refused_ones_fall_back_to_source(device, keep, in
     assert [program.from_binary for program in programs] == [True, False]
     for program in programs:
         np.testing.assert_array_equal(run(keep(device.record(chain(device, keep, program)))), VALUES + 3)
+
+
+def test_shared_memory_is_staged_only_for_jobs_left_in_flight(device, keep, increment, monkeypatch):
+    from litegpu_cl import dispatch
+
+    staged, staging = [], dispatch.Staging
+    monkeypatch.setattr(dispatch, "Staging", lambda *args: staged.append(args) or staging(*args))
+    recording, out = keep(device.record(chain(device, keep, increment))), np.zeros_like(VALUES)
+    np.testing.assert_array_equal(run(recording), VALUES + 3)
+    assert len(staged) == (device.info.kind != "integrated")
+    recording.submit([raw(VALUES + 1)])
+    recording.collect([raw(out)])
+    np.testing.assert_array_equal(out, VALUES + 4)
+    assert len(staged) == 1
+
+
+def test_a_kernel_tells_its_own_limit_and_spills(device, keep, increment, monkeypatch):
+    import pyopencl as cl
+
+    from litegpu_cl import programs
+
+    assert not increment.max_work_group_size and not increment.spills
+    figures = {cl.kernel_work_group_info.WORK_GROUP_SIZE: 16, cl.kernel_work_group_info.PRIVATE_MEM_SIZE: 64}
+    monkeypatch.setattr(programs, "query", lambda *args: figures[args[-1]].to_bytes(8, sys.byteorder))
+    monkeypatch.setattr(programs, "spill_query", lambda device: cl.kernel_work_group_info.PRIVATE_MEM_SIZE)
+    monkeypatch.setattr(programs, "nvidia_capability", lambda device: 0)
+    program = keep(device.compile([source(device, INCREMENT)])[0])
+    assert program.max_work_group_size == 16 and program.spills
 
 
 def test_kernels_share_modules_and_their_binaries(device, keep, monkeypatch):

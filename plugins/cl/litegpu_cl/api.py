@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
@@ -20,11 +21,18 @@ from litegpu.plugin import DeviceError
 # A driver call with its arguments bound; it returns a status.
 Call = Callable[[], int]
 
-# Several loaders may be installed. A lookup through pyopencl's own module finds the one that it uses.
-if sys.platform == "win32":
-    lib = ctypes.WinDLL("OpenCL")
-else:
-    lib = ctypes.CDLL(cl._cl.__file__)
+
+def _open_loader() -> Any:
+    """Several may be installed, and pyopencl's objects must go to the one that made them."""
+    if sys.platform != "win32":
+        # A lookup through a module also searches the libraries that it uses.
+        return ctypes.CDLL(cl._cl.__file__)
+    # The wheel brings its own, under a name with a hash. Any other build uses the system's.
+    own = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl*.dll")
+    return ctypes.WinDLL(str(next(own, "OpenCL")))
+
+
+lib = _open_loader()
 
 # No argtypes are set, since checking them costs more than the call. Sizes and pointers must be wrapped.
 for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary", "clLinkProgram"):

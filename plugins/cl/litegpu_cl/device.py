@@ -81,7 +81,7 @@ class ClDevice(Device):
         return self._compiler.compile(sources)
 
     def record(self, job: Job) -> Recording:
-        return ClRecording(self._queue, job)
+        return ClRecording(self._queue, job, shares_memory=self.info.kind == "integrated")
 
     def _settle(self) -> None:
         """A driver that is torn down while its threads work can crash the exiting process."""

@@ -20,13 +20,17 @@ from .programs import ClProgram
 from .queue import Queue
 
 _STAGING_ALIGNMENT = 256
+# A function that enqueues, and its arguments between the queue and the events.
+_Command = tuple[Any, ...]
+_FLUSH: _Command = ()
 
 
 class ClRecording(Recording):
     """The queue is in-order, which stands for every barrier."""
 
-    def __init__(self, queue: Queue, job: Job) -> None:
-        self._queue = queue
+    def __init__(self, queue: Queue, job: Job, shares_memory: bool) -> None:
+        self._queue, self._job, self._shares_memory = queue, job, shares_memory
+        self._calls: list[Call] = []
         # Sub-buffers let a checker see each view's bounds. But NVIDIA's driver crashes on releasing many that
         # overlap, so elsewhere kernels get offsets.
         self._checked = "Oclgrind" in queue.context.devices[0].name
@@ -42,20 +46,34 @@ class ClRecording(Recording):
             raise
 
     def _prepare(self, job: Job) -> None:
+        self._launches = [self._bind(dispatch) for dispatch in job.dispatches]
+        self._work: list[_Command] = []
+        for dispatch, launch in zip(job.dispatches, self._launches, strict=True):
+            self._work += [_FLUSH] * dispatch.flush + [(lib.clEnqueueNDRangeKernel, *launch)]
+        if self._shares_memory:
+            self._work_calls = self._calls_of(self._work, last=False)
+        else:
+            self._prepare_staging()
+
+    def _prepare_staging(self) -> None:
+        job = self._job
         staged = self._stage([*job.uploads, *job.downloads])
         self._inputs, self._outputs = staged[: len(job.uploads)], staged[len(job.uploads) :]
-        self._launches = [self._bind(dispatch) for dispatch in job.dispatches]
-        commands = [
-            *(_copy(lib.clEnqueueWriteBuffer, *pair) for pair in zip(job.uploads, self._inputs, strict=True)),
-            *((lib.clEnqueueNDRangeKernel, *launch) for launch in self._launches),
-            *(_copy(lib.clEnqueueReadBuffer, *pair) for pair in zip(job.downloads, self._outputs, strict=True)),
-        ] or [(lib.clEnqueueMarkerWithWaitList,)]
-        events = [None] * (len(commands) - 1) + [byref(self._event)]
-        self._calls: list[Call] = [
-            partial(function, self._queue.handle, *args, 0, None, event)
-            for (function, *args), event in zip(commands, events, strict=True)
+        uploads = _copies(lib.clEnqueueWriteBuffer, job.uploads, self._inputs)
+        downloads = _copies(lib.clEnqueueReadBuffer, job.downloads, self._outputs)
+        self._calls = self._calls_of(uploads + self._work + downloads, last=True)
+
+    def _calls_of(self, commands: Sequence[_Command], last: bool) -> list[Call]:
+        """The `last` commands of a submission set its event, and are flushed."""
+        queue = self._queue.handle
+        if last:
+            function, *args = commands[-1] if commands else (lib.clEnqueueMarkerWithWaitList,)
+            ending = partial(function, queue, *args, 0, None, byref(self._event))
+            return [*self._calls_of(commands[:-1], last=False), ending, partial(lib.clFlush, queue)]
+        return [
+            partial(lib.clFlush, queue) if each is _FLUSH else partial(each[0], queue, *each[1:], 0, None, None)
+            for each in commands
         ]
-        self._calls.append(partial(lib.clFlush, self._queue.handle))
 
     def _stage(self, views: Sequence[BufferView]) -> list[np.ndarray]:
         if not views:
@@ -94,23 +112,46 @@ class ClRecording(Recording):
         return self._regions[binding]
 
     def submit(self, inputs: Sequence[np.ndarray]) -> None:
-        if self._in_flight:
-            # The last submission was never collected, and may still be reading the staging memory.
-            self._queue.drain()
-        self._drop_event()
+        self._settle()
+        if not self._calls:
+            self._prepare_staging()
         for staged, array in zip(self._inputs, inputs, strict=True):
             copy_bytes(staged, array)
-        self._in_flight = True
-        with self._queue.lock:
-            for call in self._calls:
-                if status := call():
-                    raise failure(status, "run the model")
+        self._enqueue(self._calls)
 
     def collect(self, outputs: Sequence[np.ndarray]) -> None:
         self._queue.wait(self._event)
         self._in_flight = False
         for array, staged in zip(outputs, self._outputs, strict=True):
             copy_bytes(array, staged)
+
+    def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """Where memory is shared, the driver copies straight from and to the caller's arrays."""
+        if not self._shares_memory:
+            return super().run(inputs, outputs)
+        self._settle()
+        inputs = [np.ascontiguousarray(array) for array in inputs]
+        uploads = self._calls_of(_copies(lib.clEnqueueWriteBuffer, self._job.uploads, inputs), last=False)
+        downloads = self._calls_of(_copies(lib.clEnqueueReadBuffer, self._job.downloads, outputs), last=True)
+        # If the wait fails or is interrupted, they are kept for good, since the driver may yet use them.
+        arrays = hold((*inputs, *outputs))
+        self._enqueue(uploads + self._work_calls + downloads)
+        self._queue.wait(self._event)
+        self._in_flight = False
+        let_go(arrays)
+
+    def _settle(self) -> None:
+        if self._in_flight:
+            # The last submission was never collected, and may still be reading the staging memory.
+            self._queue.drain()
+        self._drop_event()
+
+    def _enqueue(self, calls: Sequence[Call]) -> None:
+        self._in_flight = True
+        with self._queue.lock:
+            for call in calls:
+                if status := call():
+                    raise failure(status, "run the model")
 
     def profile(self) -> list[float]:
         # Timestamps slow every launch, so the device's own queue has none.
@@ -119,7 +160,9 @@ class ClRecording(Recording):
         events = [c_void_p() for _ in self._launches]
         with self._queue.lock, ExitStack() as cleanup:
             self._queue.drain()
-            for launch, event in zip(self._launches, events, strict=True):
+            for dispatch, launch, event in zip(self._job.dispatches, self._launches, events, strict=True):
+                if dispatch.flush:
+                    check(lib.clFlush(handle(timed)), "time kernels")
                 check(lib.clEnqueueNDRangeKernel(handle(timed), *launch, 0, None, byref(event)), "time kernels")
                 cleanup.callback(lib.clReleaseEvent, event)
             check(lib.clFlush(handle(timed)), "time kernels")
@@ -135,15 +178,20 @@ class ClRecording(Recording):
     def release(self) -> None:
         self._drop_event()
         self._calls, self._launches, self._inputs, self._outputs = [], [], [], []
+        self._work, self._work_calls = [], []
         self._owned.close()
         let_go(*self._regions.values())
         self._regions.clear()
 
 
-def _copy(function: Any, view: BufferView, staged: np.ndarray) -> tuple[Any, ...]:
-    assert isinstance(view.buffer, ClBuffer)
-    span = c_size_t(view.offset), c_size_t(view.size), c_void_p(staged.ctypes.data)
-    return function, handle(view.buffer.memory), False, *span
+def _copies(function: Any, views: Sequence[BufferView], arrays: Sequence[np.ndarray]) -> list[_Command]:
+    commands: list[_Command] = []
+    for view, array in zip(views, arrays, strict=True):
+        assert isinstance(view.buffer, ClBuffer)
+        if size := min(view.size, len(array)):
+            span = c_size_t(view.offset), c_size_t(size), c_void_p(array.ctypes.data)
+            commands.append((function, handle(view.buffer.memory), False, *span))
+    return commands
 
 
 def _seconds(event: c_void_p) -> float:

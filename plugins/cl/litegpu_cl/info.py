@@ -9,6 +9,8 @@ from litegpu.plugin import GpuInfo
 from .api import handle, lib, query
 
 _DEVICE_UUID_KHR = 0x106A
+_KERNEL_SPILL_MEM_SIZE_INTEL = 0x4109
+_AMD = 0x1002
 # Kernels index with 32-bit ints.
 _LARGEST_BUFFER = 2**31 - 4096
 
@@ -25,6 +27,15 @@ def nvidia_capability(device: cl.Device) -> int:
     if "cl_nv_device_attribute_query" not in device.extensions or "NVIDIA" not in device.platform.vendor:
         return 0
     return device.compute_capability_major_nv
+
+
+def spill_query(device: cl.Device) -> int:
+    """The figure of a kernel that counts its spilled bytes, or 0. Most drivers' private memory includes registers."""
+    if not device.type & cl.device_type.GPU:
+        return 0
+    if "cl_intel_required_subgroup_size" in device.extensions:
+        return _KERNEL_SPILL_MEM_SIZE_INTEL
+    return cl.kernel_work_group_info.PRIVATE_MEM_SIZE if device.vendor_id == _AMD else 0
 
 
 def describe(device: cl.Device) -> GpuInfo:
@@ -55,4 +66,4 @@ def describe(device: cl.Device) -> GpuInfo:
         max_textures=max_textures,
         subgroup_size=32 if capability >= 5 else 0,
         matrix_shape=(16, 16, 16) if capability >= 8 else None,
-    )
+    ).with_family()

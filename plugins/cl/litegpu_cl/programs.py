@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from litegpu.plugin import DeviceError, Program, ProgramSource
 
 from .api import check, create, failure, handle, lib, query
 from .dialect import KERNEL_NAME, rename_definitions, takes_offset
+from .info import nvidia_capability, spill_query
 
 # No relaxed maths: it loses NaN and infinity. Some compilers print their warnings, hence -w.
 OPTIONS = b"-cl-std=CL1.2 -w"
@@ -48,13 +50,22 @@ class Module:
 class ClProgram(Program):
     """One kernel of a module, which it keeps alive."""
 
-    def __init__(self, module: Module, source: ProgramSource, from_binary: bool) -> None:
+    def __init__(self, module: Module, source: ProgramSource, from_binary: bool, device: cl.Device) -> None:
         self._module: Module | None = module
         self._name = (KERNEL_NAME + _suffix(source.text)).encode()
         self.threads, self.from_binary = source.shader.threads, from_binary
         self.takes_offsets = [takes_offset(binding) for binding in source.shader.bindings]
         # Some drivers build from any binary, and refuse only when asked for its kernel.
-        lib.clReleaseKernel(self.create_kernel())
+        kernel = self.create_kernel()
+
+        def figure(name: int) -> int:
+            return int.from_bytes(query(lib.clGetKernelWorkGroupInfo, kernel, handle(device), name), sys.byteorder)
+
+        # NVIDIA's driver gives 256 for every kernel, and compiles each to fit the size that it requires.
+        limit = 0 if nvidia_capability(device) else figure(cl.kernel_work_group_info.WORK_GROUP_SIZE)
+        self.max_work_group_size = limit if limit < self.threads else 0
+        self.spills = bool((name := spill_query(device)) and figure(name))
+        lib.clReleaseKernel(kernel)
         check(lib.clRetainProgram(module.handle), "keep a kernel")
 
     def create_kernel(self) -> c_void_p:
@@ -91,7 +102,7 @@ class Compiler:
             with suppress(DeviceError), ExitStack() as cleanup:
                 module = self.from_binary(binary, cleanup)
                 for position in by_binary[binary]:
-                    made[position] = ClProgram(module, sources[position], from_binary=True)
+                    made[position] = ClProgram(module, sources[position], True, self.device)
 
         def build(positions: list[int]) -> None:
             texts = dict.fromkeys(sources[position].text for position in positions)
@@ -99,7 +110,7 @@ class Compiler:
             with ExitStack() as cleanup:
                 module = self.from_text(joined, cleanup)
                 for position in positions:
-                    made[position] = ClProgram(module, sources[position], from_binary=False)
+                    made[position] = ClProgram(module, sources[position], False, self.device)
 
         try:
             self._each(load, by_binary)

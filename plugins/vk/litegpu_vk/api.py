@@ -33,12 +33,15 @@ class DeviceLost(DeviceError):
 
 
 def _declarations() -> Any:
-    """The package's `ffi`, without its megabyte of wrappers, which are slow both to import and to call."""
+    """The package's `ffi` alone, whose place is private and so bounds the package's version.
+
+    `import vulkan` fails unless the loader is on the default path, which Homebrew's is not. Its wrappers also take
+    12 ms to import, and 0.2 s without cached bytecode.
+    """
     package = importlib.util.find_spec("vulkan")
-    folders = package and package.submodule_search_locations
-    spec = PathFinder.find_spec("vulkan._vulkancache", folders) if folders else None
+    spec = package and PathFinder.find_spec("vulkan._vulkancache", package.submodule_search_locations)
     if spec is None or spec.loader is None:
-        return importlib.import_module("vulkan").ffi
+        raise DeviceError("the Python package vulkan 1.3 is not installed")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.ffi

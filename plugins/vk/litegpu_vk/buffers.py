@@ -20,7 +20,6 @@ _MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_CO
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 
 # The properties of a memory type for each purpose, best first.
-DEVICE_MEMORY = (_LOCAL,)
 HOST_MEMORY = (_MAPPED | _CACHED, _MAPPED)
 # The host writes straight into the card, so its copy and the crossing of the bus are one pass. Reads crawl.
 _WINDOW = _LOCAL | _MAPPED
@@ -33,6 +32,23 @@ _USAGE = (
 )
 _FORMATS = {"float32": vk.VK_FORMAT_R32G32B32A32_SFLOAT, "float16": vk.VK_FORMAT_R16G16B16A16_SFLOAT}
 _COURIER_BYTES = 4 << 20
+_NO_BYTES = np.empty(0, np.uint8)
+
+
+def _offers(context: Context, flags: int) -> bool:
+    return any(kind.propertyFlags & flags == flags for kind in context.physical.memory.memoryTypes)
+
+
+def _device_memory(context: Context) -> int:
+    return _LOCAL if _offers(context, _LOCAL) else 0
+
+
+def _buffer_memory(context: Context) -> Sequence[int]:
+    """An integrated GPU's memory is the host's. Only Intel's also share its cache, and lose nothing by using it."""
+    info, own = context.physical.info, _device_memory(context)
+    if info.kind != "integrated":
+        return (own,)
+    return (own | _MAPPED | _CACHED, own | _MAPPED, own)[0 if info.vendor == "Intel" else 1 :]
 
 
 def upload_memory(context: Context, size: int) -> Sequence[int]:
@@ -45,8 +61,8 @@ def upload_memory(context: Context, size: int) -> Sequence[int]:
     return (_WINDOW, *HOST_MEMORY) if roomy and context.physical.info.kind == "discrete" else HOST_MEMORY
 
 
-def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
-    """Takes the first preference that there is room for."""
+def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> tuple[Any, int]:
+    """Takes the first preference that there is room for. Returns the memory and its properties."""
     device, offered = handles.context.device, handles.context.physical.memory
     memory, result = ffi.new("VkDeviceMemory*"), vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
     for flags in preferences:
@@ -64,16 +80,22 @@ def _allocate(handles: Handles, needs: Any, preferences: Sequence[int]) -> Any:
             if result == vk.VK_SUCCESS:
                 break
     check(result, f"allocate {needs.size} bytes")
-    return handles.adopt(vk.vkFreeMemory, memory[0])
+    return handles.adopt(vk.vkFreeMemory, memory[0]), offered.memoryTypes[suitable[0]].propertyFlags
 
 
-def _create_buffer(handles: Handles, size: int, preferences: Sequence[int]) -> tuple[Any, Any]:
+def _create_buffer(handles: Handles, size: int, preferences: Sequence[int]) -> tuple[Any, Any, int]:
     device = handles.context.device
     buffer = handles.create("Buffer", size=max(size, 4), usage=_USAGE)
     needs = fetch("MemoryRequirements", vk.vkGetBufferMemoryRequirements, device, buffer)
-    memory = _allocate(handles, needs, preferences)
+    memory, properties = _allocate(handles, needs, preferences)
     check(vk.vkBindBufferMemory(device, buffer, memory, 0), "bind a buffer's memory")
-    return buffer, memory
+    return buffer, memory, properties
+
+
+def _map(context: Context, memory: Any, size: int) -> np.ndarray:
+    address = ffi.new("void**")
+    check(vk.vkMapMemory(context.device, memory, 0, max(size, 4), 0, address), "map memory")
+    return np.frombuffer(ffi.buffer(address[0], size), np.uint8)
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
@@ -84,10 +106,8 @@ class Staging:
     """A buffer that the host sees as `bytes`, until `handles` is released."""
 
     def __init__(self, handles: Handles, size: int, preferences: Sequence[int] = HOST_MEMORY) -> None:
-        self.handle, memory = _create_buffer(handles, size, preferences)
-        address = ffi.new("void**")
-        check(vk.vkMapMemory(handles.context.device, memory, 0, size, 0, address), "map memory")
-        self.bytes = np.frombuffer(ffi.buffer(address[0], size), np.uint8)
+        self.handle, memory, _ = _create_buffer(handles, size, preferences)
+        self.bytes = _map(handles.context, memory, size)
 
 
 class Courier:
@@ -108,7 +128,7 @@ class Courier:
             self._commands.begin()
             yield self._commands
             try:
-                self._fence.submit(self._commands.finish())
+                self._fence.submit([self._commands.finish()])
                 self._fence.wait()
             finally:
                 # Even if interrupted, the caller is about to free what these commands touch.
@@ -135,13 +155,23 @@ class VulkanBuffer(Buffer):
     def __init__(self, courier: Courier, size: int) -> None:
         self.size = size
         self._courier = courier
-        self._handles = Handles(courier.context)
+        context = courier.context
+        self._handles = Handles(context)
         with self._handles.released_on_error():
-            self.handle, _ = _create_buffer(self._handles, size, DEVICE_MEMORY)
+            self.handle, memory, properties = _create_buffer(self._handles, size, _buffer_memory(context))
+            # The host can write `bytes`, and can read them as quickly as it could a staging buffer.
+            self.host_writes = context.physical.info.kind == "integrated" and properties & _MAPPED == _MAPPED
+            self.host_reads = self.host_writes and (bool(properties & _CACHED) or not _offers(context, HOST_MEMORY[0]))
+            self.bytes = _map(context, memory, size) if self.host_writes else _NO_BYTES
 
     def write(self, offset: int, data: np.ndarray) -> None:
-        if data.size:
-            self.view(offset, data.nbytes)
+        if not data.size:
+            return
+        self.view(offset, data.nbytes)
+        if self.host_writes:
+            with self._courier.context.alone():
+                copy_bytes(self.bytes[offset:], _bytes_of(data))
+        else:
             self._courier.write(self.handle, offset, _bytes_of(data))
 
     def read(self, offset: int, out: np.ndarray) -> None:
@@ -150,6 +180,7 @@ class VulkanBuffer(Buffer):
             self._courier.read(self.handle, offset, _bytes_of(out))
 
     def release(self) -> None:
+        self.bytes = _NO_BYTES
         self._handles.release()
 
 
@@ -172,7 +203,7 @@ class VulkanTexture(Texture):
                 usage=vk.VK_IMAGE_USAGE_SAMPLED_BIT | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT,
             )
             needs = fetch("MemoryRequirements", vk.vkGetImageMemoryRequirements, context.device, self._image)
-            memory = _allocate(handles, needs, DEVICE_MEMORY)
+            memory, _ = _allocate(handles, needs, [_device_memory(context)])
             check(vk.vkBindImageMemory(context.device, self._image, memory, 0), "bind a texture's memory")
             self.view = handles.create(
                 "ImageView",

@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -76,6 +76,7 @@ class Fence:
         self._as_array = ffi.new("VkFence[]", [self._handle])
         # The device may still be using what was submitted.
         self._in_flight = False
+        self._number = 0
 
     def prepare(self) -> None:
         """Comes before `submit`, and before anything that the last submission uses is changed."""
@@ -85,13 +86,13 @@ class Fence:
             self._in_flight = False
         check(vk.vkResetFences(self._context.device, 1, self._as_array), "reset a fence")
 
-    def submit(self, batch: Any) -> None:
+    def submit(self, batches: Sequence[Any]) -> None:
         self._in_flight = True
-        self._context.submit(batch, self._handle)
+        self._number = self._context.submit(batches, self._handle)
 
     def wait(self) -> None:
         if self._in_flight:
-            self._context.wait(self._handle)
+            self._context.wait(self._handle, self._number)
             self._in_flight = False
 
     def settle(self) -> bool:
@@ -114,6 +115,8 @@ class Context:
         self._queue = fetch("Queue", vk.vkGetDeviceQueue, self._device, physical.queue_family, 0)
         # Reentrant, as the garbage collector may release a recording in the middle of a submission.
         self._queue_lock = threading.RLock()
+        # Numbers of the last submission, and of the last that is known to have ended.
+        self._submitted = self._finished = 0
         self._process = os.getpid()
         atexit.register(self._finish_before_exit)
 
@@ -123,13 +126,24 @@ class Context:
             raise DeviceError("the Vulkan device has been closed")
         return self._device
 
-    def submit(self, batch: Any, fence: Any) -> None:
+    def submit(self, batches: Sequence[Any], fence: Any) -> int:
+        """Returns the submission's number. A driver may join the batches of one call, so each gets its own."""
         with self._queue_lock:
-            result = vk.vkQueueSubmit(self._queue, 1, batch, fence)
-        if result:
-            check(result, "submit work")
+            self._submitted += 1
+            for batch in batches:
+                if result := vk.vkQueueSubmit(self._queue, 1, batch, fence if batch is batches[-1] else NULL):
+                    check(result, "submit work")
+            return self._submitted
 
-    def wait(self, fence: Any) -> None:
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """All earlier work has ended, and no other thread adds any, so the host may touch the device's memory."""
+        with self._queue_lock:
+            if self._finished != self._submitted or self._device is None:
+                self.drain()
+            yield
+
+    def wait(self, fence: Any, number: int) -> None:
         device, status, now = self.device, vk.vkGetFenceStatus, time.perf_counter
         start = now()
         result = status(device, fence)
@@ -143,6 +157,7 @@ class Context:
         self.stuck = False
         if result:
             check(result, "finish its work")
+        self._finished = max(self._finished, number)
 
     def drain(self) -> None:
         """Waits for all submitted work. Unlike vkQueueWaitIdle, it is bounded and blocks no other thread."""
@@ -150,12 +165,12 @@ class Context:
         with handles.released_on_error():
             fence = handles.create("Fence")
         try:
-            self.submit(new("SubmitInfo"), fence)
+            number = self.submit([new("SubmitInfo")], fence)
         except DeviceError:
             handles.release()
             raise
         try:
-            self.wait(fence)
+            self.wait(fence, number)
         except BaseException:
             # A fence that the device has yet to signal must stay, until `close`.
             if vk.vkGetFenceStatus(self.device, fence) != vk.VK_NOT_READY:

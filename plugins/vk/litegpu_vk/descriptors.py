@@ -19,7 +19,7 @@ _WRITE = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
 
 class BoundDispatch:
     def __init__(self, dispatch: Dispatch, descriptor_set: Any) -> None:
-        self.barrier = dispatch.barrier
+        self.barrier, self.flush = dispatch.barrier, dispatch.flush
         self._program = cast(VulkanProgram, dispatch.program)
         self._groups = dispatch.groups
         self._set = descriptor_set

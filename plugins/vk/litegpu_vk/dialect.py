@@ -36,9 +36,12 @@ class VulkanDialect(GlslDialect):
 
     def __init__(self, info: GpuInfo) -> None:
         self._matrix_shape = info.matrix_shape
+        # The Raspberry Pi's driver moves a thread's arrays to memory before it unrolls the loops over them.
+        self._unrolls = info.vendor == "Broadcom"
+        self.packs_to_nearest = info.vendor == "NVIDIA"
 
     def unrolls(self, shader: Shader) -> bool:
-        return bool(_MATRIX_TYPES & shader.words)
+        return self._unrolls or bool(_MATRIX_TYPES & shader.words)
 
     def header(self, shader: Shader) -> str:
         lines = ["#version 450"]

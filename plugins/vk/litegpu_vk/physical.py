@@ -24,6 +24,9 @@ _VENDORS = {
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _MATRIX = "VK_KHR_cooperative_matrix"
+_STATISTICS = "VK_KHR_pipeline_executable_properties"
+# The high byte of their PCI ids.
+_ARC_A_SERIES = 0x56
 # Some drivers report 2**32 - 1 or so for "no limit".
 _MANY_BINDINGS = 32
 
@@ -77,6 +80,7 @@ class PhysicalDevice:
         self._instance, self.handle = instance, handle
         self._properties = fetch("PhysicalDeviceProperties", vk.vkGetPhysicalDeviceProperties, handle)
         self._name = text(self._properties.deviceName)
+        self._vendor = _VENDORS.get(self._properties.vendorID, f"{self._properties.vendorID:#x}")
         if self._properties.apiVersion < version(1, 1):
             raise DeviceError(f"the driver of {self._name} is older than Vulkan 1.1")
         offered = fetch_all("ExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, handle, NULL)
@@ -90,7 +94,13 @@ class PhysicalDevice:
         self.features: dict[str, dict[str, int]] = {}
         # Pipelines must ask for the subgroup size, as the device has several.
         self.subgroups_vary = False
-        self.info = self._describe()
+        self.info = self._describe().with_family()
+        # The cost model is fitted to NVIDIA's own driver, whose variants are taken as they are ranked.
+        self.reports_spills = (
+            self._vendor != "NVIDIA"
+            and self.info.kind != "software"
+            and self._enable(_STATISTICS, {"PipelineExecutablePropertiesFeaturesKHR": ["pipelineExecutableInfo"]})
+        )
 
     def _query(self, name: str) -> Any:
         """The struct `VkPhysicalDevice<name>`, of features or of properties."""
@@ -125,8 +135,8 @@ class PhysicalDevice:
         properties, limits = self._properties, self._properties.limits
         software = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         discrete = properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU
-        vendor = _VENDORS.get(properties.vendorID, f"{properties.vendorID:#x}")
-        heaps = self.memory.memoryHeaps[0 : self.memory.memoryHeapCount]
+        heaps = list(self.memory.memoryHeaps[0 : self.memory.memoryHeapCount])
+        own_heaps = [heap for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
         largest_allocation = self._query("Maintenance3Properties").maxMemoryAllocationSize
         subgroup_size, threads = self._subgroups(
             min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
@@ -136,9 +146,9 @@ class PhysicalDevice:
             name=self._name,
             kind="software" if software else "discrete" if discrete else "integrated",
             driver_version=self._driver_version(),
-            vendor=vendor,
+            vendor=self._vendor,
             uuid="" if software or not any(identity.deviceUUID) else bytes(identity.deviceUUID).hex(),
-            memory_bytes=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+            memory_bytes=max((heap.size for heap in own_heaps or heaps), default=0),
             compute_units=(os.cpu_count() or 0) if software else self._compute_units(),
             max_work_group_size=threads,
             max_work_groups=min(*limits.maxComputeWorkGroupCount[0:2], 2**31 - 1),
@@ -154,10 +164,11 @@ class PhysicalDevice:
                 limits.maxPerStageDescriptorSamplers,
                 _MANY_BINDINGS,
             ),
-            max_loop_trips=65535 if software and vendor == "Mesa" else 0,
+            max_loop_trips=65535 if software and self._vendor == "Mesa" else 0,
             subgroup_size=subgroup_size,
             matrix_shape=self._matrix_shape() if subgroup_size else None,
             replays_recording=True,
+            **self._unit_sizes(),
         )
 
     def _driver_version(self) -> str:
@@ -180,6 +191,17 @@ class PhysicalDevice:
             return self._query("ShaderCoreBuiltinsPropertiesARM").shaderCoreCount
         return 0
 
+    def _unit_sizes(self) -> dict[str, Any]:
+        if "VK_AMD_shader_core_properties" not in self._offered:
+            return {}
+        core = self._query("ShaderCorePropertiesAMD")
+        lanes = core.simdPerComputeUnit * core.wavefrontSize
+        return {
+            "thread_registers": core.maxVgprAllocation,
+            "unit_registers": lanes * core.vgprsPerSimd,
+            "unit_threads": lanes * core.wavefrontsPerSimd,
+        }
+
     def _subgroups(self, threads: int) -> tuple[int, int]:
         """The subgroup size that pipelines can be held to, or 0, and the largest work group then."""
         subgroup = self._query("SubgroupProperties")
@@ -194,13 +216,26 @@ class PhysicalDevice:
         features = {"SubgroupSizeControlFeatures": ["subgroupSizeControl", "computeFullSubgroups"]}
         if not self._enable(_SIZE_CONTROL, features):
             return 0, threads
-        size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
+        # Intel's subgroups share one thread's registers, so each invocation of a wider one has fewer.
+        size = min(max(8 if self._vendor == "Intel" else 32, control.minSubgroupSize), control.maxSubgroupSize)
         if self.subgroups_vary:
             threads = min(threads, size * control.maxComputeWorkgroupSubgroups)
         return size, threads
 
+    def _emulates_matrices(self) -> bool:
+        """Some drivers offer cooperative matrices on every chip, and plain kernels beat their emulation."""
+        if self._vendor == "Intel":
+            # Matrix units came with Arc's cards, and to integrated GPUs with Xe2, which has no subgroups of 8.
+            xe2 = self._query("SubgroupSizeControlProperties").minSubgroupSize >= 16
+            return not (xe2 or self._properties.deviceID >> 8 == _ARC_A_SERIES)
+        if self._vendor == "AMD":
+            # They came with RDNA 3, as did the instruction for these dot products.
+            dots = self._query("ShaderIntegerDotProductProperties")
+            return not dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+        return False
+
     def _matrix_shape(self) -> tuple[int, int, int] | None:
-        if _MATRIX not in self._offered or self._properties.apiVersion < version(1, 2):
+        if _MATRIX not in self._offered or self._properties.apiVersion < version(1, 2) or self._emulates_matrices():
             return None
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", vk.vkGetInstanceProcAddr(self._instance, name.encode()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from litegpu.plugin import Adapter, Backend, hookimpl
+from litegpu.plugin import Adapter, Backend, hookimpl, require_glsl_compiler
 
 
 @hookimpl
@@ -13,7 +13,7 @@ def litegpu_backend() -> Backend:
         name="vk",
         api_version=1,
         remedy="install the Vulkan loader and your GPU's Vulkan driver "
-        "(Debian: libvulkan1 mesa-vulkan-drivers; macOS: MoltenVK), and `pip install vulkan`",
+        "(Debian: libvulkan1 mesa-vulkan-drivers; macOS: MoltenVK), `pip install vulkan`, and a GLSL compiler",
     )
 
 
@@ -22,4 +22,7 @@ def litegpu_adapters() -> list[Adapter]:
     from .device import VulkanDevice
     from .physical import physical_devices
 
-    return [Adapter(physical.info, partial(VulkanDevice, physical)) for physical in physical_devices()]
+    found = physical_devices()
+    if found:
+        require_glsl_compiler()
+    return [Adapter(physical.info, partial(VulkanDevice, physical)) for physical in found]

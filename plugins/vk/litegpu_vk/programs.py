@@ -24,6 +24,7 @@ from litegpu.plugin import (
 from .api import NULL, check, ffi, new, strings, vk
 from .context import Context, Handles
 from .dialect import uses_subgroups
+from .statistics import spills, statistics
 
 # A binary is this header (a checksum, and the SPIR-V's size), the SPIR-V, and the pipeline cache's data.
 _HEADER = struct.Struct("<II")
@@ -72,13 +73,16 @@ class VulkanProgram(Program):
             # A cache for each pipeline, so that its data holds this one alone.
             cache = temporary.create("PipelineCache", initialDataSize=len(cached), pInitialData=ffi.from_buffer(cached))
             stage = _stage(context, source.shader, module)
-            info = new("ComputePipelineCreateInfo", stage=stage[0], layout=self.layout)
+            reports = context.physical.reports_spills
+            flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR if reports else 0
+            info = new("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=self.layout)
             pipeline = ffi.new("VkPipeline*")
             check(
                 vk.vkCreateComputePipelines(context.device, cache, 1, info, NULL, pipeline),
                 "compile a kernel",
             )
             self.pipeline = handles.adopt(vk.vkDestroyPipeline, pipeline[0])
+            self.spills = reports and spills(statistics(context, self.pipeline))
             cached = cached or _cache_data(context, cache)
         self._binary = _HEADER.pack(_checksum(source.text, spirv, cached), len(spirv)) + spirv + cached
 
