@@ -14,7 +14,7 @@ import litegpu
 from litegpu.device import database
 from litegpu.device.code_digests import digest_of_object
 from litegpu.ops import OPS
-from litegpu.runtime import engine, plan_cache
+from litegpu.runtime import fitting, plan_cache
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
 from litegpu.tflite import source
@@ -27,7 +27,7 @@ one_backend = pytest.mark.parametrize("backend", BACKENDS[-1:], indirect=True)
 def work(monkeypatch):
     """Counts the files parsed, the graphs compiled and the plans translated."""
     spies = mock.Mock()
-    for module, name in ((source, "read_model"), (engine, "compile_graph"), (plan_cache, "translate")):
+    for module, name in ((source, "read_model"), (fitting, "compile_graph"), (plan_cache, "translate")):
         spies.attach_mock(mock.Mock(side_effect=getattr(module, name)), name)
         monkeypatch.setattr(module, name, getattr(spies, name))
 
@@ -75,7 +75,7 @@ def test_another_process_finds_the_plan(backend, tmp_path):
 import sys, litegpu
 if sys.argv[1] == "warm":
     runtime = litegpu.runtime
-    runtime.engine.compile_graph = runtime.plan_cache.translate = litegpu.tflite.source.read_model = None
+    runtime.fitting.compile_graph = runtime.plan_cache.translate = litegpu.tflite.source.read_model = None
 litegpu.load("model.tflite", backend={backend!r}, cache_dir=".")
 """
     for run in ("cold", "warm"):

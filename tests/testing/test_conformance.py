@@ -69,6 +69,16 @@ def test_within_the_limits_of_a_raspberry_pi_5(backend, name, select):
     assert (info.kind, info.subgroup_size, info.matrix_shape) == ("integrated", 0, None)
 
 
+@pytest.mark.parametrize(
+    "select",
+    [["fusion", "operators/depthwise*", *SAMPLE], pytest.param(["fusion", "operators"], marks=pytest.mark.sweep)],
+    ids=["sample", "all"],
+)
+def test_with_few_registers_and_kernels_cut_small(one_backend, name, select):
+    fields = {"thread_registers": 80, "hoists_loads": True, "max_submission_work": 2000}
+    conforms(register_limited(one_backend, name, kind="integrated", **fields), select)
+
+
 @pytest.mark.sweep
 def test_within_the_least_limits_that_a_plugin_may_declare(one_backend, name):
     """Operators may go to the CPU here, but none may fail. So few work groups fold most grids."""

@@ -76,6 +76,10 @@ class Kernel:
     # If each thread makes its own `lanes` elements and needs no other: the code that sets `value_0`, and its loads.
     element: Body = ()
     element_reads: int = 0
+    # Multiply-adds, where they far outnumber the values that it moves.
+    multiplies: int = 0
+    # If it runs only some of a kernel's groups: code that gives the number of the first.
+    first_group: str = ""
     origins: tuple[Origin, ...] = ()
     # The key of the tuning choice that this kernel's time counts for.
     choice: str | None = None
@@ -117,6 +121,8 @@ class Kernel:
     def compose(self) -> list[Text | Looped]:
         """The code, with its slots filled."""
         own = list(self._filled(self.body, ""))
+        if self.first_group:
+            own.insert(0, Text(f"GROUP_ID += {self.first_group};\n", ""))
         if self.tail is None:
             return own
         return [Text("{\n", ""), *own, Text("\n}\n{\n", ""), *self.tail._filled(self.tail.body, _NEXT), Text("\n}", "")]

@@ -41,6 +41,8 @@ class Settings:
     # A variant's name for some keys of `Plan.offered`. For the others, the one at place `trial` is taken.
     choices: Mapping[str, str] = field(default_factory=dict)
     trial: int = 0
+    # For some of those keys, the registers that a thread may have, where the first choice has spilled.
+    registers: Mapping[str, int] = field(default_factory=dict)
     # A plugin's own.
     passes: Sequence[Callable[[Graph], Graph]] = ()
     kernels: Mapping[str, Sequence[Build]] = field(default_factory=dict)
@@ -116,7 +118,14 @@ def _prepared(
 
     half = settings.half and not ranks_floats(graph)
     return graph, Lowering(
-        info, half, settings.kernels, settings.priority, settings.choices, settings.trial, shapes_vary
+        info,
+        half,
+        settings.kernels,
+        settings.priority,
+        settings.choices,
+        settings.trial,
+        shapes_vary,
+        settings.registers,
     )
 
 

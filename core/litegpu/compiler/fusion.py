@@ -87,13 +87,15 @@ class SettleProducts(NodeTransformation):
         self, node: OpenProduct, size: Size, link: tuple[OpenProduct, str] | None
     ) -> tuple[Variant, tuple[OpenProduct, str] | None]:
         """The variant, and the link if it is to be made. Two products that could be chained are chosen together."""
-        info = self._ctx.info
+        alone = f"product {list(map(int, size))}"
+        together = f"products {[list(map(int, each)) for each in (size, link[0].size)]}" if link else alone
+        info = self._ctx.info_for(alone, together)
         pairs = ranked_pairs(size, link[0].size, info) if link else []
         if link is None or not pairs:
-            node.choice = f"product {list(map(int, size))}"
+            node.choice = alone
             return self._ctx.choose(node.choice, ranked(size, info)), None
         tail = link[0]
-        node.choice = tail.choice = f"products {[list(map(int, each)) for each in (size, tail.size)]}"
+        node.choice = tail.choice = together
         pair = self._ctx.choose(node.choice, pairs)
         tail.variant = pair.second if isinstance(pair, Chained) else ranked(tail.size, info)[: pair.rank + 1][-1]
         return pair.first, link if isinstance(pair, Chained) else None

@@ -13,6 +13,7 @@ from ..graph import Constant, Tensor
 from ..kernels.toolkit.context import Draft
 from .plan import Batch, Launch, Region, Transfer, Weight
 from .schedule import barriers
+from .submissions import submissions
 
 
 class Linker:
@@ -26,13 +27,16 @@ class Linker:
 
     def fill(self, batch: Batch, draft: Draft, kernels: Sequence[Kernel]) -> None:
         batch.uploads = [self._transfer(tensor, storage) for tensor, storage in draft.uploads.items() if tensor.size]
-        for kernel, barrier in zip(kernels, barriers(kernels, self._places), strict=True):
-            shader, descriptors = resolve(kernel, self._info.max_work_groups)
-            bindings = tuple(map(self._bind, shader.bindings, descriptors))
-            number, origins = self.shaders.setdefault(shader, len(self.shaders)), tuple(sorted(set(kernel.origins)))
-            batch.launches.append(Launch(number, bindings, kernel.groups, barrier, kernel.name, origins, kernel.choice))
+        for parts, barrier in zip(submissions(kernels, self._info), barriers(kernels, self._places), strict=True):
+            batch.launches += [self._launch(part, barrier and not at, flush) for at, (part, flush) in enumerate(parts)]
         batch.downloads = [self._transfer(tensor, storage) for tensor, storage in draft.downloads.items()]
         batch.flag = self._places[draft.flag]._replace(size=4) if draft.flag else None
+
+    def _launch(self, kernel: Kernel, barrier: bool, flush: bool) -> Launch:
+        shader, descriptors = resolve(kernel, self._info.max_work_groups)
+        bindings = tuple(map(self._bind, shader.bindings, descriptors))
+        number, origins = self.shaders.setdefault(shader, len(self.shaders)), tuple(sorted(set(kernel.origins)))
+        return Launch(number, bindings, kernel.groups, barrier, kernel.name, origins, kernel.choice, flush)
 
     def _weight(self, value: Constant) -> Region:
         number = self._numbers.setdefault(value.key, len(self.weights))

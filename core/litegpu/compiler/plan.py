@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     origins: tuple[Origin, ...]
     # The key of the tuning choice that its time counts for.
     choice: str | None
+    # It starts a new submission.
+    flush: bool = False
 
 
 class Transfer(NamedTuple):

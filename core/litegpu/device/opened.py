@@ -33,6 +33,10 @@ def out_of_memory(error: MemoryError) -> DeviceError:
     return DeviceError(f"out of memory{detail}; close other models or use a smaller batch")
 
 
+class CompileError(DeviceError):
+    """The device cannot build a model's kernels, though another might."""
+
+
 class Context:
     """The device is released when the last reference to this goes."""
 
@@ -137,8 +141,7 @@ class Context:
         try:
             binaries = zip(missing, cache.get_all(self.identity + text for text in missing), strict=True)
             sources = [ProgramSource(shaders[text], text, binary) for text, binary in binaries]
-            with self.guard():
-                made = self.device.compile(sources) if sources else []
+            made = self._compile(sources) if sources else []
             with self._lock:
                 for text, program in zip(missing, made, strict=True):
                     # Another thread may have compiled the same text meanwhile.
@@ -160,6 +163,13 @@ class Context:
         except BaseException:
             self.release_programs(shaders)
             raise
+
+    def _compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
+        try:
+            with self.guard():
+                return self.device.compile(sources)
+        except DeviceError as error:
+            raise CompileError(str(error)) from error.__cause__ or error
 
     def binaries(self, programs: Mapping[str, Program]) -> dict[str, bytes]:
         """By their names in a cache."""

@@ -130,4 +130,5 @@ def attention(ctx: Lowering, node: Node) -> None:
         join_weight=teams.join("weight", "float", ADD),
         blend=group.product(shares, "args.v.Read{suffix}(batch, k, column)", keys, width, store),
     )
-    ctx.emit("attention", code, args, batches * blocks, threads, group.shared, lanes_for(width))
+    made = ctx.emit("attention", code, args, batches * blocks, threads, group.shared, lanes_for(width))
+    made.multiplies = batches * queries * keys * (depth + width)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +14,12 @@ import numpy as np
 from ..backend.choice import Needs, candidates, named_choice
 from ..backend.interfaces import BufferView
 from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
-from ..compiler import Plan, Settings, compile_graph
+from ..compiler import Plan, Settings
 from ..compiler.ports import Port
 from ..device.arrays import free_idle
 from ..device.cache import Cache, serialize
 from ..device.holdings import Holdings, Traffic
-from ..device.opened import Context, open_context, out_of_memory
+from ..device.opened import CompileError, Context, open_context, out_of_memory
 from ..device.processor import HostContext
 from ..device.shared_buffer import SharedBufferData
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
@@ -26,6 +27,7 @@ from ..graph import Graph, Origin, Shape
 from ..options import Options
 from ..tflite.packing import stored_bits
 from .executable import Executable, unpack_for_host
+from .fitting import Fitter
 from .loader import load_plan
 from .plan_cache import KeyedGraph, through_cache, translate
 from .report import Report, op_reports
@@ -51,12 +53,15 @@ def memory_needed(graphs: Iterable[Graph]) -> Needs:
     return Needs(sum(constants.values()) // 2 + widest, largest)
 
 
-def start_device(options: Options, needs: Needs | None = None) -> Context:
-    """The best device that starts, or else the host."""
+def start_device(options: Options, needs: Needs | None = None, failed: Mapping[str, str] | None = None) -> Context:
+    """The best device that starts, or else the host. `failed` says, by id, why some are to be passed over."""
     check_not_forked()
     named = named_choice(options) != (None, None)
     entries, reasons = candidates(options, needs)
     for entry in entries:
+        if failed and entry.id in failed:
+            reasons.append(f"{entry.id}: {failed[entry.id]}")
+            continue
         try:
             context = open_context(entry)
         except DeviceError as error:
@@ -85,15 +90,13 @@ class Engine:
     def __init__(
         self, options: Options, needs: Needs | None = None, optimized: bool = True, cache: Cache | None = None
     ) -> None:
-        self.options = options
-        self.context = start_device(options, needs)
-        self.device = self.context.listed
-        # Optional passes prepare for kernels, and would only hide operators from the host's report.
-        self.optimized = optimized and self.device is not None
-        self.variables = Variables(self.context)
-        self.constants = SharedBufferData(self.context)
+        self.options, self._needs, self.optimized = options, needs, optimized
         self.cache = cache or Cache(options)
-        self.tuner = Tuner(self.cache, self.context.identity)
+        self._take(start_device(options, needs))
+        self.variables = Variables(self.context)
+        # The devices that could not compile the model, with why. It can move on until it has put something on one.
+        self._failed: dict[str, str] = {}
+        self._may_move = named_choice(options) == (None, None)
         # What its owner wants in the blob too.
         self.records: dict[str, bytes] = {}
         # Held for the whole of a call, since calls share the arena and the state.
@@ -102,6 +105,23 @@ class Engine:
         self.traffic = Traffic()
         self._executables: set[Executable] = set()
         self._unpacked: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
+
+    def _take(self, context: Context) -> None:
+        self.context, self.device = context, context.listed
+        # Optional passes prepare for kernels, and would only hide operators from the host's report.
+        self.optimized = self.optimized and self.device is not None
+        self.constants = SharedBufferData(context)
+        self.tuner = Tuner(self.cache, context.identity)
+
+    def _move_on(self, error: CompileError) -> None:
+        left = self.context.entry.id
+        self._failed[left] = f"it failed to compile the model: {error}"
+        context = start_device(self.options, self._needs, self._failed)
+        self.variables.move_to(context)
+        self._take(context)
+        if self.device is not None:
+            problem = f"{left} failed to compile the model, which runs on {self.device.id} instead: {error}"
+            warnings.warn(problem, FallbackWarning, stacklevel=2)
 
     def check_usable(self) -> None:
         if self.closed:
@@ -132,45 +152,57 @@ class Engine:
         keyed, external = KeyedGraph(lambda: graph) if isinstance(graph, Graph) else graph, external or {}
         with self.lock:
             self.check_usable()
-            settings = self.settings(shapes, external)
-            try:
-                compiled = through_cache(self.cache, self.context, keyed, settings, lambda g: self._plan(g, settings))
-                executable = self.load(compiled.plan, compiled.sources, list(external.values()))
-            except MemoryError as error:
-                raise out_of_memory(error) from error
-            executable.records = compiled.records
+            while True:
+                try:
+                    executable = self._compile(keyed, self.settings(shapes, external), list(external.values()))
+                    break
+                except CompileError as error:
+                    if external or not self._may_move:
+                        raise
+                    self._move_on(error)
+                except MemoryError as error:
+                    raise out_of_memory(error) from error
             self._executables = {each for each in self._executables if not each.closed} | {executable}
             return executable
 
-    def _plan(self, graph: Graph, settings: Settings) -> Plan:
-        info = self.context.info
-        plan = compile_graph(graph, info, settings)
+    def _compile(self, graph: KeyedGraph, settings: Settings, ports: Sequence[BufferView]) -> Executable:
+        with closing(Fitter(self.context, self.cache, lambda plan: self.refuse_fallback(dict(plan.on_cpu)))) as fitter:
+            plan, sources, records = through_cache(
+                self.cache, self.context, graph, settings, lambda g: self._plan(g, settings, fitter), fitter.sources
+            )
+            executable = self.load(plan, sources, ports)
+        executable.records = records
+        return executable
+
+    def _plan(self, graph: Graph, settings: Settings, fitter: Fitter) -> Plan:
+        plan, settings = fitter.without_spills(graph, settings)
         if settings.priority != "min_latency" or not plan.offered:
             return plan
 
         def trial(choices: Mapping[str, str], number: int) -> Executable:
-            return self.load(compile_graph(graph, info, replace(settings, ports=(), choices=choices, trial=number)))
+            tried = fitter.runnable(graph, replace(settings, ports=(), choices=choices, trial=number))
+            return self.load(tried, translate(tried, self.context, fitter.sources))
 
         # Trial runs must change neither the state nor the caller's memory.
-        self.refuse_fallback(dict(plan.on_cpu))
         with self.variables.preserved():
             choices = self.tuner.choices(plan.offered, trial)
-        return compile_graph(graph, info, replace(settings, choices=choices))
+        return fitter.runnable(graph, replace(settings, choices=choices))
 
     def refuse_fallback(self, reasons: Mapping[Origin, str]) -> None:
         if reasons and not self.options.cpu_fallback:
             listed = "; ".join(dict.fromkeys(f"{op.op} ({op.reason})" for op in op_reports(reasons)))
             raise UnsupportedError(f"cpu_fallback is off, but these would run on the CPU: {listed}")
 
-    def load(self, plan: Plan, sources: Sequence[str] | None = None, ports: Sequence[BufferView] = ()) -> Executable:
+    def load(self, plan: Plan, sources: Sequence[str], ports: Sequence[BufferView] = ()) -> Executable:
         """The caller closes what it gets."""
         self.refuse_fallback(dict(plan.on_cpu))
-        sources = translate(plan, self.context) if sources is None else sources
-        self.variables.adopt(plan)
-        unpack_for_host(plan, self._unpacked)
         holdings = Holdings(self.context, self.constants, self.traffic)
         try:
-            replays = load_plan(plan, sources, holdings, self.variables, ports, self.cache)
+            holdings.programs = self.context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), self.cache)
+            self._may_move = False
+            self.variables.adopt(plan)
+            unpack_for_host(plan, self._unpacked)
+            replays = load_plan(plan, sources, holdings, self.variables, ports)
         except BaseException:
             holdings.release()
             raise

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from ..backend.interfaces import BufferView, Dispatch, Job, Texture
 from ..codegen.selectors import grid
 from ..compiler.plan import Batch, Plan, Region, walk
-from ..device.cache import Cache
 from ..device.holdings import Holdings
 from .replay import DispatchInfo, Replay
 from .variables import Variables
@@ -19,9 +18,8 @@ def load_plan(
     holdings: Holdings,
     variables: Variables,
     ports: Sequence[BufferView],
-    cache: Cache,
 ) -> dict[Batch, Replay]:
-    """`sources` has what the device's dialect made of each shader."""
+    """`sources` has what the device's dialect made of each shader, and `holdings` has their programs."""
     context, batches = holdings.context, [step for step in walk(plan.steps) if isinstance(step, Batch)]
     regions = {region for batch in batches for region in _regions(batch)}
     with context.guard():
@@ -29,7 +27,6 @@ def load_plan(
     numbers = sorted(region.number for region in regions if region.space == "weight")
     shared = {n: holdings.constants.add(plan.weights[n].value, holdings, plan.weights[n].key) for n in numbers}
     holdings.constants.create_buffers()
-    holdings.programs = context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), cache)
 
     def bound(region: Region) -> BufferView | Texture:
         space, number, offset, size, _ = region
@@ -51,9 +48,10 @@ def load_plan(
     replays = {}
     for batch in batches:
         dispatches, infos = [], []
-        for shader, bindings, groups, barrier, name, origins, choice in batch.launches:
+        for shader, bindings, groups, barrier, name, origins, choice, flush in batch.launches:
             text, counts = sources[shader], grid(groups, context.info.max_work_groups)
-            dispatches.append(Dispatch(holdings.programs[text], tuple(places[r] for r in bindings), counts, barrier))
+            bound_to = tuple(places[region] for region in bindings)
+            dispatches.append(Dispatch(holdings.programs[text], bound_to, counts, barrier, flush))
             nbytes, threads = sum(region.size for region in bindings), plan.shaders[shader].threads
             infos.append(DispatchInfo(name, origins, text, groups, threads, nbytes, barrier, choice))
         uploads, downloads = (

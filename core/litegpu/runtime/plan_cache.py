@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..backend.shader import Shader
 from ..compiler import Plan, Settings
 from ..compiler.encoding import NotPlainData, decode, encode, fingerprint
 from ..device.cache import Cache
@@ -55,19 +56,26 @@ def uses_registered_operators(graph: Graph) -> bool:
     return any(OPS[node.op].registered for node in graph.walk())
 
 
-def translate(plan: Plan, context: Context) -> list[str]:
+def translate(plan: Plan, context: Context, known: dict[Shader, str]) -> list[str]:
+    """What the device's dialect makes of each shader. `known` has that for some, and gains the rest."""
     with context.guard():
-        return [context.device.dialect.program(shader) for shader in plan.shaders]
+        known |= {shader: context.device.dialect.program(shader) for shader in plan.shaders if shader not in known}
+    return [known[shader] for shader in plan.shaders]
 
 
 def through_cache(
-    cache: Cache, context: Context, graph: KeyedGraph, settings: Settings, compile: Callable[[Graph], Plan]
+    cache: Cache,
+    context: Context,
+    graph: KeyedGraph,
+    settings: Settings,
+    compile: Callable[[Graph], Plan],
+    known: dict[Shader, str],
 ) -> Compiled:
     # Nothing tells whether a plugin's own passes and kernels still do what they did. A kernel for a registered
     # operator is no bar to other models, since a plan with such an operator is never kept.
     if graph.key is None or settings.passes or any(op in OPS and not OPS[op].registered for op in settings.kernels):
         plan = compile(graph.make())
-        return Compiled(plan, translate(plan, context), {})
+        return Compiled(plan, translate(plan, context, known), {})
 
     settings = replace(settings, kernels={}, variable_shapes=dict(sorted(settings.variable_shapes.items())))
     plan_name = f"{context.identity}plan {code_identity()}{context.info}{settings}{graph.key}"
@@ -79,7 +87,7 @@ def through_cache(
         plan, stored_sources = compile(lowered := graph.make()), None
         with suppress(NotPlainData):
             stored_plan = None if uses_registered_operators(lowered) else encode(plan, graph.backing)
-    sources = translate(plan, context) if stored_sources is None else json.loads(zlib.decompress(stored_sources))
+    sources = translate(plan, context, known) if stored_sources is None else json.loads(zlib.decompress(stored_sources))
 
     records = {} if stored_plan is None else {plan_name: stored_plan}
     if records and context.dialect_digest:

@@ -26,6 +26,10 @@ class Variables:
         self._on_device: dict[str, Variable] = {}
         self._buffers: dict[str, Buffer] = {}
 
+    def move_to(self, context: Context) -> None:
+        assert not self._buffers, "the state is already on a device"
+        self._context = context
+
     def adopt(self, plan: Plan) -> None:
         """Takes on the variables that a plan brings, if they fit those that are there."""
         # An initialiser has no inputs, so its values are worked out now, like any constant.

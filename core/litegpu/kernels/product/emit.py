@@ -120,6 +120,7 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
         written = matrix_kernel(product, variant, eights, ending, ctx.info)
     first = kernels[0]
     first.body, first.groups, first.threads = parse(written.code), written.groups, written.threads
+    first.multiplies = product.batches * product.rows * product.depth * product.columns
     first.args, first.shared = {**first.args, **written.args}, tuple(written.shared)
     if first is not kernel:
         first.args.update(ending.args)

@@ -170,10 +170,10 @@ def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window
         or ctx.priority in ("max_precision", "min_memory_usage")
     ):
         return False
-    forms = ranked_forms(size_of(ctx, product), output, ctx.info)
+    key, earlier = f"winograd {[*output, channels]}", len(ctx.batch.kernels)
+    forms = ranked_forms(size_of(ctx, product), output, ctx.info_for(key))
     if not forms:
         return False
-    key, earlier = f"winograd {[*output, channels]}", len(ctx.batch.kernels)
     form = ctx.choose(key, forms)
     if isinstance(form, Winograd):
         _emit(ctx, product, image, window, form)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TypeVar
 
@@ -81,6 +81,7 @@ class Lowering:
         choices: Mapping[str, str] | None = None,
         trial: int = 0,
         shapes_vary: bool = False,
+        registers: Mapping[str, int] | None = None,
     ) -> None:
         self.info = info
         # Weights and activations may be halves.
@@ -93,6 +94,7 @@ class Lowering:
         # The names of each problem's variants, by its key.
         self.offered: dict[str, tuple[str, ...]] = {}
         self._choices, self._trial = choices or {}, trial
+        self._registers = registers or {}
         self._own_kernels = own_kernels or {}
         self._node: Node | None = None
         # Whether an input of the current node lies in memory that nothing needs after it.
@@ -252,6 +254,11 @@ class Lowering:
         batch.errors.append(message)
         flag = TensorDescriptor(View.whole(batch.flag), (1,), np.dtype(np.int32), "int", Access.WRITE)
         return flag, len(batch.errors)
+
+    def info_for(self, *keys: str) -> GpuInfo:
+        """The device as the variants of these problems are to be ranked for it."""
+        budgets = [self._registers[key] for key in keys if key in self._registers]
+        return replace(self.info, thread_registers=min(budgets)) if budgets else self.info
 
     def choose(self, key: str, variants: Sequence[Variant]) -> Variant:
         """One of `variants`, which come likeliest first: that which tuning has found or is trying."""
