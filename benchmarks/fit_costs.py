@@ -143,7 +143,7 @@ def _terms(terms_of: TermsOf, size: Size, info: GpuInfo) -> tuple[dict[tuple[int
     return {tuple(column): position for position, column in enumerate(table.T.astype(int).tolist())}, terms
 
 
-def _terms_for(terms_of: TermsOf, size: Sequence[int], variant: Sequence[int], info: GpuInfo) -> dict[str, float]:
+def _terms_for(terms_of: TermsOf, size: Sequence[Any], variant: Sequence[int], info: GpuInfo) -> dict[str, float]:
     """Empty for a variant that is no longer offered."""
     positions, terms = _terms(terms_of, Size(*size), info)
     position = positions.get(tuple(variant))

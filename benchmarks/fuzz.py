@@ -21,9 +21,12 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +51,10 @@ NUMBERS = (0, 1, -1, 2, 3, 4, 5, 7, 16, 127, 255, 256, 4096, 65535, 65536, 1 << 
 REALS = (0.0, -1.0, 1e-30, 1e30, math.inf, math.nan)
 TYPES = ("float32", "float16", "float64", "int8", "uint8", "int16", "int32", "uint32", "int64", "bool", "complex64")
 
-IMAGINARY = {
+# A name, a file and its inputs.
+Case = tuple[str, bytes, Sequence[np.ndarray]]
+
+IMAGINARY: dict[str, dict[str, Any]] = {
     "small": dict(RASPBERRY_PI_5),
     "large": {
         "kind": "discrete",
@@ -64,64 +70,65 @@ IMAGINARY = {
 
 
 class Nothing(plugin.Buffer, plugin.Program, plugin.Recording, plugin.Texture):
-    def __init__(self, size=0):
+    def __init__(self, size: int = 0) -> None:
         self.size = size
 
-    def ignore(self, *arguments):
+    def ignore(self, *arguments: Any, **keywords: Any) -> None:
         pass
 
     write = read = submit = collect = release = ignore
 
 
 class DryDialect(plugin.GlslDialect):
-    def header(self, shader):
+    def header(self, shader: plugin.Shader) -> str:
         return ""
 
 
 class DryDevice(plugin.Device):
     """Takes everything and does nothing, so that a load costs only litegpu's own work."""
 
-    def __init__(self, info):
+    def __init__(self, info: plugin.GpuInfo) -> None:
         self.info, self.dialect = info, DryDialect()
 
-    def allocate(self, size):
+    def allocate(self, size: int) -> Nothing:
         return Nothing(size)
 
-    def compile(self, sources):
+    def compile(self, sources: Sequence[plugin.ProgramSource]) -> list[plugin.Program]:
         return [Nothing() for _ in sources]
 
-    def record(self, job):
+    def record(self, job: object) -> Nothing:
         return Nothing()
 
-    create_texture = record
+    def create_texture(self, texels: np.ndarray) -> Nothing:
+        return Nothing()
 
-    def release(self):
+    def release(self) -> None:
         pass
 
 
 class DryPlugin:
     @plugin.hookimpl
-    def litegpu_backend(self):
+    def litegpu_backend(self) -> plugin.Backend:
         return plugin.Backend("dry", plugin.API_VERSION)
 
     @plugin.hookimpl
-    def litegpu_adapters(self):
+    def litegpu_adapters(self) -> list[plugin.Adapter]:
         infos = [plugin.GpuInfo(name=name, driver_version="0", **fields) for name, fields in IMAGINARY.items()]
         return [plugin.Adapter(info, partial(LimitedDevice, DryDevice(info), info)) for info in infos]
 
 
 @cache
-def seeds():
+def seeds() -> list[Case]:
     made = [(name, *CASES[name].make()) for name in sorted(CASES)]
     return [(name, data, inputs) for name, data, inputs in made if len(data) <= SEED_BYTES]
 
 
-def near(rng, number):
+def near(rng: random.Random, number: Any) -> int:
     return rng.choice(NUMBERS) if rng.random() < 0.5 else int(number) + rng.choice((-2, -1, 1, 2))
 
 
-def mutate_bytes(rng, data):
-    data = bytearray(data)
+def mutate_bytes(rng: random.Random, original: bytes) -> bytes:
+    data = bytearray(original)
     for _ in range(rng.choice((1, 1, 2, 4, 16))):
         at, kind = rng.randrange(len(data) - 4), rng.random()
         if kind < 0.3:
@@ -138,7 +145,7 @@ def mutate_bytes(rng, data):
     return bytes(data[: rng.randrange(len(data))] if rng.random() < 0.02 else data)
 
 
-def mutate_value(rng, value):
+def mutate_value(rng: random.Random, value: Any) -> Any:
     if isinstance(value, bool):
         return not value
     if isinstance(value, int):
@@ -157,7 +164,7 @@ def mutate_value(rng, value):
     return {"SAME": "VALID", "VALID": "SAME", "NONE": "RELU6"}.get(value, value)
 
 
-def mutate_tensor(rng, tensor):
+def mutate_tensor(rng: random.Random, tensor: plugin.Tensor) -> None:
     kind = rng.random()
     if kind < 0.15:
         tensor.dtype = np.dtype(rng.choice(TYPES))
@@ -175,7 +182,7 @@ def mutate_tensor(rng, tensor):
             tensor.data = np.resize(tensor.data, tensor.shape)
 
 
-def mutate_graph(rng, data):
+def mutate_graph(rng: random.Random, data: bytes) -> bytes:
     """Keeps the file well formed, so that more of the damage gets past the reader."""
     model = read_model(data)
     nodes = [node for graph in model.subgraphs for node in graph.nodes]
@@ -194,7 +201,7 @@ def mutate_graph(rng, data):
     return write_model(model)
 
 
-def mutant(seed, index):
+def mutant(seed: int, index: int) -> Case:
     """The case's name, the mutated file, and the case's inputs."""
     rng = random.Random(f"{seed} {index}")
     name, data, inputs = rng.choice(seeds())
@@ -205,7 +212,7 @@ def mutant(seed, index):
     return name, mutate_bytes(rng, data), inputs
 
 
-def attempt(arguments, index):
+def attempt(arguments: argparse.Namespace, index: int) -> str:
     """Returns how far the file got. Raises whatever is a fault."""
     _, data, samples = mutant(arguments.seed, index)
     options = litegpu.Options(precision_loss_allowed=index % 3 == 0, cache_dir=False)
@@ -225,20 +232,20 @@ def attempt(arguments, index):
         return type(error).__name__
 
 
-def fitted(sample, spec):
+def fitted(sample: np.ndarray, spec: Any) -> np.ndarray:
     shape = [2 if size < 0 else size for size in spec.shape]
     with suppress(ValueError, TypeError):
         return np.resize(sample, shape).astype(spec.dtype)
     return np.zeros(shape, spec.dtype)
 
 
-def set_up():
+def set_up() -> None:
     warnings.simplefilter("ignore")
     plugin.register_backend(DryPlugin())
     steps.MAX_LOOP_TRIPS = LOOP_TRIPS
 
 
-def work(arguments, first, pipe):
+def work(arguments: argparse.Namespace, first: int, pipe: Connection) -> None:
     set_up()
     litegpu.load(seeds()[0][1], backend=arguments.backend).close()
     # Drivers reserve far more address space than they use, which is not the file's doing.
@@ -258,7 +265,7 @@ def work(arguments, first, pipe):
         pipe.send(outcome)
 
 
-def outcomes(arguments):
+def outcomes(arguments: argparse.Namespace) -> Iterator[tuple[int, str]]:
     """One for each file. A worker that dies is blamed on the file that it had, and replaced."""
     spawn, index, end = multiprocessing.get_context("spawn"), arguments.first, arguments.first + arguments.files
     while index < end:
@@ -279,7 +286,7 @@ def outcomes(arguments):
             index += 1
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, default=20_000)
     parser.add_argument("--first", type=int, default=0, help="the number of the first file")
@@ -294,7 +301,7 @@ def main():
         return 0
 
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    counts = Counter()
+    counts: Counter[str] = Counter()
     for index, outcome in outcomes(arguments):
         if outcome.startswith("FAULT"):
             print(f"file {index} ({mutant(arguments.seed, index)[0]}): {outcome}", flush=True)

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from models import SUITE, default_folder, model_bytes
 from suite import WARM_UP, median_ms
 
 import litegpu
+from litegpu.api.model import Function
 
 # Each in a new process; the median counts.
 WARM_RUNS = 3
@@ -38,7 +40,7 @@ class Load(NamedTuple):
     weight_bytes: int
 
 
-def zeros_for(model: litegpu.Model) -> list[np.ndarray]:
+def zeros_for(model: Function) -> list[np.ndarray]:
     return [np.zeros([abs(size) for size in spec.shape], spec.dtype) for spec in model.inputs]
 
 
@@ -140,7 +142,7 @@ def show_batch(args: argparse.Namespace, folder: Path) -> None:
     loaded = {name: litegpu.load(model_bytes(name, args.data), backend=args.backend) for name in names}
     for position, (name, model) in enumerate(loaded.items()):
         inputs = [np.random.default_rng(0).random(array.shape, np.float32) for array in zeros_for(model)]
-        ms = median_ms(lambda model=model, inputs=inputs: model(*inputs), 0.3, 0 if position else WARM_UP)
+        ms = median_ms(partial(model, *inputs), 0.3, 0 if position else WARM_UP)
         arrivals = [time.perf_counter() for _ in model.map([tuple(inputs)] * 100)]
         print(
             f"| {name} | {ms:.3f} | {np.median(np.diff(arrivals)) * 1e3:.3f} | {model.report.arena_bytes / 1e6:.3f} |"

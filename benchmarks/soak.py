@@ -8,6 +8,7 @@ import gc
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,7 @@ THREADS = 8
 class Sample:
     """Two dense layers, and the same sums in NumPy. Each seed has its own weights."""
 
-    def __init__(self, seed):
+    def __init__(self, seed: int) -> None:
         b = GraphBuilder(seed)
         self.layers = [(b.random(64, 48) / 7, b.random(64)), (b.random(10, 64) / 8, b.random(10))]
         x = b.input(b.random(4, 48))
@@ -34,23 +35,28 @@ class Sample:
         self.inputs = [b.random(4, 48) for _ in range(16)]
         self.wanted = [self.expected(x) for x in self.inputs]
 
-    def expected(self, x):
+    def expected(self, x: np.ndarray) -> np.ndarray:
         for weights, bias in self.layers:
             x = np.tanh(x @ weights.T + bias)
         return x
 
-    def is_wrong(self, model, call):
+    def is_wrong(self, model: litegpu.Model, call: int) -> bool:
         (got,) = model(self.inputs[call % len(self.inputs)])
         return not np.abs(got - self.wanted[call % len(self.inputs)]).max() < 1e-4
 
 
-def resident_mb():
+Load = Callable[[Sample], litegpu.Model]
+# Wrong results, and megabytes gained if they were measured.
+Outcome = tuple[int, float | None]
+
+
+def resident_mb() -> float:
     gc.collect()
     line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmRSS"))
     return int(line.split()[1]) / 1024
 
 
-def growth(step, count):
+def growth(step: Callable[[int], bool], count: int) -> Outcome:
     """Wrong results, and megabytes gained over `count` steps after a tenth as many."""
     wrong = sum(map(step, range(count // 10)))
     before = resident_mb()
@@ -58,16 +64,16 @@ def growth(step, count):
     return wrong, resident_mb() - before
 
 
-def many_calls(load, count):
+def many_calls(load: Load, count: int) -> Outcome:
     sample = Sample(0)
     with load(sample) as model:
         return growth(lambda call: sample.is_wrong(model, call), count)
 
 
-def many_cycles(load, count):
+def many_cycles(load: Load, count: int) -> Outcome:
     sample = Sample(0)
 
-    def cycle(number):
+    def cycle(number: int) -> bool:
         model = load(sample)
         wrong = sample.is_wrong(model, number)
         # The others are left to the garbage collector.
@@ -78,7 +84,7 @@ def many_cycles(load, count):
     return growth(cycle, count)
 
 
-def many_models(load, count):
+def many_models(load: Load, count: int) -> Outcome:
     pairs = [(sample, load(sample)) for sample in map(Sample, range(count))]
     wrong = sum(sample.is_wrong(model, call) for call in range(8) for sample, model in pairs)
     for _, model in pairs:
@@ -86,11 +92,11 @@ def many_models(load, count):
     return wrong, None
 
 
-def many_threads(load, count):
+def many_threads(load: Load, count: int) -> Outcome:
     """Each thread calls one common model, and one of its own that it keeps replacing."""
     common = Sample(0)
 
-    def serve(thread):
+    def serve(thread: int) -> int:
         own, wrong = Sample(1 + thread), 0
         for _ in range(4):
             with load(own) as model:
@@ -102,12 +108,13 @@ def many_threads(load, count):
         return sum(pool.map(serve, range(THREADS))), None
 
 
-def soak(backend, calls, cycles):
-    def load(sample):
+def soak(backend: str, calls: int, cycles: int) -> bool:
+    def load(sample: Sample) -> litegpu.Model:
         return litegpu.load(sample.data, backend=backend, cpu_fallback=False)
 
     with load(Sample(0)) as model:
         context = model._engine.context
+    assert context is not None
     print(f"{context.entry.id}: {context.info.name}")
     threaded = max(calls // 20, 8 * THREADS)
     passed = True
@@ -127,7 +134,7 @@ def soak(backend, calls, cycles):
     return passed
 
 
-def main():
+def main() -> int | str:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", action="append", help="may be repeated; by default each one that has a device")
     parser.add_argument("--calls", type=int, default=100_000)

@@ -76,7 +76,7 @@ def load(contender: str, data: bytes, inputs: Arrays) -> Loaded:
         return Loaded(run, extras={"invoke_ms": invoke, "alone_ms": partial(alone, *inputs)})
     model = litegpu.load(data, contenders.options_for(contender))
     report = model.report
-    row = {"dispatches": report.dispatches, "device": report.device and report.device.name}
+    row: dict[str, Any] = {"dispatches": report.dispatches, "device": report.device and report.device.name}
     row["cpu_ops"] = [op.op for op in report.cpu_ops]
     floor = contenders.floor_of(model) if contender == "vk" else None
     return Loaded(lambda inputs: model(*inputs), row, {"floor_ms": floor} if floor else {})

@@ -11,6 +11,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 LINT = "from importlinter.cli import lint_imports_command as main; main()"
 
+pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="import-linter needs Python 3.11")
+
 
 def lint(folder, *first_on_path):
     path = os.pathsep.join(map(str, [*first_on_path, ROOT / "core", *(ROOT / "plugins").iterdir()]))
@@ -21,7 +23,7 @@ def lint(folder, *first_on_path):
 @pytest.mark.parametrize("folder", [".", "examples/litegpu-wgpu"])
 def test_contracts_hold(folder):
     done = lint(ROOT / folder)
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == 0 and "warning" not in done.stdout.lower(), done.stdout + done.stderr
 
 
 def test_each_contract_catches_a_breach(tmp_path):
