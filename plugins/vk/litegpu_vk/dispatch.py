@@ -73,7 +73,7 @@ class VulkanRecording(Recording):
     def __init__(self, courier: Courier, sampler: Any, job: Job) -> None:
         self._courier, self._job = courier, job
         self._handles = handles = Handles(courier.context)
-        self._shared = courier.context.physical.info.kind == "integrated"
+        self._shared = courier.context.physical.info.kind == "integrated" and bool(job.uploads or job.downloads)
         # By whether they work in place; None after the release.
         self._routes: dict[bool, _Route] | None = {}
         with handles.released_on_error():
