@@ -9,7 +9,7 @@ from support.models import dense
 
 import litegpu
 from litegpu.plugin import Unsupported, hookimpl, register_backend, unregister_backend
-from litegpu.runtime import engine
+from litegpu.runtime import fitting
 from litegpu.testing import GraphBuilder, assert_close
 
 DOUBLING = """
@@ -85,7 +85,7 @@ def test_a_pass(backend, register):
 @pytest.mark.cached_plans
 def test_other_models_plans_are_still_cached(backend, doubling, monkeypatch, tmp_path):
     litegpu.load(dense(), backend=backend, cache_dir=tmp_path).close()
-    monkeypatch.setattr(engine, "compile_graph", pytest.fail)
+    monkeypatch.setattr(fitting, "compile_graph", pytest.fail)
     litegpu.load(dense(), backend=backend, cache_dir=tmp_path).close()
 
 
