@@ -1,70 +1,30 @@
-"""Classifies a photo, and draws the five best classes beside it.
+"""Classifies a photo, and writes the five best classes on it.
 
-    python examples/classify.py mobilenet_v2.tflite photo.png imagenet_labels.txt classes.png
-
-The model takes one picture, as integers or as floats from -1 to 1 like the MobileNets, and scores each class.
+python examples/classify.py mobilenet_v2.tflite photo.png imagenet_labels.txt classes.png
 """
 
 import argparse
 import sys
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
-
 import litegpu
-from litegpu.cli.labels import read_labels
-from litegpu.cli.pictures import Scaling, read_picture, to_input
+from litegpu import vision
 
-SIDE = 400
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+for name in ("model", "photo", "labels", "output"):
+    parser.add_argument(name, type=Path)
+parser.add_argument("--logits", action="store_true", help="the model lacks its softmax")
+args = parser.parse_args()
+if args.output.exists():
+    sys.exit(f"{args.output} is already there; choose another name")
 
-
-def classify(model: litegpu.Model, photo: Image.Image) -> np.ndarray:
-    """The probability of each class."""
-    source, result = model.inputs[0], model.outputs[0]
-    scaling = Scaling(mean=[127.5], scale=[127.5]) if source.dtype.kind == "f" else None
-    scores = model(to_input(photo, source, scaling))[0].ravel().astype(float)
-    if result.scale is not None:
-        scores = (scores - result.zero_point) * result.scale
-    if scores.min() < 0 or scores.max() > 1:  # These are logits.
-        scores = np.exp(scores - scores.max())
-        scores /= scores.sum()
-    return scores
-
-
-def draw(photo: Image.Image, best: list[tuple[str, float]]) -> Image.Image:
-    sheet = Image.new("RGB", (2 * SIDE, SIDE), "white")
-    sheet.paste(ImageOps.pad(photo, (SIDE, SIDE), color="white"))
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(20)
-    for row, (name, score) in enumerate(best):
-        left, top = SIDE + 20, 35 + 70 * row
-        pen.text((left, top), f"{name} {score:.0%}", "black", font)
-        pen.rectangle((left, top + 28, left + (SIDE - 40) * score, top + 44), "steelblue")
-    return sheet
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name in ("model", "photo", "labels", "output"):
-        parser.add_argument(name, type=Path)
-    args = parser.parse_args(argv)
-    if args.output.exists():
-        sys.exit(f"{args.output} is already there; choose another name")
-
-    photo, labels = read_picture(args.photo), read_labels(args.labels)
-    with litegpu.load(args.model) as model:
-        scores = classify(model, photo)
-    names = labels.for_classes(len(scores))
-    if names is None:
-        sys.exit(f"{args.labels} has {len(labels)} labels, but the model scores {len(scores)} classes")
-    best = [(names[index], scores[index]) for index in np.argsort(-scores)[:5]]
-    for name, score in best:
-        print(f"{score:4.0%} {name!r}")
-    draw(photo, best).save(args.output)
-
-
-if __name__ == "__main__":
-    try:
-        main()
-    except (litegpu.Error, OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
+try:
+    # The MobileNets take values from -1 to 1. A model with metadata needs neither that nor the labels.
+    activation = "softmax" if args.logits else None
+    with vision.load(args.model, labels=args.labels, mean=127.5, scale=127.5, activation=activation) as task:
+        result = task(args.photo)
+    for each in result.classes:
+        print(f"{each.score:.2f} {each.label!r}")
+    result.draw(args.photo).save(args.output)
+except (litegpu.Error, OSError, ValueError) as error:
+    sys.exit(f"error: {error}")

@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import litegpu
-from litegpu.cli.pictures import read_picture, to_input
+from litegpu import vision
 from litegpu.device.cache import cache_folder
 
 FOLDER = Path(__file__).resolve().parents[1] / "build" / "demo"
@@ -69,10 +69,9 @@ def fetch(download: Download, cache: Path) -> Path:
     return target
 
 
-def draw(photo: Image.Image, person: np.ndarray, caption: str) -> Image.Image:
+def draw(frame: np.ndarray, person: np.ndarray, caption: str) -> Image.Image:
     """The photo beside its person, on a plain background."""
-    photo = ImageOps.contain(photo, (SIDE, SIDE))
-    mask = Image.fromarray((person.clip(0, 1) * 255).astype(np.uint8)).resize(photo.size, Image.Resampling.BILINEAR)
+    photo, mask = (ImageOps.contain(Image.fromarray(each), (SIDE, SIDE)) for each in (frame, person))
     picture = Image.new("RGB", (2 * SIDE, photo.height + 40), "white")
     picture.paste(photo, (SIDE - photo.width, 0))
     picture.paste(Image.composite(photo, Image.new("RGB", photo.size, "teal"), mask), (SIDE, 0))
@@ -80,11 +79,11 @@ def draw(photo: Image.Image, person: np.ndarray, caption: str) -> Image.Image:
     return picture
 
 
-def median_ms(model: litegpu.Model, pixels: np.ndarray) -> float:
+def median_ms(task: vision.Task, frame: np.ndarray) -> float:
     times = []
     for _ in range(CALLS):
         start = time.perf_counter()
-        model(pixels)
+        task(frame)
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times)
 
@@ -99,16 +98,16 @@ def main() -> None:
     options = litegpu.Options(backend=args.backend)
     cache = (cache_folder(options) or FOLDER) / "downloads"
     FOLDER.mkdir(parents=True, exist_ok=True)
-    photo = read_picture(args.photo or fetch(PORTRAIT, cache))
+    photo, _ = next(vision.read_video(args.photo or fetch(PORTRAIT, cache)))
     path = fetch(MODEL, cache)
 
     print(f"Compiling {path}", flush=True)
     start = time.perf_counter()
-    with litegpu.load(path, options) as model:
-        pixels = to_input(photo, model.inputs[0])
-        person = model(pixels)[0].squeeze()
+    with vision.load(path, options, soft=True) as task:
+        person = task(photo).mask
         first = time.perf_counter() - start
-        each, report = median_ms(model, pixels), model.report
+        each, report = median_ms(task, photo), task.report
+    assert person is not None
 
     device = report.device
     where = f"{device.name} ({device.id}, {device.kind})" if device else "the CPU, through NumPy"
@@ -116,7 +115,7 @@ def main() -> None:
     draw(photo, person, f"{each:.2f} ms on {where}").save(target)
     print(f"Device:    {where}")
     print(f"Operators: {len(report.gpu_ops)} on it, in {report.dispatches} dispatches; {len(report.cpu_ops)} in NumPy")
-    print(f"Time:      {each:.2f} ms a call (median of {CALLS}), {first:.1f} s from loading to the first result")
+    print(f"Time:      {each:.2f} ms a photo (median of {CALLS}), {first:.1f} s from loading to the first result")
     print(f"Picture:   {target}")
 
 

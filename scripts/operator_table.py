@@ -55,6 +55,8 @@ reads it, and the rest of the graph is compiled for that value.
 ## On the CPU
 
 {on_cpu}
+
+The usual form of an SSD's post-processing, with one class a box and without `use_regular_nms`, runs on the GPU.
 """
 
 _GROUPS = {

@@ -32,7 +32,6 @@ FILES = {path.stem: path for kind in ("published", "converted") for path in (SHA
 MODELS = sorted({*SUITE, *FILES})
 # Each kernel costs up to a second on PoCL, so by default every backend runs these, and only Vulkan the whole suite.
 QUICK = ("mp_face_detection_short_range", "tiny_resnet8_int8", "tflm_mnist_lstm_f32")
-POST_PROCESSING = {"ssd_mobilenet_v1_uint8": ["TFLite_Detection_PostProcess"]}
 
 
 def models(names, quick=()):
@@ -60,10 +59,9 @@ def is_float(name):
 
 
 def check(name, data, backend, half=False):
-    on_cpu = POST_PROCESSING.get(name, [])
-    with litegpu.load(data, backend=backend, cpu_fallback=bool(on_cpu), precision_loss_allowed=half) as model:
+    with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
         check_model(name, data, lambda inputs: model(*inputs), SHARED if SHARED.is_dir() else None, fp16=half)
-        assert [op.op for op in model.report.cpu_ops] == on_cpu
+        assert [op.op for op in model.report.cpu_ops] == []
 
 
 @models(MODELS, QUICK)

@@ -1,3 +1,4 @@
+import ast
 import importlib.util
 import json
 import os
@@ -9,76 +10,90 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image, ImageSequence
+from PIL import Image
+from support.vision_models import UNIT, face_bundle, fixed, redness, spots
 
 import litegpu
-from litegpu.testing import GraphBuilder
+from litegpu import vision
+from litegpu.testing.metadata import with_metadata
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 FIRST, SECOND = "GPU-5fd4f087-86f3-7a43-b711-4771313afc50", "GPU-5f00aa11-0000-1111-2222-333344445555"
 
 
-def example(name):
-    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
+@pytest.fixture(autouse=True)
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+
+    return run
 
 
-def test_classify(classifier, photos, capsys):
-    arguments = [classifier, "photos/blue.png", "labels.txt", "out.png"]
-    example("classify").main(arguments)
-    assert capsys.readouterr().out.startswith("100% 'blue'")
-    drawn = Image.open("out.png")
-    assert (drawn.getpixel((200, 200)), drawn.getpixel((750, 70))) == ((0, 0, 255), (70, 130, 180))
+@pytest.mark.parametrize(
+    "path", sorted([*EXAMPLES.glob("*.py"), *EXAMPLES.glob("ray_parts/*.py")]), ids=lambda p: p.name
+)
+def test_examples_are_short_and_use_public_names(path):
+    text = path.read_text()
+    nodes = list(ast.walk(ast.parse(text)))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {name for name in modules if name and name.startswith("litegpu")} <= {"litegpu", "litegpu.testing"}
+    assert len(text.splitlines()) < 40
+
+
+def test_the_names_that_released_examples_import(photos):
+    from litegpu.cli.inputs import files_in
+    from litegpu.cli.labels import read_labels
+    from litegpu.cli.pictures import Scaling, picture_suffixes, read_picture, to_input
+
+    blue, *_ = (file for file in files_in(photos) if file.suffix in picture_suffixes())
+    spec = SimpleNamespace(name="x", shape=(1, 2, 2, 3), dtype=np.dtype(np.float32), scale=None, zero_point=0)
+    pixel = to_input(read_picture(blue), spec, Scaling(mean=[127.5], scale=[127.5]))[0, 0, 0]
+    assert (pixel.tolist(), read_labels("labels.txt").for_classes(3)[2]) == ([-1, -1, 1], "blue")
+
+
+def test_classify(example, classifier, photos, capsys):
+    Image.new("RGB", (300, 200), "blue").save("blue.png")
+    example("classify", classifier, "blue.png", "labels.txt", "out.png")
+    assert capsys.readouterr().out.startswith("1.00 'blue'")
+    assert [Image.open("out.png").getpixel(place) for place in ((0, 0), (200, 100))] == [(40, 44, 52), (0, 0, 255)]
     with pytest.raises(SystemExit, match="already there"):
-        example("classify").main(arguments)
+        example("classify", classifier, "blue.png", "labels.txt", "out.png")
 
 
-def test_detect_draws_the_confident_boxes(save, photos, capsys):
-    b = GraphBuilder()
-    b.input(np.zeros((1, 16, 16, 3), np.uint8))
+def test_detect_draws_the_confident_boxes(example, photos, capsys):
     found = [[[[0.1, 0.2, 0.9, 0.7], [0, 0, 1, 1]]], [[2, 1]], [[0.9, 0.2]], [2]]
-    model = save(b, *(b.constant(np.array(each, np.float32)) for each in found))
+    Path("model.tflite").write_bytes(with_metadata(fixed(*found), UNIT))
     Image.new("RGB", (200, 100)).save("dark.png")
-    example("detect").main([model, "dark.png", "labels.txt", "out.png"])
+    example("detect", "model.tflite", "dark.png", "labels.txt", "out.png")
     assert capsys.readouterr().out == " 90% 'blue' at [40, 10, 140, 90]\n"
-    assert [Image.open("out.png").getpixel((x, 60)) for x in (0, 40, 90)] == [(0, 0, 0), (220, 20, 60), (0, 0, 0)]
+    assert [Image.open("out.png").getpixel((x, 60)) for x in (0, 41, 90)] == [(0, 0, 0), (40, 100, 225), (0, 0, 0)]
 
 
-@pytest.fixture
-def replace_background(save, photos):
+def test_track_landmarks(example):
+    Path("faces.task").write_bytes(face_bundle())
+    vision.write_video("in.gif", [(spots((40, 24)), 0.1), (spots(), 0.1)])
+    example("track_landmarks", "faces.task", "in.gif", "out.gif")
+    assert [frame[..., 1].max() for frame, _ in vision.read_video("out.gif")] == [255, 0]
+
+
+@pytest.mark.parametrize("video", ["out.gif", "out.mp4"])
+def test_replace_background(example, photos, video):
     """The model takes whatever is red for a person, and the new background is blue."""
-    b = GraphBuilder()
-    weights, bias = np.float32([40, 0, 0]).reshape(1, 1, 1, 3), np.float32([-20])
-    model = save(b, b.op("LOGISTIC", b.op("CONV_2D", b.input(b.random(1, 16, 16, 3)), weights, bias, padding="SAME")))
+    Path("model.tflite").write_bytes(redness())
     Path("frames").mkdir()
     for number, edge in ((1, 16), (2, 32), (10, 48)):
         frame = Image.new("RGB", (65, 49), "lime")
         frame.paste("red", (0, 0, edge, 49))
         frame.save(f"frames/{number}.png")
-    main = example("replace_background").main
-    return lambda source, target: main([model, source, target, "--background", "photos/blue.png"])
-
-
-def strongest_channels(frames):
-    return [[int(np.argmax(frame.convert("RGB").getpixel((x, 24)))) for x in (8, 24, 40, 58)] for frame in frames]
-
-
-GROWING = [[0, 2, 2, 2], [0, 0, 2, 2], [0, 0, 0, 2]]
-
-
-def test_backgrounds_of_folders_and_gifs(replace_background):
-    replace_background("frames", "out.gif")
-    assert strongest_channels(ImageSequence.Iterator(Image.open("out.gif"))) == GROWING
-    replace_background("out.gif", "again")
-    assert strongest_channels(map(Image.open, sorted(Path("again").iterdir()))) == GROWING
-
-
-@pytest.mark.parametrize("video", ["out.mp4", "out.webm"])
-def test_backgrounds_of_videos(replace_background, video):
-    pytest.importorskip("av")
-    replace_background("frames", video)
-    replace_background(video, "out.gif")
-    assert strongest_channels(ImageSequence.Iterator(Image.open("out.gif"))) == GROWING
-    assert [frame.info["duration"] for frame in ImageSequence.Iterator(Image.open("out.gif"))] == [40] * 3
+    example("replace_background", "model.tflite", "frames", video, "--background", "photos/blue.png")
+    strongest = [frame[24, [8, 24, 40, 58]].argmax(1).tolist() for frame, _ in vision.read_video(video)]
+    assert strongest == [[0, 2, 2, 2], [0, 0, 2, 2], [0, 0, 0, 2]]
+    example("replace_background", "model.tflite", video, "blurred.gif")
+    assert [frame[24, 4].argmax() for frame, _ in vision.read_video("blurred.gif")] == [0] * 3
 
 
 @pytest.fixture
@@ -90,7 +105,7 @@ def assigned(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     cards = {"vk:0": SECOND, "vk:1": FIRST, "cl:0": FIRST, "cl:1": SECOND, "gl:0": ""}
     devices = [SimpleNamespace(id=k, info=SimpleNamespace(uuid=v[4:].replace("-", ""))) for k, v in cards.items()]
-    return lambda visible: example("ray_folder").assigned_device(visible, devices)
+    return lambda visible: importlib.import_module("ray_parts.cards").assigned_device(visible, devices)
 
 
 @pytest.mark.parametrize(
@@ -109,22 +124,22 @@ def test_no_other_card_is_taken_instead(assigned, visible):
 def test_the_actor_keeps_to_its_assignment(assigned, classifier, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with pytest.raises(litegpu.DeviceError, match="does not pick one card"):
-        example("ray_folder").Classifier(Path(classifier).read_bytes(), has_gpu=True)
+        importlib.import_module("ray_parts.actor").Classifier(Path(classifier).read_bytes(), has_gpu=True)
 
 
-def test_the_folder_example_in_one_process(classifier, photos):
+def test_the_folder_example_in_one_process(example, classifier, photos):
     (photos / "bad.jpg").touch()
     with pytest.raises(SystemExit, match=r"bad\.jpg"):
-        example("ray_folder").main([classifier, "photos", "out.json", "--no-ray"])
+        example("ray_folder", classifier, "photos", "out.json", "--no-ray")
     assert [row["class"] for row in json.loads(Path("out.json").read_text())] == [-1, 2, 1, 0]
 
 
 @pytest.mark.sweep
-def test_a_local_cluster_gives_the_single_process_results(classifier, photos, monkeypatch):
+def test_a_local_cluster_gives_the_single_process_results(example, classifier, photos, monkeypatch):
     if not importlib.util.find_spec("ray"):
         pytest.skip("Ray is not installed")
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    example("ray_folder").main([classifier, "photos", "alone.json", "--no-ray"])
+    example("ray_folder", classifier, "photos", "alone.json", "--no-ray")
     subprocess.run(
         [sys.executable, EXAMPLES / "ray_folder.py", classifier, "photos", "ray.json"], check=True, timeout=600
     )
@@ -135,16 +150,15 @@ def test_a_local_cluster_gives_the_single_process_results(classifier, photos, mo
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v2_int8", "mobilenet_v2_uint8"])
-def test_a_cat_and_an_espresso(shared, name):
-    classify, images = example("classify"), shared / "images"
-    names = classify.read_labels(images / "imagenet_labels.txt").for_classes(1001)
-    with litegpu.load(shared / f"models/published/{name}.tflite") as model:
-        scores = [classify.classify(model, classify.read_picture(images / f)) for f in ("chelsea.png", "coffee.png")]
-    assert [names[each.argmax()] for each in scores] == ["Egyptian cat", "espresso"]
+def test_a_cat_and_an_espresso(example, shared, name, capsys):
+    model, images = shared / f"models/published/{name}.tflite", shared / "images"
+    for photo, best in (("chelsea.png", "'Egyptian cat'"), ("coffee.png", "'espresso'")):
+        example("classify", model, images / photo, images / "imagenet_labels.txt", photo)
+        assert capsys.readouterr().out.splitlines()[0].endswith(best)
 
 
 @pytest.mark.sweep
-def test_three_pilots(shared, capsys):
+def test_three_pilots(example, shared, capsys):
     files = ["models/published/ssd_mobilenet_v1_uint8.tflite", "images/pilots.jpg", "images/coco_labels.txt"]
-    example("detect").main([*(str(shared / file) for file in files), "out.png"])
+    example("detect", *(shared / file for file in files), "out.png")
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == ["'person'"] * 3

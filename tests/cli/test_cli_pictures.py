@@ -4,9 +4,7 @@ from PIL import Image
 
 from litegpu import InputError
 from litegpu.api.conversion import TensorSpec
-from litegpu.cli.metadata import normalization, packed_labels
 from litegpu.cli.pictures import Scaling, parse_scaling, read_picture, to_input
-from litegpu.tflite import read_model
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 GREYS = COLOURS[..., 0]
@@ -94,14 +92,3 @@ def test_mean_scale_and_quantisation():
         pixel(np.int16, 1 / 32768)
     with pytest.raises(InputError, match="no picture fits"):
         to_input(picture, spec((1, 640)))
-
-
-def test_the_metadata_gives_scaling_and_labels(shared):
-    data = (shared / "models/published/mobilenet_v1_025_f32.tflite").read_bytes()
-    definition = read_model(data)
-    assert normalization(definition, 0) == ([127.5], [127.5])
-    assert packed_labels(data).split("\n")[1] == "tench"
-    whole = definition.metadata["TFLITE_METADATA"]
-    for length in range(0, len(whole), 7):
-        definition.metadata["TFLITE_METADATA"] = whole[:length]
-        assert normalization(definition, 0) in (None, ([127.5], [127.5]))

@@ -22,6 +22,10 @@ FP16_LIMIT = 2e-2
 
 # Their work is serial, or the shape of their result depends on the data.
 CPU_BY_NATURE = {"WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "TFLite_Detection_PostProcess"}
+# With one class a box and one suppression, an SSD's post-processing runs on the GPU.
+USUAL_DETECTIONS = {
+    f"detection_{each}" for each in ("fast", "without_background", "of_computed_scores", "of_most_boxes")
+}
 
 # One or two of each family of kernels that reads or writes halves.
 FP16_SAMPLE = {
@@ -49,7 +53,7 @@ def operators(name):
 
 def check_case(name, backend, tolerance, **options):
     data, inputs, graph = made(name)
-    on_cpu = operators(name) & CPU_BY_NATURE
+    on_cpu = set() if name in USUAL_DETECTIONS else operators(name) & CPU_BY_NATURE
     # State shows only in later calls.
     calls = 4 if any(node.op == "ASSIGN_VARIABLE" for node in lower(graph).walk()) else 1
     quantized = [tensor.quant is not None for tensor in graph.outputs]
@@ -101,7 +105,9 @@ def test_operator_page_is_current():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "operator_table.py"))
     page = script["page"]()
     assert script["PAGE"].read_text(encoding="utf-8") == page, "run scripts/operator_table.py"
-    assert {line.split("`")[1] for line in page.partition("## On the CPU")[2].strip().splitlines()} == CPU_BY_NATURE
+    assert {
+        line.split("`")[1] for line in page.partition("## On the CPU")[2].splitlines() if line[:1] == "-"
+    } == CPU_BY_NATURE
 
 
 def test_poison_shows_what_no_kernel_wrote(backend, monkeypatch):

@@ -1,4 +1,4 @@
-"""The device ranks a detector's classes, unless the host's step needs them all."""
+"""An SSD's usual post-processing runs on the device."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from litegpu.testing.cases import CASES
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_the_host_gets_two_numbers_a_box(backend, half):
+def test_the_host_gets_only_the_detections(backend, half):
     data, inputs = CASES["detection_of_computed_scores"].make()
     # Halves would round these differences away.
     scores = next(array for array in inputs if array.shape[-1] == 5)
@@ -20,8 +20,8 @@ def test_the_host_gets_two_numbers_a_box(backend, half):
     with litegpu.load(data, backend=backend, precision_loss_allowed=half) as model:
         assert_close(model(*inputs), run_litert(data, inputs), 1e-6)
         (replay,) = model._runner.latest.replays
-        assert sum(view.size for view in replay.job.downloads) == 2 * 4 * scores.shape[1]
-        assert [op.op for op in model.report.cpu_ops] == ["TFLite_Detection_PostProcess"]
+        assert sum(view.size for view in replay.job.downloads) == 4 * (6 * 12 + 1)
+        assert model.report.cpu_ops == []
 
 
 def test_a_registered_implementation_still_gets_every_score(monkeypatch, backend):

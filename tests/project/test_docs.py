@@ -16,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from PIL import Image
+from support.vision_models import face_bundle, spots
 
 import litegpu
+from litegpu import vision
 from litegpu.testing import GraphBuilder
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -71,6 +73,8 @@ def folder(tmp_path):
     features = b.op("CONV_2D", b.input(b.random(1, 8, 8, 3), name="image"), b.random(4, 3, 3, 3), b.random(4))
     (tmp_path / "model.tflite").write_bytes(b.build(b.op("SOFTMAX", b.op("MEAN", features, [1, 2]))))
     Image.fromarray(b.rng.integers(0, 256, (20, 30, 3), np.uint8)).save(tmp_path / "photo.png")
+    (tmp_path / "face_landmarker.task").write_bytes(face_bundle())
+    vision.write_video(tmp_path / "video.gif", [(spots((40, 24)), 0.1), (spots(), 0.1)])
     return tmp_path
 
 

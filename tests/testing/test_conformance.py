@@ -23,6 +23,7 @@ from litegpu.testing.limited import LimitedDevice, WrapperPlugin
 
 # By default, test_ops.py runs the operators' cases, against LiteRT.
 SAMPLE = [f"operators/{name}" for name in ("conv_dilated", "softmax", "reduce_long_rows")]
+FRAME_OPERATORS = ["operators/frame_*", "operators/boxes_*", "operators/regions_*"]
 QUICK_GROUPS = [group for group in GROUPS if group != "operators"]
 # Nothing else may be missing on any driver that the tests run on.
 OPTIONAL = {"language/subgroups", "language/matrices", "dispatch/binaries"}
@@ -53,7 +54,7 @@ def one_backend():
     return found[0] if found else pytest.skip("no device")
 
 
-@pytest.mark.parametrize("group", [*QUICK_GROUPS, pytest.param("operators", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("group", [*QUICK_GROUPS, FRAME_OPERATORS, pytest.param("operators", marks=pytest.mark.sweep)])
 def test_backend_conforms(backend, group):
     conforms(backend, group)
 

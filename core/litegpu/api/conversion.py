@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from ..bundles.metadata import Metadata
 from ..device.arrays import DeviceArray, contents_of
 from ..device.opened import out_of_memory
 from ..errors import InputError
@@ -27,6 +28,8 @@ class TensorSpec:
     zero_point: int = 0
     # The signature's own name for it; `name` where there is no signature.
     key: str = ""
+    # For errors: what the file's metadata makes of pixels `x`.
+    from_pixels: str = field(default="", repr=False, compare=False)
 
 
 def spec_of(tensor: Tensor, key: str = "") -> TensorSpec:
@@ -42,6 +45,19 @@ def specs_of(tensors: Sequence[Tensor], by_key: Mapping[str, Tensor]) -> tuple[T
     for key, tensor in by_key.items():
         keys[tensor].append(key)
     return tuple(spec_of(tensor, keys[tensor].pop(0) if keys[tensor] else "") for tensor in tensors)
+
+
+def with_scalings(specs: Sequence[TensorSpec], metadata: Metadata) -> tuple[TensorSpec, ...]:
+    def text(numbers: Sequence[float]) -> str:
+        listed = ", ".join(f"{number:g}" for number in numbers)
+        return f"{numbers[0]:g}" if len(set(numbers)) == 1 else f"[{listed}]"
+
+    found = list(specs)
+    for position, own in enumerate(metadata.inputs[: len(specs)]):
+        if own.mean and own.scale:
+            advice = f"(x.astype('float32') - {text(own.mean)}) / {text(own.scale)}"
+            found[position] = replace(found[position], from_pixels=advice)
+    return tuple(found)
 
 
 def arrange(
@@ -132,8 +148,13 @@ def as_type(spec: TensorSpec, value: Any) -> np.ndarray:
             raise InputError(f"input {spec.key!r} has values outside the range of {want}")
         return array.astype(want, copy=False)
 
-    if want.kind == "f" and array.dtype == np.uint8:
-        mend = "scale pixels as the model expects, for example x.astype('float32') / 255"
+    if want.kind == "f" and kind in "iu" and spec.from_pixels:
+        mend = f"the model's metadata wants pixels as {spec.from_pixels}; litegpu.vision does that on the GPU"
+    elif want.kind == "f" and array.dtype == np.uint8:
+        mend = (
+            "the file does not say how to scale pixels, so look up what the model was trained with; "
+            "x.astype('float32') / 255 is right only if that was 0 to 1"
+        )
     elif spec.scale is not None and kind in "iu":
         mend = f"shift stored values with (x.astype('int16') {'-' if want.kind == 'i' else '+'} 128).astype('{want}')"
     elif spec.scale is not None:

@@ -25,7 +25,7 @@ from ..runtime.runner import Runner
 from ..runtime.stages import Staged
 from ..tflite.source import ModelSource, Source
 from .choosing import input_shapes, output_names
-from .conversion import arrange, check_targets
+from .conversion import arrange, check_targets, with_scalings
 from .outline import Interface, ModelFile
 from .placing import check_fit, device_targets
 
@@ -151,6 +151,7 @@ class Model(Function):
         try:
             file = ModelFile(self._source.snapshot(), self._outputs)
             outline, records = file.outline(cache)
+            self.metadata = file.metadata(outline)
         except MemoryError as error:
             raise out_of_memory(error) from error
         resized = {} if shapes is None else input_shapes(shapes, outline.main.aliases, outline.main.indices)
@@ -164,6 +165,9 @@ class Model(Function):
         self._functions = {
             key: Function(runners[each.subgraph], each, lifetime) for key, each in outline.signatures.items()
         }
+        for function in (self, *self._functions.values()):
+            if function._runner is self._runner:
+                function.inputs = with_scalings(function.inputs, self.metadata)
         try:
             for function in (self, *self._functions.values()):
                 if resized and function._runner is self._runner:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..backend.choice import Needs
+from ..bundles.metadata import Metadata, described_by, read_metadata
 from ..compiler.encoding import decode, encode, plain_data
 from ..device.cache import Cache
 from ..graph import Graph, ModelDef, Shape, Signature
@@ -36,6 +37,8 @@ class Outline:
     needs: Needs
     main: Interface
     signatures: dict[str, Interface]
+    # The TFLite metadata, as the file has it.
+    description: bytes
 
 
 plain_data(Interface, Needs, Outline, TensorSpec)
@@ -82,7 +85,11 @@ class ModelFile:
         numbers = {graph: number for number, graph in enumerate(subgraphs)}
         of_main = next((each for each in signatures.values() if each.graph is subgraphs[0]), None)
         interfaces = {key: _interface(numbers[each.graph], each) for key, each in signatures.items()}
-        return Outline(memory_needed(subgraphs), _interface(0, of_main or Signature(subgraphs[0], {}, {})), interfaces)
+        main = _interface(0, of_main or Signature(subgraphs[0], {}, {}))
+        return Outline(memory_needed(subgraphs), main, interfaces, described_by(self._definition))
+
+    def metadata(self, outline: Outline) -> Metadata:
+        return read_metadata(self._snapshot.data, outline.description)
 
 
 def _interface(subgraph: int, signature: Signature) -> Interface:

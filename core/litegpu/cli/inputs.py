@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +12,17 @@ import numpy as np
 from PIL import Image
 
 from ..api.conversion import arrange
+from ..bundles.metadata import described_by, read_metadata
 from ..errors import InputError
 from ..verify.subject import Subject
-from .metadata import normalization
-from .pictures import Scaling, layout_of, picture_suffixes, read_picture, to_input
+from ..vision.media import SOUND_SUFFIXES, VIDEO_SUFFIXES
+from ..vision.pictures import picture_suffixes, read_picture
+from ..vision.pixels import Scaling, layout_of
+from .pictures import to_input
 
 Arrays = list[np.ndarray]
 
-_ARRAY_SUFFIXES = {".npy", ".npz"}
+ARRAY_SUFFIXES = {".npy", ".npz"}
 # The side that made-up pictures get, where the model leaves it open.
 _OPEN_SIDE = 224
 
@@ -36,16 +39,27 @@ class Call:
         return " ".join(map(str, self.files))
 
     @property
-    def has_picture(self) -> bool:
-        return any(file.suffix.lower() not in _ARRAY_SUFFIXES for file in self.files)
+    def media(self) -> set[str]:
+        return {_medium(file) for file in self.files}
 
 
-def find_calls(subject: Subject, paths: Sequence[Path], leave_out: Path | None = None) -> list[Call]:
-    """`leave_out` is the folder that results go to."""
+def _medium(path: Path) -> str:
+    known = {"array": ARRAY_SUFFIXES, "video": VIDEO_SUFFIXES, "sound": SOUND_SUFFIXES}
+    return next((name for name, suffixes in known.items() if path.suffix.lower() in suffixes), "picture")
+
+
+def find_calls(
+    subject: Subject | None,
+    paths: Sequence[Path],
+    leave_out: Path | None = None,
+    suffixes: Collection[str] | None = None,
+    skipped: list[Path] | None = None,
+) -> list[Call]:
+    """Without `subject`, the model takes one picture. The other arguments are as for `files_in`."""
     for path in paths:
         if not path.exists():
             raise InputError(f"cannot read {path}: there is no such file or folder")
-    count = len(subject.inputs)
+    count, wanted = (len(subject.inputs), _wanted(subject)) if subject else (1, "pictures")
     if count == 0:
         if paths:
             raise InputError("the model takes no input")
@@ -53,35 +67,48 @@ def find_calls(subject: Subject, paths: Sequence[Path], leave_out: Path | None =
     if count > 1 and not (paths and all(path.is_dir() or path.suffix.lower() == ".npz" for path in paths)):
         if len(paths) == count:
             return [Call(tuple(paths), Path(paths[0].name))]
-        raise InputError(f"the model takes {_wanted(subject)}; give one file for each, in order, or one .npz with all")
+        raise InputError(f"the model takes {wanted}; give one file for each, in order, or one .npz with all")
     if not paths:
-        raise InputError(f"the model takes {_wanted(subject)}; give a picture, a .npy or .npz file, or a folder")
+        raise InputError(f"the model takes {wanted}; give a picture, a .npy or .npz file, or a folder")
     calls = []
     for path in paths:
         if path.is_dir():
             base = path.resolve().name if len(paths) > 1 else ""
-            calls += [Call((file,), base / file.relative_to(path)) for file in files_in(path, leave_out)]
+            files = files_in(path, leave_out, suffixes, skipped)
+            calls += [Call((file,), base / file.relative_to(path)) for file in files]
         else:
             calls.append(Call((path,), Path(path.name)))
     return calls
 
 
-def files_in(folder: Path, leave_out: Path | None = None) -> list[Path]:
-    """The pictures and arrays at any depth, but for hidden ones and the results of earlier runs."""
-    suffixes, skipped = picture_suffixes() | _ARRAY_SUFFIXES, leave_out and leave_out.resolve()
+def files_in(
+    folder: Path,
+    leave_out: Path | None = None,
+    suffixes: Collection[str] | None = None,
+    skipped: list[Path] | None = None,
+) -> list[Path]:
+    """The files with `suffixes` at any depth, by default pictures and arrays. Those without are added to `skipped`.
+
+    Hidden files do not count, nor do the results of earlier runs, which go to `leave_out` or lie beside their inputs.
+    """
+    suffixes, results_folder = suffixes or picture_suffixes() | ARRAY_SUFFIXES, leave_out and leave_out.resolve()
     found: list[Path] = []
+    others: list[Path] = []
 
     def unreadable(error: OSError) -> None:
         # It is listed as a file, so that it is reported with the others that cannot be read.
         found.append(Path(error.filename))
 
     for parent, folders, names in os.walk(folder, onerror=unreadable):
-        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() != skipped]
+        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() != results_folder]
         results = {f"{name}.npz" for name in names}
-        wanted = (name for name in names if name[0] != "." and name not in results)
-        found += [Path(parent, name) for name in wanted if Path(name).suffix.lower() in suffixes]
+        for file in (Path(parent, name) for name in names if name[0] != "." and name not in results):
+            (found if file.suffix.lower() in suffixes else others).append(file)
     if not found:
-        raise InputError(f"{folder} holds no pictures, .npy or .npz files")
+        example = f"; it has only files such as {min(others).name}" if others else ""
+        raise InputError(f"{folder} holds no pictures, .npy or .npz files, nor others that can be used{example}")
+    if skipped is not None:
+        skipped += sorted(others)
     return sorted(found)
 
 
@@ -94,18 +121,19 @@ class Reader:
 
     def __init__(self, subject: Subject, scaling: Scaling | None = None) -> None:
         self._subject = subject
-        self._scalings = [scaling or self._own_scaling(position) for position in range(len(subject.inputs))]
+        self.metadata = read_metadata(subject.data, described_by(subject.definition))
+        self.scalings = [scaling or self._own_scaling(position) for position in range(len(subject.inputs))]
 
     def _own_scaling(self, position: int) -> Scaling | None:
         subject = self._subject
         if subject.inputs[position].dtype.kind != "f":
             return None
-        found = normalization(subject.definition, position)
-        return Scaling(*found) if found else Scaling()
+        own = self.metadata.input(position)
+        return Scaling(own.mean, own.scale) if own.mean and own.scale else Scaling()
 
     @property
     def scaling_text(self) -> str:
-        pairs = zip(self._subject.inputs, self._scalings, strict=True)
+        pairs = zip(self._subject.inputs, self.scalings, strict=True)
         texts = [str(scaling or f"pixels spanning {spec.dtype}") for spec, scaling in pairs if layout_of(spec)]
         return "; ".join(dict.fromkeys(texts))
 
@@ -122,12 +150,19 @@ class Reader:
             raise InputError(f"{call}: {error}") from error
 
     def _from_file(self, path: Path, position: int) -> np.ndarray:
-        if path.suffix.lower() not in _ARRAY_SUFFIXES:
-            return to_input(read_picture(path), self._subject.inputs[position], self._scalings[position])
+        if _medium(path) in ("video", "sound"):
+            raise InputError(
+                f"{path} is a {_medium(path)} file, which only `litegpu run` reads, for a model of one input"
+            )
+        if _medium(path) == "picture":
+            return self.from_picture(read_picture(path), position)
         arrays = _load(path)
         if len(arrays) != 1:
             raise InputError(f"{path} holds {len(arrays)} arrays, but stands for one input")
         return next(iter(arrays.values()))
+
+    def from_picture(self, picture: Image.Image, position: int = 0) -> np.ndarray:
+        return to_input(picture, self._subject.inputs[position], self.scalings[position])
 
     def _from_archive(self, path: Path) -> Arrays:
         arrays, subject = _load(path), self._subject
@@ -146,7 +181,7 @@ class Reader:
     def made_up(self, count: int) -> list[Arrays]:
         """Seeded inputs for `count` calls."""
         rng = np.random.default_rng(0)
-        return [[self._noise(rng, position) for position in range(len(self._scalings))] for _ in range(count)]
+        return [[self._noise(rng, position) for position in range(len(self.scalings))] for _ in range(count)]
 
     def _noise(self, rng: np.random.Generator, position: int) -> np.ndarray:
         spec, shape = self._subject.inputs[position], self._subject.graph.inputs[position].shape
@@ -154,7 +189,7 @@ class Reader:
         if "C" in layout and spec.dtype.name in ("float32", "uint8", "int8"):
             height, width = (_OPEN_SIDE if shape[i] == 1 else shape[i] for i in map(layout.index, "HW"))
             if spec.shape[layout.index("C")] == 3 and min(height, width) >= 16:
-                return to_input(_blotches(rng, width, height), spec, self._scalings[position])
+                return to_input(_blotches(rng, width, height), spec, self.scalings[position])
         if spec.dtype.kind in "fc":
             return np.asarray(rng.standard_normal(shape), spec.dtype)
         if spec.dtype.kind == "O":

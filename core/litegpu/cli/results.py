@@ -1,4 +1,4 @@
-"""Says in a few values what a model's outputs hold."""
+"""Says in a few values what a model's outputs, or a task's result, hold."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import numpy as np
 from ..api.conversion import TensorSpec
 from ..errors import InputError
 from ..verify.subject import Subject, detections, real_values
-from .labels import Labels
+from ..vision.drawing import mask_shares
+from ..vision.labels import Labels
+from ..vision.results import Result
 
 _MOST_VALUES_LISTED = 16
 _LOWEST_SCORE_LISTED = 0.3
@@ -50,10 +52,24 @@ def best_classes(
         return []
     if not counts:
         raise InputError("--labels needs an output with one score for each class, and this model has none")
-    mend = "use the list made for this model"
-    if len(labels) + 1 in counts:
-        mend = "if its class 0 is the background, add a first line for that"
-    elif len(labels) - 1 in counts:
-        mend = "if the list has a heading, remove it"
-    scored = " or ".join(map(str, dict.fromkeys(counts)))
-    raise InputError(f"{labels.source} has {len(labels)} labels, but the model scores {scored} classes; {mend}")
+    raise InputError(labels.misfit(counts))
+
+
+def answer(result: Result, kind: str, shape: Sequence[int], top: int) -> dict[str, Any]:
+    """In "top", a box is as the models give it: top, left, bottom and right, as fractions of the frame."""
+    found: dict[str, Any] = {"top": [{"class": c.index, "label": c.label, "score": c.score} for c in result.classes]}
+    if kind in ("detection", "landmarks"):
+        found["detections"] = []
+    for number, each in enumerate(result.detections):
+        entry = {"class": each.index, "label": each.label, "score": each.score}
+        if number < top:
+            found["top"].append(entry | {"box": [each.box[i] / shape[1 - i % 2] for i in (1, 0, 3, 2)]})
+        points = {"landmarks": result.landmarks[number]} if result.landmarks else {"keypoints": each.keypoints}
+        found["detections"].append(entry | {"box": list(each.box)} | points)
+    if result.mask is not None:
+        found["mask"] = [
+            {"class": index, "label": label, "share": share} for label, share, index in mask_shares(result)
+        ]
+    if result.embedding is not None:
+        found["embedding"] = result.embedding
+    return found

@@ -60,7 +60,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Colle
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(_finite(document), indent=2))
+    print(json_text(document))
+
+
+def json_text(document: object) -> str:
+    return json.dumps(_finite(document), indent=2, default=lambda array: _finite(array.tolist()))
 
 
 def _finite(value: Any) -> Any:

@@ -91,6 +91,13 @@ class Contents:
     def __init__(self, memory: Lease | np.ndarray, wire: np.dtype, flights: tuple[Flight, ...] = ()) -> None:
         self.memory, self.wire, self.flights = memory, wire, flights
 
+    def wait(self) -> None:
+        """For the calls that made it. Raises the first error among them."""
+        for flight in self.flights:
+            flight.wait()
+            if flight.error:
+                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+
 
 class DeviceArray:
     """An array in a GPU's memory, from `litegpu.to_device` or from a model's `on_device`."""
@@ -115,10 +122,7 @@ class DeviceArray:
     def numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
         contents = contents_of(self)
-        for flight in contents.flights:
-            flight.wait()
-            if flight.error:
-                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+        contents.wait()
         if isinstance(contents.memory, np.ndarray):
             return contents.memory.copy()
         count = math.prod(self._shape)

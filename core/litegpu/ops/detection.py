@@ -75,7 +75,7 @@ def detection_options(data: bytes) -> DetectionOptions:
     return DetectionOptions(**values)
 
 
-def _overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Intersection over union, of a box or of each row of `boxes`, with each of `others`.
 
     A box is (ymin, xmin, ymax, xmax); one without area overlaps nothing.
@@ -102,7 +102,7 @@ def _suppress(decode: _Decode, scores: np.ndarray, limit: int, options: Detectio
     chosen: dict[int, np.ndarray] = {}
     for block in _best_first(scores, options.nms_score_threshold) if limit else ():
         boxes, earlier = decode(block), len(chosen)
-        covers = _overlaps(np.vstack([*chosen.values(), boxes]), boxes) > np.float32(options.nms_iou_threshold)
+        covers = overlaps(np.vstack([*chosen.values(), boxes]), boxes) > np.float32(options.nms_iou_threshold)
         covered = np.logical_or.reduce(covers[:earlier])
         for position, anchor in enumerate(block.tolist()):
             if not covered[position]:
@@ -181,17 +181,6 @@ def _postprocess(node: Node, encodings: np.ndarray, logits: np.ndarray, anchors:
     return _results(*(_regular if options.use_regular_nms else _fast)(decode, scores, options), options)
 
 
-@op("DETECT_BEST", infer=lambda node: [tensor.shape for tensor in node.outputs], inputs=4)
-def _detect_best(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
-    """No file holds it: the fast form with one class a box, given each anchor's best score and its class."""
-    encodings, scores, labels, anchors = arrays
-    options = detection_options(bytes(node.attrs["custom_options"]))
-    decode = functools.partial(_decode, encodings, anchors, options)
-    chosen = _suppress(decode, scores[0], options.max_detections, options)
-    found = [_Detection(slot, box, labels[0, at], scores[0, at]) for slot, (at, box) in enumerate(chosen.items())]
-    return _results(found, len(found), options)
-
-
 def _infer_suppression(node: Node) -> list[Shape]:
     boxes, scores, _, *thresholds = node.present_inputs
     common_type(FLOAT, boxes, scores, *thresholds)
@@ -214,10 +203,10 @@ def _soft_suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: 
     queue = sorted((-scores[box], box, 0) for box in np.flatnonzero(scores > min_score))
     while queue and count < limit:
         negated, box, seen = heapq.heappop(queue)
-        overlaps = _overlaps(boxes[box], boxes[chosen[seen:count]])
-        if (overlaps >= max_overlap).any():
+        shared = overlaps(boxes[box], boxes[chosen[seen:count]])
+        if (shared >= max_overlap).any():
             continue
-        score = -negated * (np.exp(-0.5 / sigma * np.square(overlaps).sum()) if sigma > 0 else 1)
+        score = -negated * (np.exp(-0.5 / sigma * np.square(shared).sum()) if sigma > 0 else 1)
         # As in LiteRT, a chosen box is queued again too; only its overlap with itself removes it.
         if score > min_score:
             heapq.heappush(queue, (-score, box, count))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 
 import numpy as np
 
@@ -71,6 +71,12 @@ class Executable:
     @property
     def batches(self) -> Mapping[Batch, Replay]:
         return self._replays
+
+    def with_batches(self, replays: Mapping[Batch, Replay]) -> Executable:
+        """The same plan and memory, with other transfers. It lives as long as this, and is not itself closed."""
+        made = copy(self)
+        made._replays, made.replays = replays, list(replays.values())
+        return made
 
     def interpret(self, values: Values, replays: Mapping[Batch, Replay]) -> None:
         run_steps(self._steps, values, self._variables.host, replays)

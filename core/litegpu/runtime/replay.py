@@ -44,6 +44,8 @@ class Replay:
         self.job, self.dispatches = job, dispatches
         self._uploads = [(each.tensor, each.wire) for each in batch.uploads]
         self._downloads = [(each.tensor, each.wire) for each in batch.downloads]
+        # Of what comes down. Less than the whole tensor may.
+        self.shapes = {tensor: tensor.shape for tensor, _ in self._downloads}
         self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
         if sum(view.size for view in job.uploads + job.downloads) <= _STAGED_AT_LOAD:
@@ -105,7 +107,7 @@ class Replay:
         for tensor, wire in self._downloads:
             array = targets.get(tensor)
             if array is None or array.dtype != wire:
-                array = np.empty(tensor.shape, wire)
+                array = np.empty(self.shapes[tensor], wire)
             values[tensor] = array
             raw.append(array.ravel().view(_BYTE))
         if self._errors:

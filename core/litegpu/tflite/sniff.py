@@ -26,7 +26,7 @@ def _describe(head: bytes) -> str | None:
             return description
     # MediaPipe puts padding before the archive.
     if b"PK\x03\x04" in head[:8]:
-        return f"a zip archive, such as a MediaPipe .task bundle; {_ARCHIVE}"
+        return f"a zip archive; give a MediaPipe .task bundle to litegpu.vision.load or `litegpu run`, or {_ARCHIVE}"
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return "an HTML or XML page; download the raw file, not the page that shows it"
     # A protobuf that opens with a small version number and then a string or a message.

@@ -183,7 +183,11 @@ class Lowering:
         return True
 
     def _storage(self, tensor: Tensor, stored: DataType) -> Storage:
-        self.check_holds(tensor)
+        # Bytes from the host stay bytes, and whatever widens them is checked in its turn.
+        if stored.dtype.itemsize == 1:
+            self.check_size(ceil_div(tensor.size, 16) * 16)
+        else:
+            self.check_holds(tensor)
         return Storage(tensor.name, _stored_count(tensor), stored)
 
     def check_holds(self, tensor: Tensor) -> None:

@@ -58,7 +58,7 @@ def ranks_floats(graph: Graph) -> bool:
     """Whether the graph uses the order of floats. Rounding anything before, weights too, would shuffle close ones."""
     used = {*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)}
     rankings = [node for node in graph.nodes if node.op == "TOPK_V2" and node.input(0).dtype.kind == "f"]
-    return any(node.outputs[1] in used for node in rankings)
+    return any(node.outputs[1] in used and not node.attrs.get("ties_may_swap") for node in rankings)
 
 
 def _leaves_range(node: Node) -> bool:
@@ -74,7 +74,7 @@ def _is_sensitive(node: Node) -> bool:
     if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
         integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
         return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
-    return node.op in _SENSITIVE or node.op == "DETECT_BEST"
+    return node.op in _SENSITIVE or node.op in ("DECODE_BOXES", "SUPPRESS_BOXES")
 
 
 def _has_extreme_constant(node: Node) -> bool:

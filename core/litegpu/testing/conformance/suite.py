@@ -13,7 +13,7 @@ from ...backend.choice import find_devices
 from ...backend.discovery import DeviceEntry
 from ...device.opened import open_context
 from ...errors import FallbackWarning, InputError
-from . import dispatch, language, memory, models, operators, selectors  # noqa: F401 (they fill CHECKS)
+from . import dispatch, frames, language, memory, models, operators, selectors  # noqa: F401 (they fill CHECKS)
 from .registry import CHECKS, GROUPS, Absent, group_of
 from .rig import Rig
 

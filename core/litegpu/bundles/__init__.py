@@ -1,0 +1,1 @@
+"""What comes packed with a model: its TFLite metadata, and containers of several models."""

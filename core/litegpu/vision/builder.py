@@ -1,0 +1,87 @@
+"""Builds the one graph of a task, already lowered: its models, and the operators around them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..graph import Graph, Node, Origin, Shape, Tensor, constant
+from ..ops import OPS
+from ..ops.frames import REGION_FIELDS, FrameLayout
+from ..passes.remove_dead_nodes import remove_dead_nodes
+from ..tflite.attributes import default_attrs
+
+# In reports, the subgraph of the operators that no file holds.
+ADDED = -1
+
+
+class Builder:
+    """Every graph's first inputs are a frame's bytes, its layout, and `regions` regions of it."""
+
+    def __init__(self, regions: int = 1) -> None:
+        self._inputs: list[Tensor] = []
+        self._nodes: list[Node] = []
+        self.frame = self.input("frame", (4,), np.uint8)
+        self.layout = self.input("layout", (len(FrameLayout._fields),), np.int32)
+        self.regions = self.input("regions", (regions, REGION_FIELDS))
+
+    def input(self, name: str, shape: Shape, dtype: Any = np.float32) -> Tensor:
+        self._inputs.append(Tensor(name, shape, np.dtype(dtype)))
+        return self._inputs[-1]
+
+    def ops(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], /, **attrs: Any) -> list[Tensor]:
+        """An input is a tensor, or a value that becomes a constant. An output is a type, or a tensor to take after."""
+        tensors = [each if isinstance(each, Tensor) else _constant(each) for each in inputs]
+        # Places in a frame are too large for halves, and these tensors too small to matter.
+        made = [t if isinstance(t, Tensor) else Tensor(name.lower(), (), np.dtype(t), needs_fp32=True) for t in outputs]
+        origins = (Origin(ADDED, len(self._nodes), name),)
+        node = Node(name, list(tensors), made, default_attrs(name) | attrs, origins=origins)
+        node.outputs = [
+            tensor.like(shape=tuple(shape)) for tensor, shape in zip(made, OPS[name].infer(node), strict=True)
+        ]
+        self._nodes.append(node)
+        return node.outputs
+
+    def op(self, name: str, /, *inputs: Any, dtype: Any = np.float32, **attrs: Any) -> Tensor:
+        return self.ops(name, inputs, [dtype], **attrs)[0]
+
+    def reshape(self, tensor: Tensor, *shape: int) -> Tensor:
+        return self.op("RESHAPE", tensor, shape, dtype=tensor.like())
+
+    def columns(self, tensor: Tensor, wanted: Sequence[int], axis: int = -1) -> Tensor:
+        """Those indices of one axis."""
+        wanted, axis = list(wanted), axis % tensor.rank
+        if wanted != list(range(wanted[0], wanted[0] + len(wanted))):
+            return self.op("GATHER", tensor, wanted, axis=axis)
+        begin = [wanted[0] if each == axis else 0 for each in range(tensor.rank)]
+        return self.op("SLICE", tensor, begin, (*tensor.shape[:axis], len(wanted), *tensor.shape[axis + 1 :]))
+
+    def real(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype == np.float32:
+            return tensor
+        return self.op("DEQUANTIZE" if tensor.quant or tensor.dtype.kind == "f" else "CAST", tensor)
+
+    def activate(self, scores: Tensor, activation: str | None) -> Tensor:
+        if activation == "softmax":
+            return self.op("SOFTMAX", scores, beta=1.0)
+        return self.op("LOGISTIC", scores) if activation == "sigmoid" else scores
+
+    def inline(self, graph: Graph, source: Tensor, first_subgraph: int = 0) -> list[Tensor]:
+        """Adds a copy of a graph of one input. Reports number its subgraphs from `first_subgraph`."""
+        known = {graph.inputs[0]: source}
+        for node in graph.nodes:
+            known.update({tensor: tensor.like() for tensor in node.outputs})
+            inputs, outputs = [t and known.get(t, t) for t in node.inputs], [known[t] for t in node.outputs]
+            origins = tuple(origin._replace(subgraph=origin.subgraph + first_subgraph) for origin in node.origins)
+            self._nodes.append(node.like(inputs=inputs, outputs=outputs, origins=origins))
+        return [known.get(tensor, tensor) for tensor in graph.outputs]
+
+    def graph(self, *outputs: Tensor) -> Graph:
+        return remove_dead_nodes(Graph(self._nodes, self._inputs, list(outputs), "task"))
+
+
+def _constant(value: Any) -> Tensor:
+    array = np.asarray(value)
+    return constant(array, {"f": np.float32, "i": np.int32}.get(array.dtype.kind))

@@ -1,0 +1,59 @@
+"""Pictures as people have them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..errors import InputError
+
+# Pillow knows these by name, though they are no pictures or need another program.
+_NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
+# Phones write these. Where Pillow cannot read them they are listed as unreadable, rather than passed over.
+_PHONE_SUFFIXES = {".avif", ".heic", ".heif", ".jxl"}
+
+
+@cache
+def picture_suffixes() -> set[str]:
+    known = Image.registered_extensions()
+    return _PHONE_SUFFIXES | {suffix for suffix, kind in known.items() if kind not in _NOT_PICTURES}
+
+
+@contextmanager
+def opened_picture(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    """Whatever goes wrong while it is open is put down to the file."""
+    try:
+        with Image.open(path) as opened:
+            if opened.format in _NOT_PICTURES:
+                raise UnidentifiedImageError
+            yield opened
+    except UnidentifiedImageError:
+        raise InputError(f"cannot read {path}: it is no picture that Pillow knows; save it as PNG or JPEG") from None
+    except Exception as error:  # Pillow's decoders raise errors of many kinds.
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_picture(path: str | os.PathLike[str]) -> Image.Image:
+    """Upright, 8-bit RGB, with anything transparent laid over white."""
+    with opened_picture(path) as opened:
+        return upright_rgb(opened)
+
+
+def upright_rgb(picture: Image.Image) -> Image.Image:
+    picture = ImageOps.exif_transpose(picture)
+    # Pillow would clip these at 255.
+    if picture.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(picture, np.float64))
+        whites = {"F": (1, 255, 65535), "I": (65535,)}[picture.mode[0]]
+        white = next((each for each in whites if values.max() <= each), None)
+        if white is None:
+            raise ValueError("its values are beyond 16 bits; save it with 8 or 16 bits a channel")
+        picture = Image.fromarray(np.rint(values.clip(0) * 255 / white).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")

@@ -1,0 +1,32 @@
+"""Steadies one subject's landmarks over a video, with the One Euro filter at MediaPipe's settings."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+# In hertz: the cutoff at rest, its rise for each size of the subject a second, and the cutoff for that speed.
+_RESTING, _RISE, _FOR_SPEED = 0.05, 80.0, 1.0
+
+
+class Smoother:
+    def __init__(self, fps: float) -> None:
+        self._fps = fps
+        # The points as they came and as they were given back, and their speed.
+        self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def reset(self) -> None:
+        self._last = None
+
+    def smooth(self, points: np.ndarray, size: float) -> None:
+        """Changes `points` in place."""
+        raw, speed = points.copy(), np.zeros_like(points)
+        if self._last is not None and size > 0:
+            before, smoothed, speed = self._last
+            speed = speed + self._share(_FOR_SPEED) * ((raw - before) * (self._fps / size) - speed)
+            points[...] = smoothed + self._share(_RESTING + _RISE * abs(speed)) * (raw - smoothed)
+        self._last = raw, points.copy(), speed
+
+    def _share(self, cutoff: float | np.ndarray) -> float | np.ndarray:
+        return 1 / (1 + self._fps / (2 * math.pi * cutoff))

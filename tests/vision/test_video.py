@@ -1,0 +1,57 @@
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from litegpu import InputError, vision
+
+SECONDS = [0.04, 0.2, 0.04]
+FRAMES = [
+    (np.full((33, 49, 3), colour, np.uint8), seconds) for colour, seconds in zip(255 * np.eye(3), SECONDS, strict=True)
+]
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".mp4", ".webm", ".mkv", ".MOV"])
+def test_frames_keep_their_order_and_times(tmp_path, suffix):
+    vision.write_video(tmp_path / f"out{suffix}", FRAMES)
+    frames, seconds = zip(*vision.read_video(tmp_path / f"out{suffix}"), strict=True)
+    assert [frame[9, 9].argmax() for frame in frames] == [0, 1, 2]
+    assert seconds[:2] == pytest.approx(SECONDS[:2], abs=2e-3)
+
+
+def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
+    for name, (frame, _) in zip(("1.png", "2.png", "10.png"), FRAMES, strict=True):
+        Image.fromarray(frame).save(tmp_path / name)
+    assert [frame[0, 0].argmax() for frame, _ in vision.read_video(tmp_path)] == [0, 1, 2]
+
+
+def test_nothing_is_replaced_and_nothing_half_written_stays(tmp_path):
+    (tmp_path / "mine.mp4").write_text("mine")
+    with pytest.raises(InputError, match="already there"):
+        vision.write_video(tmp_path / "mine.mp4", FRAMES)
+    for name, frames, words in [
+        ("a.mp4", [*FRAMES, (None, 1)], "a frame is"),
+        ("a.gif", [], "no frames"),
+        ("a.txt", FRAMES, "ends in"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            vision.write_video(tmp_path / name, frames)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".mp4", ".mkv"])
+def test_a_video_that_is_cut_short(tmp_path, suffix):
+    noise, path = np.random.default_rng(0).integers(0, 256, (30, 64, 64, 3), np.uint8), tmp_path / f"cut{suffix}"
+    vision.write_video(path, [(frame, 0.04) for frame in noise])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=f"cannot read .*cut{suffix}"):
+        list(vision.read_video(path))
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match="`media` extra"):
+        list(vision.read_video(tmp_path / "a.mp4"))
+    vision.write_video(tmp_path / "a.gif", FRAMES)
+    assert len(list(vision.read_video(tmp_path / "a.gif"))) == 3
