@@ -21,7 +21,7 @@ from ..runtime.report import Report
 from ..tflite.source import Source
 from ..verify.subject import Subject
 from ..vision import Result, Task, read_video
-from ..vision.choosing import Choice, choose
+from ..vision.kinds import Choice, choose
 from ..vision.labels import Labels
 from ..vision.media import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from ..vision.pictures import picture_suffixes, read_picture

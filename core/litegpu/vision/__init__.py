@@ -1,6 +1,6 @@
 """From camera frames to answers. What comes before and after a model is compiled with it, and runs on the GPU."""
 
-from .results import Category, Detection, Result
+from .findings import Category, Detection, Result
 from .task import Task, load
 from .video import read_video, write_video
 

@@ -7,7 +7,7 @@ import numpy as np
 from ..bundles.metadata import Metadata
 from ..errors import ModelError
 from ..graph import Tensor
-from .builder import Builder
+from .task_graph import Builder
 
 _LEAST_SCORE = 1e-16
 _NEVER, _ALWAYS = 3e38, -3e38

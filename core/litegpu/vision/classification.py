@@ -8,12 +8,12 @@ import numpy as np
 
 from ..errors import InputError
 from ..ops.frames import FrameLayout
-from .builder import Builder
 from .calibration import calibrated
+from .findings import Category, Result
 from .network import Network
-from .pipeline import Arrays, Pipeline, fitting
-from .results import Category, Result
+from .parts import Arrays, Pipeline, fitting
 from .settings import given
+from .task_graph import Builder
 
 _DEFAULT_CLASSES = 5
 

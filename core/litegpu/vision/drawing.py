@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ..errors import InputError
 
 if TYPE_CHECKING:
-    from .results import Result
+    from .findings import Result
 
 Colour = tuple[int, int, int]
 

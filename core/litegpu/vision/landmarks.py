@@ -10,13 +10,13 @@ import numpy as np
 from ..errors import InputError, ModelError
 from ..graph import Graph, Tensor
 from ..ops.frames import REGION_FIELDS, FrameLayout
-from .builder import Builder
-from .detection import CORNERS, head_of
+from .detectors import CORNERS, head_of
+from .findings import Detection, Result
 from .network import Network
-from .pipeline import Arrays, Pipeline, bounds, fitting
-from .results import Detection, Result
+from .parts import Arrays, Pipeline, bounds, fitting
 from .settings import given
 from .subjects import FACE, HAND, POSE, Around, Subject
+from .task_graph import Builder
 
 DEFAULT_SUBJECTS = 4
 MAX_SUBJECTS = 32

@@ -12,10 +12,10 @@ from ..bundles.metadata import Metadata, described_by, read_metadata
 from ..errors import InputError, ModelError, UnsupportedError
 from ..graph import Graph, ModelDef, Shape, Tensor
 from ..passes import DynamicShape, lower, specialize
-from .builder import Builder
 from .labels import Labels
 from .pixels import Scaling, layout_of, stored_affine, stores_pixels
 from .settings import Settings
+from .task_graph import Builder
 
 
 class Network:

@@ -11,11 +11,11 @@ from ..errors import InputError, UnsupportedError
 from ..graph import Tensor
 from ..ops import OPS
 from ..ops.frames import FrameLayout
-from .builder import Builder
+from .findings import Result
 from .network import Network
-from .pipeline import Arrays, Pipeline, fitting
-from .results import Result
+from .parts import Arrays, Pipeline, fitting
 from .settings import given
+from .task_graph import Builder
 
 _MOST_CLASSES = 256
 

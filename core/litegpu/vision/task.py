@@ -17,12 +17,12 @@ from ..options import Options
 from ..runtime.engine import resolve_options
 from ..runtime.report import Report
 from ..tflite.source import ModelSource
-from .choosing import Choice, choose
-from .frames import as_frame, region_of
+from .findings import Result
+from .intake import as_frame, region_of
+from .kinds import Choice, choose
 from .landmarks import Landmarker
-from .pipeline import Arrays
+from .parts import Arrays
 from .program import Inputs, Program
-from .results import Result
 from .settings import KEYWORDS, Settings, numbers
 from .smoothing import Smoother
 from .subjects import HAND, POSE

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from ..errors import InputError
-from .frames import as_frame
+from .intake import as_frame
 from .media import VIDEO_SUFFIXES, opened_stream, pyav, stated_seconds
 from .pictures import opened_picture, picture_suffixes, read_picture, upright_rgb
 

@@ -13,8 +13,8 @@ from ...graph import Tensor
 from ...ops.frames import FrameLayout
 from ...options import Options
 from ...runtime.steps import run_graph
-from ...vision.builder import Builder
 from ...vision.program import Program
+from ...vision.task_graph import Builder
 from ..compare import assert_close
 from .registry import Absent, check, require
 from .rig import Rig

@@ -13,10 +13,10 @@ from ..graph import ModelDef
 from ..tflite import read_model
 from ..tflite.source import ModelSource, Source
 from .classification import classification, embedding, vectors
-from .detection import detection, head_of
+from .detectors import detection, head_of
 from .landmarks import is_landmark_model, landmarks
 from .network import Network
-from .pipeline import Pipeline
+from .parts import Pipeline
 from .segmentation import maps, segmentation
 from .settings import KINDS, Settings
 

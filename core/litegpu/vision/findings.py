@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from .drawing import draw
-from .frames import as_frame
+from .intake import as_frame
 
 
 @dataclass(slots=True)

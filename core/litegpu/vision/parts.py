@@ -9,9 +9,9 @@ import numpy as np
 
 from ..graph import Graph, Tensor
 from ..ops.frames import FrameLayout
-from .builder import Builder
+from .findings import Result
 from .network import Network
-from .results import Result
+from .task_graph import Builder
 
 Arrays = list[np.ndarray]
 

@@ -15,13 +15,13 @@ from ..graph import Tensor
 from ..ops.detection import POSTPROCESS
 from ..ops.frames import FrameLayout
 from .anchors import coding_of
-from .builder import Builder
 from .calibration import calibrated
+from .findings import Detection, Result
 from .labels import Labels
 from .network import Network
-from .pipeline import Arrays, Pipeline, bounds, fitting
-from .results import Detection, Result
+from .parts import Arrays, Pipeline, bounds, fitting
 from .settings import Settings, given
+from .task_graph import Builder
 
 CORNERS = 4
 _DEFAULT_BOXES = 100
