@@ -105,6 +105,13 @@ class Contents:
     def __init__(self, memory: Lease | np.ndarray, wire: np.dtype, flights: tuple[Flight, ...] = ()) -> None:
         self.memory, self.wire, self.flights = memory, wire, flights
 
+    def wait(self) -> None:
+        """For the calls that made it. Raises the first error among them."""
+        for flight in self.flights:
+            flight.wait()
+            if flight.error:
+                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+
 
 class DeviceArray:
     """An array in a GPU's memory, from `litegpu.to_device` or from a model's `on_device`."""
@@ -128,7 +135,8 @@ class DeviceArray:
 
     def numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
-        contents = self._finished()
+        contents = contents_of(self)
+        contents.wait()
         if isinstance(contents.memory, np.ndarray):
             return contents.memory.copy()
         contents.memory.settle()
@@ -144,14 +152,6 @@ class DeviceArray:
                 .astype(self._dtype, copy=False)
             )
 
-    def _finished(self) -> Contents:
-        contents = contents_of(self)
-        for flight in contents.flights:
-            flight.wait()
-            if flight.error:
-                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
-        return contents
-
     def __dlpack_device__(self) -> tuple[int, int]:
         memory = contents_of(self).memory
         place = memory.cuda_place() if isinstance(memory, Lease) else None
@@ -162,7 +162,8 @@ class DeviceArray:
     ) -> Any:
         """Its own memory as a CUDA tensor where CUDA can see that, or else a copy on the host. It waits."""
         own = self.__dlpack_device__()
-        wanted, contents = tuple(dl_device or own), self._finished()
+        wanted, contents = tuple(dl_device or own), contents_of(self)
+        contents.wait()
         shares = wanted[0] == dlpack.CUDA and contents.wire == self._dtype and not copy
         if wanted not in (own, (dlpack.CPU, 0)) or (copy is False and not shares):
             raise BufferError(f"an array on {self.device} cannot be given to DLPack's device {wanted} in that way")
