@@ -10,11 +10,13 @@ import itertools
 import statistics
 import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ImageOps
-from vision_cases import CASES, LIMIT, ask_mediapipe, differences, photos
+from vision_cases import CASES, LIMIT, Case, ask_mediapipe, differences, photos
 
 from litegpu import vision
 
@@ -28,7 +30,7 @@ ROWS = {
 }
 
 
-def median_ms(answers, count):
+def median_ms(answers: Iterator[object], count: int) -> float:
     times, start = [], time.perf_counter()
     for _ in itertools.islice(answers, count + count // 5):
         times.append(time.perf_counter() - start)
@@ -36,13 +38,22 @@ def median_ms(answers, count):
     return 1000 * statistics.median(times[count // 5 :])
 
 
-def time_mediapipe(python, case, model, frame, count):
+def time_mediapipe(
+    python: str, case: Case, model: Any, frame: np.ndarray, count: int, gpu_seconds: int
+) -> tuple[Any, list[str]]:
     """Its answer on the CPU, and a cell for each of its ways to run."""
     cells, answer = [], None
-    for gpu, video in itertools.product((False, True), repeat=2):
+    for gpu, video in itertools.product((False, True) if gpu_seconds else (False,), (False, True)):
         try:
             answers, seconds = ask_mediapipe(
-                python, case, model, [frame] * count, gpu=gpu, video=video, timed=True, seconds=20 if gpu else 900
+                python,
+                case,
+                model,
+                [frame] * count,
+                gpu=gpu,
+                video=video,
+                timed=True,
+                seconds=gpu_seconds if gpu else 900,
             )
         except (RuntimeError, subprocess.TimeoutExpired) as error:
             if not gpu:
@@ -55,7 +66,7 @@ def time_mediapipe(python, case, model, frame, count):
     return answer, cells
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path)
     parser.add_argument("photos", type=Path)
@@ -63,18 +74,22 @@ def main():
     parser.add_argument("--backends", default="vk,cl,gl")
     parser.add_argument("--only", default=",".join(ROWS), help="these tasks")
     parser.add_argument("--calls", type=int, default=300)
+    parser.add_argument("--gpu-seconds", type=int, default=20, help="patience with MediaPipe's GPU path; 0 skips it")
     args = parser.parse_args()
     backends = args.backends.split(",")
     columns = ["median ms", "found", "target", *(f"{b}{way}" for b in backends for way in ("", ", map"))]
     if args.mediapipe:
-        columns += [f"MediaPipe {unit}{way}" for unit in ("CPU", "GPU") for way in ("", ", video")]
+        columns += [
+            f"MediaPipe {unit}{way}" for unit in ("CPU", "GPU")[: 1 + bool(args.gpu_seconds)] for way in ("", ", video")
+        ]
     print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
     for name in args.only.split(","):
         case, (photo, target) = CASES[name], ROWS[name]
         model, frame = case.model(args.models), np.asarray(ImageOps.pad(photos(args.photos)[photo], (1920, 1080)))
-        want, rival, cells = None, [], []
+        rival: list[str] = []
+        want, cells = None, []
         if args.mediapipe:
-            want, rival = time_mediapipe(args.mediapipe, case, model, frame, max(args.calls // 10, 2))
+            want, rival = time_mediapipe(args.mediapipe, case, model, frame, max(args.calls // 10, 2), args.gpu_seconds)
         for backend in backends:
             with vision.load(model, backend=backend, cpu_fallback=False, **case.keywords) as task:
                 result = task(frame)

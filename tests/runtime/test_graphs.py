@@ -13,7 +13,17 @@ from litegpu.testing.cases import CASES, control
 X = sample()
 
 
+def test_many_small_shapes_are_all_kept(backend):
+    with litegpu.load(dense(dynamic=True), backend=backend) as model:
+        compiled = []
+        for batch in [*range(1, 10)] * 2:
+            model(sample(batch=batch))
+            compiled.append(model._runner.latest)
+        assert compiled[:9] == compiled[9:] and not model.report.notes
+
+
 def test_recent_shapes_are_kept_and_share_their_weights(backend, monkeypatch):
+    monkeypatch.setattr("litegpu.runtime.runner._ARENA_BYTES_KEPT", 0)
     monkeypatch.setattr("litegpu.runtime.runner.SHAPES_KEPT", 2)
     with litegpu.load(dense(dynamic=True), backend=backend) as model:
         weight_bytes, compiled = model.report.weight_bytes, []
@@ -22,7 +32,7 @@ def test_recent_shapes_are_kept_and_share_their_weights(backend, monkeypatch):
             compiled.append(model._runner.latest)
             assert model.report.weight_bytes == weight_bytes
         assert [each.closed for each in compiled] == [False, True, False, True, False, False]
-        assert compiled[0] is compiled[2] is compiled[4]
+        assert compiled[0] is compiled[2] is compiled[4] and "more shapes" in model.report.notes[0]
         assert model(sample(batch=0))[0].shape == (0, models.WIDTH)
 
 

@@ -113,7 +113,7 @@ def files_in(
 
 
 def _wanted(subject: Subject) -> str:
-    return ", ".join(f"{spec.name!r} ({spec.dtype}{list(spec.shape)})" for spec in subject.inputs)
+    return ", ".join(f"{spec.key!r} ({spec.dtype}{list(spec.shape)})" for spec in subject.inputs)
 
 
 class Reader:
@@ -193,7 +193,7 @@ class Reader:
         if spec.dtype.kind in "fc":
             return np.asarray(rng.standard_normal(shape), spec.dtype)
         if spec.dtype.kind == "O":
-            raise InputError(f"no value can be made up for the strings of input {spec.name!r}; pass a .npy file")
+            raise InputError(f"no value can be made up for the strings of input {spec.key!r}; pass a .npy file")
         if spec.dtype.kind != "b" and (spec.scale is not None or spec.dtype.itemsize == 1):
             limits = np.iinfo(spec.dtype)
             return np.asarray(rng.integers(limits.min, limits.max, shape, spec.dtype, endpoint=True))

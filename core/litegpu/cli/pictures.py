@@ -41,14 +41,14 @@ def to_input(picture: Image.Image, spec: TensorSpec, scaling: Scaling | None = N
     """Stretches an RGB picture to the input's size. Without `scaling`, floats span 0 to 1 and integers their range."""
     layout = layout_of(spec)
     if layout is None:
-        raise InputError(f"input {spec.name!r} is {spec.dtype}{list(spec.shape)}, which no picture fits; pass a .npy")
+        raise InputError(f"input {spec.key!r} is {spec.dtype}{list(spec.shape)}, which no picture fits; pass a .npy")
     sizes = {"N": 1, "C": 1} | dict(zip(layout, spec.shape, strict=True))
     width, height = (sizes[axis] if sizes[axis] > 0 else own for axis, own in zip("WH", picture.size, strict=True))
     picture = picture.convert("L") if sizes["C"] == 1 else picture
     pixels = np.atleast_3d(np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR), np.float32))
     if scaling is None and spec.scale is not None and spec.dtype == np.int16:
         # Their steps are symmetric about zero, so there is no range that pixels plainly fill.
-        raise InputError(f"input {spec.name!r} is quantised to 16 bits; say what it expects with --mean and --scale")
+        raise InputError(f"input {spec.key!r} is quantised to 16 bits; say what it expects with --mean and --scale")
     gain, bias = stored_affine(spec, sizes["C"], scaling or (Scaling() if spec.dtype.kind == "f" else None))
     array = scale_pixels(np.pad(pixels, [(0, 0), (0, 0), (0, int(sizes["C"] == 4))]), gain, bias, spec.dtype)
     if layout.endswith("CHW"):

@@ -19,7 +19,7 @@ _LOWEST_SCORE_LISTED = 0.3
 
 
 def summary(array: np.ndarray, spec: TensorSpec) -> dict[str, Any]:
-    found: dict[str, Any] = {"name": spec.name, "dtype": array.dtype.name, "shape": list(array.shape)}
+    found: dict[str, Any] = {"name": spec.name, "key": spec.key, "dtype": array.dtype.name, "shape": list(array.shape)}
     values = real_values(array, spec)
     if values.dtype.kind in "fiub" and values.size:
         found |= {"min": float(values.min()), "max": float(values.max()), "mean": float(values.mean(dtype=np.float64))}

@@ -64,6 +64,7 @@ class Partitioner:
         for now, node in enumerate(graph.nodes):  # noqa: B007
             ctx.is_spent = None if node.subgraphs else is_spent
             self._add_node(node)
+            ctx.is_spent = None
             for tensor in node.present_inputs + node.outputs:
                 if view := ctx.views.get(tensor):
                     needed_until[view.storage] = max(needed_until.get(view.storage, 0), last.get(tensor, 0))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from .opened import Context
 _WRITE_BYTES = 2 << 20
 # Threads pack this far ahead of the upload, so the host never holds much more of the packed form.
 _AHEAD_BYTES = 32 << 20
-_MOST_THREADS, _WORTH_THREADS = 8, 8 << 20
+_MOST_THREADS, _WORTH_THREADS = 8, 1 << 20
 
 
 @dataclass(eq=False)
@@ -79,14 +81,23 @@ class SharedBufferData:
         self._known[digest].chunk.users.add(user)
         return self._known[digest]
 
-    def create_buffers(self) -> None:
-        """Packs and uploads what has been added since the last call, a few at a time, and lets go of it."""
+    def create_buffers(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Packs and uploads what has been added since the last call, a few at a time, and lets go of it.
+
+        `meanwhile` is called once, before anything goes to the device, while threads pack the first few.
+        """
+        waiting = [meanwhile]
+
+        def write(chunk: _Chunk, start: int, data: np.ndarray) -> None:
+            with self._context.guard():
+                chunk.buffer = chunk.buffer or self._context.track(self._context.device.allocate(chunk.size))
+                chunk.buffer.write(start, data)
+
         for chunk in self._chunks:
-            if chunk.buffer is None:
-                with self._context.guard():
-                    chunk.buffer = self._context.track(self._context.device.allocate(chunk.size))
-                    _upload(chunk.buffer, chunk.pending)
+            if chunk.pending:
+                _pack(chunk, partial(write, chunk), partial(_call_once, waiting))
                 chunk.pending = []
+        _call_once(waiting)
 
     def leave(self, user: object = None) -> None:
         for chunk in self._chunks:
@@ -97,9 +108,14 @@ class SharedBufferData:
         self._known = {digest: view for digest, view in self._known.items() if view.chunk.users}
 
 
-def _upload(buffer: Buffer, pieces: list[tuple[int, Constant]]) -> None:
-    blocks, first = [], 0
-    for position, end in enumerate([offset for offset, _ in pieces[1:]] + [buffer.size], start=1):
+def _call_once(waiting: list[Callable[[], None]]) -> None:
+    while waiting:
+        waiting.pop()()
+
+
+def _pack(chunk: _Chunk, send: Callable[[int, np.ndarray], None], meanwhile: Callable[[], None]) -> None:
+    pieces, blocks, first = chunk.pending, [], 0
+    for position, end in enumerate([offset for offset, _ in pieces[1:]] + [chunk.size], start=1):
         if end - pieces[first][0] >= _WRITE_BYTES or position == len(pieces):
             blocks.append((pieces[first][0], end, pieces[first:position]))
             first = position
@@ -120,10 +136,11 @@ def _upload(buffer: Buffer, pieces: list[tuple[int, Constant]]) -> None:
         return room if room is not None and fitting >= 0 else np.empty(max(size, 2 * _WRITE_BYTES), np.uint8)
 
     def write(start: int, end: int, room: np.ndarray) -> None:
-        buffer.write(start, room[: end - start])
+        send(start, room[: end - start])
         spare.append(room)
 
-    if buffer.size < _WORTH_THREADS:
+    if chunk.size < _WORTH_THREADS:
+        meanwhile()
         for start, end, inside in blocks:
             write(start, end, packed(start, end, inside, room_for(end - start)))
         return
@@ -132,8 +149,10 @@ def _upload(buffer: Buffer, pieces: list[tuple[int, Constant]]) -> None:
     try:
         for start, end, inside in blocks:
             while ahead and end - ahead[0][0] > _AHEAD_BYTES:
+                meanwhile()
                 write(*ahead[0][:2], ahead.popleft()[2].result())
             ahead.append((start, end, pool.submit(packed, start, end, inside, room_for(end - start))))
+        meanwhile()
         for start, end, future in ahead:
             write(start, end, future.result())
     finally:

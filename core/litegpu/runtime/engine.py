@@ -197,12 +197,15 @@ class Engine:
         """The caller closes what it gets."""
         self.refuse_fallback(dict(plan.on_cpu))
         holdings = Holdings(self.context, self.constants, self.traffic)
-        try:
+
+        def prepare() -> None:
             holdings.programs = self.context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), self.cache)
             self._may_move = False
             self.variables.adopt(plan)
             unpack_for_host(plan, self._unpacked)
-            replays = load_plan(plan, sources, holdings, self.variables, ports)
+
+        try:
+            replays = load_plan(plan, sources, holdings, self.variables, ports, prepare)
         except BaseException:
             holdings.release()
             raise

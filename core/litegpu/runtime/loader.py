@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..backend.interfaces import BufferView, Dispatch, Job, Texture
 from ..codegen.selectors import grid
@@ -18,15 +18,16 @@ def load_plan(
     holdings: Holdings,
     variables: Variables,
     ports: Sequence[BufferView],
+    prepare: Callable[[], None],
 ) -> dict[Batch, Replay]:
-    """`sources` has what the device's dialect made of each shader, and `holdings` has their programs."""
+    """`sources` has what the device's dialect made of each shader. `prepare` gives `holdings` their programs."""
     context, batches = holdings.context, [step for step in walk(plan.steps) if isinstance(step, Batch)]
     regions = {region for batch in batches for region in _regions(batch)}
-    with context.guard():
-        holdings.arena = [holdings.own(context.device.allocate(size)) for size in plan.arena]
     numbers = sorted(region.number for region in regions if region.space == "weight")
     shared = {n: holdings.constants.add(plan.weights[n].value, holdings, plan.weights[n].key) for n in numbers}
-    holdings.constants.create_buffers()
+    holdings.constants.create_buffers(meanwhile=prepare)
+    with context.guard():
+        holdings.arena = [holdings.own(context.device.allocate(size)) for size in plan.arena]
 
     def bound(region: Region) -> BufferView | Texture:
         space, number, offset, size, _ = region
