@@ -43,6 +43,7 @@ def test_the_source_may_reuse_its_frame(backend):
 
 
 def test_shapes_may_change_between_items(model, monkeypatch):
+    monkeypatch.setattr("litegpu.runtime.runner._ARENA_BYTES_KEPT", 0)
     monkeypatch.setattr("litegpu.runtime.runner.SHAPES_KEPT", 1)
     items = [sample(seed, batch) for seed, batch in enumerate([2, 2, 3, 2, 3, 3, 0, 2])]
     assert all_right(model.map(items), items)
@@ -87,6 +88,7 @@ def test_closing_in_mid_flight(model):
 
 
 def test_other_calls_may_come_between(model, monkeypatch):
+    monkeypatch.setattr("litegpu.runtime.runner._ARENA_BYTES_KEPT", 0)
     monkeypatch.setattr("litegpu.runtime.runner.SHAPES_KEPT", 1)
     with ThreadPoolExecutor(1) as pool:
         for item, first, second in zip(ITEMS, model.map(ITEMS), model.map(-x for x in ITEMS), strict=True):
