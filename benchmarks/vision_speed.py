@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from PIL import ImageOps
+from suite import WARM_UP
 from vision_cases import CASES, LIMIT, Case, ask_mediapipe, differences, photos
 
 from litegpu import vision
@@ -92,7 +93,9 @@ def main() -> None:
             want, rival = time_mediapipe(args.mediapipe, case, model, frame, max(args.calls // 10, 2), args.gpu_seconds)
         for backend in backends:
             with vision.load(model, backend=backend, cpu_fallback=False, **case.keywords) as task:
-                result = task(frame)
+                result, end = task(frame), time.perf_counter() + WARM_UP
+                while time.perf_counter() < end:
+                    task(frame)
                 apart = 0 if want is None else max(differences(case, result, want, frame), default=0)
                 for answers in (map(task, itertools.repeat(frame)), task.map(itertools.repeat(frame))):
                     cells.append(f"{median_ms(answers, args.calls):.2f}" + f" ({apart:.0%} off)" * int(apart > LIMIT))
