@@ -106,8 +106,7 @@ class SharedBuffer(VulkanBuffer):
 
     def copy_from_cuda(self, address: int, nbytes: int) -> None:
         cuda, (_, own) = self._cuda, self.cuda_place()
-        self._courier.context.drain()
-        with cuda.current():
+        with self._courier.context.alone(), cuda.current():
             cuda.call("cuCtxSynchronize")
             cuda.call("cuMemcpyDtoD_v2", c_uint64(own), c_uint64(address), c_size_t(nbytes))
             cuda.call("cuCtxSynchronize")
