@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import models
+from support.child import script
 from support.models import dense, expected, sample
 
 import litegpu
@@ -234,3 +235,14 @@ def test_without_a_gpu_arrays_stay_on_the_host(monkeypatch):
     with litegpu.load(dense()) as model:
         assert model.on_device(x, out=[x])[0].device == "cpu"
     assert_close([x.numpy()], [expected(X)], 1e-5)
+
+
+def test_a_process_may_end_with_arrays_alive_and_calls_in_flight(backend):
+    source = """
+        import numpy as np
+        large = litegpu.to_device(np.zeros(20 << 20, np.float32))
+        model = litegpu.load(dense())
+        results = [model.on_device(sample()) for _ in range(3)]
+        print("done")
+    """
+    assert script(source, backend) == ["done"]

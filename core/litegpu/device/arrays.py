@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -50,7 +51,8 @@ class Lease:
         return None
 
     def __del__(self) -> None:
-        if hasattr(self, "buffer") and not (context := self._context).forked:
+        # As Python ends, a plugin's own threads are gone.
+        if hasattr(self, "buffer") and not (context := self._context).forked and not sys.is_finalizing():
             context.idle.append(self.buffer)
             if _too_many(context.idle, _IDLE_BYTES):
                 run_when_safe(lambda: free_idle(context, _IDLE_BYTES))
