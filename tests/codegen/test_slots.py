@@ -7,6 +7,7 @@ import pytest
 
 from litegpu.codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from litegpu.codegen.selectors import resolve
+from litegpu.codegen.tokens import replace_words
 from litegpu.codegen.transformer import KernelGraph
 from litegpu.graph import Tensor
 from litegpu.kernels.toolkit.context import Lowering
@@ -15,7 +16,13 @@ from litegpu.plugin import GlslDialect, GpuInfo
 
 
 def code_of(kernel):
-    return "".join(piece.code for piece in kernel.compose())
+    """With each operand under its own name, rather than that of its hidden copy."""
+    first, *rest = re.split(r"float (\w+) = float\(hide\((\w+), .*\n", "".join(p.code for p in kernel.compose()))
+    names = {}
+    for copy, name, code in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        names[copy] = name
+        first += replace_words(code, names)
+    return first
 
 
 class Fusing:

@@ -11,6 +11,7 @@ Kernels are written once, in the part of C that GLSL and OpenCL C share:
   `pack_half2(a, b)`, a uint holding `a` in its low half.
 - `LOCAL_ID` and `GROUP_ID` are ints. `BARRIER;` joins the work group and orders its shared memory.
   `UNROLL` may stand before a `for`. A template marks its slots and own arrays' loops as slots.py says.
+- `UNKNOWN_ZERO` is an int whose value no compiler can work out. The core declares it, so no dialect sees to it.
 - If `GpuInfo.subgroup_size` is set: `shuffle_xor(float, int)`.
 - If `GpuInfo.matrix_shape` is set: the types `MATRIX_A`, `MATRIX_B` and `MATRIX_C`, and these statements,
   which a whole subgroup executes together. `tile` names a shared `uvec4` array, whose elements hold eight halves

@@ -115,5 +115,6 @@ def _outline(pieces: Sequence[Text | Looped], resolved: Callable[[Text], str]) -
 def _with_group_id(outline: tuple[str | Repeat, ...], groups: int, limit: int) -> tuple[str | Repeat, ...]:
     columns, rows = grid(groups, limit)
     if rows == 1:
-        return ("int GROUP_ID = GROUP_X;\n", *outline)
-    return (f"int GROUP_ID = GROUP_Y * {columns} + GROUP_X;\nif (GROUP_ID < {groups}) {{\n", *outline, "\n}")
+        return ("int GROUP_ID = GROUP_X;\nint UNKNOWN_ZERO = GROUP_Y;\n", *outline)
+    start = f"int GROUP_ID = GROUP_Y * {columns} + GROUP_X;\nint UNKNOWN_ZERO = GROUP_Y / {rows};\n"
+    return (f"{start}if (GROUP_ID < {groups}) {{\n", *outline, "\n}")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 
-from ..codegen.selectors import literal
 from ..graph import Node, Shape, Tensor
 from ..ops.elementwise import condition_shape
 from .complex_numbers import emit_complex_product
 from .integers import INTEGER_OPS, emit_integer, integer_types
 from .toolkit.context import Lowering
-from .toolkit.expression import Viewed, broadcast, emit_expression
+from .toolkit.expression import Viewed, broadcast, emit_expression, float_literal, hidden
 from .toolkit.registry import FLOAT, MOVABLE, NUMBERS, kernel
 
 # The functions are in toolkit/float_math.py.
@@ -112,7 +112,8 @@ def add_n(ctx: Lowering, node: Node) -> None:
         now, terms = terms[:_MOST_TERMS], terms[_MOST_TERMS:]
         total = ctx.scratch(output.shape, output.dtype) if terms else output
         if output.dtype.kind == "f":
-            emit_expression(ctx, " + ".join(f"{{{i}}}" for i in range(len(now))), now, total, name="add_n")
+            text = reduce(lambda so_far, i: f"{hidden(so_far)} + {{{i}}}", range(1, len(now)), "{0}")
+            emit_expression(ctx, text, now, total, name="add_n")
         else:
             emit_integer(ctx, "ADD_N", now, total)
         terms = terms and [total, *terms]
@@ -120,7 +121,7 @@ def add_n(ctx: Lowering, node: Node) -> None:
 
 @kernel("LEAKY_RELU")
 def leaky_relu(ctx: Lowering, node: Node) -> None:
-    text = "{0} > 0.0f ? {0} : {0} * " + literal(float(node.attrs["alpha"]))
+    text = "{0} > 0.0f ? {0} : {0} * " + float_literal(float(node.attrs["alpha"]))
     emit_expression(ctx, text, [node.input(0)], node.output, name="leaky_relu")
 
 

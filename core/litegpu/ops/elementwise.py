@@ -37,7 +37,9 @@ def _require_divisor(name: str, divisor: np.ndarray) -> None:
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype.kind == "f":
-        return a / b
+        # LiteRT's own kernel stops at the largest float, as for x / 0.
+        quotient, largest = a / b, np.finfo(a.dtype).max
+        return np.where(np.isfinite(a), np.clip(quotient, -largest, largest), quotient)
     _require_divisor("DIV", b)
     # Towards zero, as in C.
     return (a - np.fmod(a, b)) // b

@@ -57,12 +57,19 @@ class Distance:
         return {field: getattr(self, field) for field in fields}
 
 
+def _overflowed(array: np.ndarray) -> np.ndarray:
+    """LiteRT's own arithmetic stops at the largest float where XNNPACK's gives infinity, so the two count as one."""
+    if array.dtype.kind != "f":
+        return array
+    return np.where(np.abs(array) == np.finfo(np.float32).max, np.copysign(np.inf, array), array)
+
+
 def relative_error(got: Any, want: Any, least_size: float = 0.0) -> float:
     """‖got - want‖ / ‖want‖. NaN unless both have one shape, and the same infinities and NaNs in the same places.
 
     A `want` whose typical element is below `least_size` counts as being that large.
     """
-    got, want = np.asarray(got), np.asarray(want)
+    got, want = _overflowed(np.asarray(got)), _overflowed(np.asarray(want))
     if got.shape != want.shape:
         return np.nan
     finite = np.isfinite(want)

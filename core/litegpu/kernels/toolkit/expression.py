@@ -1,4 +1,8 @@
-"""Elementwise kernels: one scalar expression over broadcast operands, alone or spliced into a producer."""
+"""Elementwise kernels: one scalar expression over broadcast operands, alone or spliced into a producer.
+
+Drivers simplify floats as if they were real numbers: `(x + c) - c` to `x`, and `x - x` or `x * 0` to 0. So an operand
+that they could know something of is `hidden`. GLSL's `precise` is not on every device, and spreads to the sums before.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...descriptors import TensorDescriptor, TensorLinearDescriptor, View
@@ -16,6 +21,19 @@ from .context import Lowering, fits_int32
 from .template import fill, suffix
 
 CHECK_INPUTS = "check the model's inputs"
+_COPY = "{0}"
+
+define_function("float hide(float x, int zero) { return intBitsToFloat(floatBitsToInt(x) + zero); }")
+
+
+def hidden(value: str, copy: int = 0) -> str:
+    """The float `value`, of which the compiler knows nothing: not even that it equals another `copy` of itself."""
+    return f"hide({value}, UNKNOWN_ZERO << {copy})" if copy else f"hide({value}, UNKNOWN_ZERO)"
+
+
+def float_literal(value: float) -> str:
+    """Hidden where a compiler would drop a product with it, or would not find its reciprocal."""
+    return literal(value) if 1e-37 < abs(value) < 1e37 else hidden(literal(value))
 
 
 class Operand(ABC):
@@ -94,6 +112,7 @@ class _Expression:
         lines: list[str] = []
         args: Arguments = {}
         columns = []
+        views: list[View] = []
         for position, operand in enumerate(self.operands):
             name = f"{prefix}in{position}"
             if isinstance(operand, str):
@@ -108,6 +127,13 @@ class _Expression:
                 args[name] = operand.argument()
                 lines += [operand.load(f"{name}_{k}", f"out_index + {k}", 1, name) for k in range(lanes)]
                 columns.append([f"{name}_{k}" for k in range(lanes)])
+            if isinstance(operand, Viewed) and operand.type == "float" and self.text != _COPY:
+                view = operand.tensor.view
+                if view in held or view in views:
+                    values = ", ".join(hidden(value, position) for value in columns[-1])
+                    lines.append(f"{vector_of('float', lanes)} {name}_hidden = {vector_of('float', lanes)}({values});")
+                    columns[-1] = [f"{name}_hidden{part}" for part in parts]
+                views.append(view)
         rows = [[column[lane] for column in columns] for lane in range(lanes)]
         if self.check:
             condition, args[f"{prefix}flag"], code = self.check
@@ -137,8 +163,10 @@ def broadcast(ctx: Lowering, tensor: Tensor, shape: Shape) -> Tensor:
 
 def _operand(ctx: Lowering, tensor: Tensor, shape: Shape) -> Operand | str:
     value = tensor.value
-    if value is not None and value.size == 1 and (value.dtype.kind == "f" or fits_int32(value.array())):
-        return literal(value.array().astype("float32" if value.dtype.kind == "f" else "int32").reshape(-1)[0])
+    if value is not None and value.size == 1 and value.dtype.kind == "f":
+        return float_literal(value.array().item())
+    if value is not None and value.size == 1 and fits_int32(value.array()):
+        return literal(value.array().astype("int32").item())
     if value is not None and value.dtype.kind == "f" and value.size == value.shape[-1] == shape[-1]:
         return PerChannel(ctx.linear(value), value.size)
     return Viewed(ctx.read(broadcast(ctx, tensor, shape)))
@@ -171,4 +199,4 @@ def emit_expression(
 
 def emit_copy(ctx: Lowering, source: Tensor, target: Tensor) -> None:
     """Copies in row-major order. It costs no dispatch where the source's producer can do the writing."""
-    emit_expression(ctx, "{0}", [Viewed(ctx.read(source))], target, name="copy")
+    emit_expression(ctx, _COPY, [Viewed(ctx.read(source))], target, name="copy")

@@ -5,6 +5,10 @@ from __future__ import annotations
 from ...codegen.functions import define_function
 
 define_function("float logistic(float x) { return 1.0f / (1.0f + exp(-x)); }")
+
+# These look at the bits, since a driver may assume that no float is NaN or infinite.
+define_function("bool is_nan(float x) { return (floatBitsToInt(x) & 2147483647) > 2139095040; }")
+define_function("bool is_infinite(float x) { return (floatBitsToInt(x) & 2147483647) == 2139095040; }")
 define_function("bool is_finite(float x) { return (floatBitsToInt(x) & 2147483647) < 2139095040; }")
 define_function("float not_a_number() { return intBitsToFloat(2143289344); }")
 define_function("""
@@ -44,9 +48,11 @@ define_function("""
 define_function("float gelu_tanh(float x) { return x * logistic(x * (1.59576912f + 0.07135482f * x * x)); }")
 
 # Whole quotients and powers must come out whole, or a FLOOR or CAST after them is off by one.
+# The largest float, at which LiteRT's DIV stops, is one bit below infinity.
 define_function("""
     float quotient_of(float a, float b) {
       float rough = a / b;
+      if (is_finite(a) && is_infinite(rough)) return intBitsToFloat(floatBitsToInt(rough) - 1);
       return roundEven(rough) * b == a ? roundEven(rough) : rough;
     }""")
 define_function("""

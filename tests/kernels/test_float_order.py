@@ -1,0 +1,87 @@
+"""Float arithmetic keeps the file's order, and its infinities and NaNs."""
+
+import numpy as np
+import pytest
+from reference import run_litert
+
+import litegpu
+from litegpu.passes import lower, specialize
+from litegpu.plugin import unregister_backend
+from litegpu.runtime.steps import run_graph
+from litegpu.testing import GraphBuilder
+from litegpu.testing.limited import register_limited
+from litegpu.verify.measures import relative_error
+
+NAN, INF, LARGEST = np.nan, np.inf, np.finfo(np.float32).max
+# Adding it leaves no bits after the point.
+ROUNDER = 12582912.0
+
+
+def on_gpu(b, outputs, backend, **options):
+    with litegpu.load(b.build(*outputs), backend=backend, cpu_fallback=False, **options) as model:
+        return model(*b.samples)
+
+
+def on_host(b, outputs):
+    return run_graph(specialize(lower(b.graph(*outputs)), [x.shape for x in b.samples], {}), b.samples, {})
+
+
+def assert_each_close(got, want, outputs, rtol=0.0, atol=0.0):
+    for one, wanted, tensor in zip(got, want, outputs, strict=True):
+        np.testing.assert_allclose(one, wanted, rtol, atol, err_msg=tensor.name)
+
+
+def cancelling_chains(b, count):
+    x, p = b.input(4 * b.random(count)), b.input(np.resize([1, 0.5, 0], count))
+    large = b.op("MUL", x, 4097.0)
+    return [
+        b.op("SUB", b.op("ADD", x, ROUNDER), ROUNDER),
+        b.op("ADD", b.op("SUB", 1.0, p), 1e-8),
+        b.op("MUL", b.op("MUL", x, 1e-30), 1e30),
+        # A product that is not rounded before a sum breaks both of these.
+        b.op("SUB", large, b.op("SUB", large, x)),
+        b.op("SUB", b.op("MUL", x, x), b.op("SQUARE", x)),
+        b.op("ADD_N", x, np.full(count, ROUNDER), np.full(count, -ROUNDER)),
+    ]
+
+
+@pytest.mark.parametrize("count", [16, 7])
+def test_each_step_is_rounded_in_turn(count, backend):
+    b = GraphBuilder()
+    outputs = cancelling_chains(b, count)
+    assert_each_close(on_gpu(b, outputs, backend), on_host(b, outputs), outputs)
+
+
+def test_order_holds_where_the_grid_has_two_axes(backend):
+    b = GraphBuilder()
+    outputs = cancelling_chains(b, 701)
+    try:
+        got = on_gpu(b, outputs, register_limited(backend, "narrowgrid", max_work_groups=4))
+    finally:
+        unregister_backend("narrowgrid")
+    assert_each_close(got, on_host(b, outputs), outputs)
+
+
+def test_identities_of_real_numbers_are_not_used(backend):
+    b = GraphBuilder()
+    x = b.input([NAN, INF, -INF, 0, 1, -2, 3e38, 5])
+    outputs = []
+    for y in (x, b.op("NEG", x)):
+        outputs += [b.op("MUL", y, 0.0), b.op("DIV", 0.0, y), b.op("SUB", y, y), b.op("ADD", y, x)]
+        outputs += [b.op("NOT_EQUAL", y, y, dtype=bool), b.op("LEAKY_RELU", y, alpha=0.0)]
+    outputs.append(b.op("MUL", b.op("MUL", x, 4.0), 0.25))
+    assert_each_close(on_gpu(b, outputs, backend), on_host(b, outputs), outputs)
+
+
+def test_division_by_zero_stops_at_the_largest_float(backend):
+    b = GraphBuilder()
+    x = b.input([1.0, -1, 0, NAN])
+    outputs = [b.op("DIV", x, 0.0), b.op("DIV", x, b.input(np.zeros(4)))]
+    for results in (on_gpu(b, outputs, backend), on_host(b, outputs), run_litert(b.build(*outputs), b.samples)):
+        assert_each_close(results, [[LARGEST, -LARGEST, NAN, NAN]] * 2, outputs)
+
+
+def test_the_judge_takes_the_largest_float_for_infinity():
+    want = np.float32([INF, -INF, 1])
+    assert relative_error(np.float32([LARGEST, -LARGEST, 1]), want) == 0
+    assert np.isnan([relative_error(np.float32(got), want) for got in ([LARGEST, LARGEST, 1], [3e38, -INF, 1])]).all()
