@@ -85,3 +85,56 @@ def test_the_judge_takes_the_largest_float_for_infinity():
     want = np.float32([INF, -INF, 1])
     assert relative_error(np.float32([LARGEST, -LARGEST, 1]), want) == 0
     assert np.isnan([relative_error(np.float32(got), want) for got in ([LARGEST, LARGEST, 1], [3e38, -INF, 1])]).all()
+
+
+SPECIAL = np.float32([NAN, -NAN, INF, -INF, 0, -0.0, 1, -1, 2.5, -0.25, 1e10, -1e10])
+UNARY = """ABS CEIL COS ELU EXP FLOOR GELU HARD_SWISH LOG LOGISTIC RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND RSQRT SIGN
+    SIN SQRT TANH"""
+BINARY = "ADD ATAN2 DIV FLOOR_MOD MAXIMUM MINIMUM MUL POW PRELU SQUARED_DIFFERENCE SUB"
+COMPARISONS = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
+
+
+def overflowed(arrays):
+    return [np.where(np.abs(x) == LARGEST, np.copysign(INF, x), x) for x in arrays]
+
+
+def assert_as_litert(b, outputs, backend):
+    want = overflowed(run_litert(b.build(*outputs), b.samples))
+    assert_each_close(overflowed(on_gpu(b, outputs, backend)), want, outputs, 1e-5, 1e-5)
+
+
+def test_special_values_go_as_in_litert(backend):
+    b = GraphBuilder()
+    x, y = (b.input(each) for each in np.meshgrid(SPECIAL, SPECIAL))
+    outputs = [b.op(name, x) for name in UNARY.split()] + [b.op(name, x, y) for name in BINARY.split()]
+    outputs += [b.op(name, x, y, dtype=bool) for name in COMPARISONS.split()]
+    outputs += [b.op("POW", x, exponent) for exponent in (0.5, -0.5, 0.25, -1.0)]
+    assert_as_litert(b, outputs, backend)
+
+
+def test_extremes_on_the_host_treat_nan_as_litert_does():
+    b = GraphBuilder()
+    x, y = (b.input(each) for each in np.meshgrid(SPECIAL, SPECIAL))
+    outputs = [b.op("MAXIMUM", x, y), b.op("MINIMUM", x, y)]
+    assert_each_close(on_host(b, outputs), run_litert(b.build(*outputs), b.samples), outputs)
+
+
+def image_with_a_nan(b, channels):
+    image = b.random(1, 5, 6, channels)
+    image[0, 0, 0, 0] = image[0, 3, 2, -1] = NAN
+    return b.input(image)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_nan_reaches_all_that_is_computed_from_it(channels, backend):
+    b = GraphBuilder()
+    x, bias = image_with_a_nan(b, channels), b.random(channels)
+    outputs = [
+        b.op("L2_NORMALIZATION", x),
+        b.op("SOFTMAX", x),
+        b.op("LOCAL_RESPONSE_NORMALIZATION", x, radius=channels, bias=1.0, alpha=0.5, beta=0.75),
+        b.op("CONV_2D", x, b.random(channels, 3, 3, channels), bias, fused_activation_function="RELU"),
+        b.op("DEPTHWISE_CONV_2D", x, b.random(1, 3, 3, channels), bias, fused_activation_function="RELU6"),
+        b.op("AVERAGE_POOL_2D", x, filter_height=2, filter_width=3),
+    ]
+    assert_as_litert(b, outputs, backend)

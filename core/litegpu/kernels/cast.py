@@ -20,7 +20,7 @@ from .toolkit.viewing import part
 
 _TO_INT32 = "{0} < 2147483648.0f ? int(max({0}, -2147483648.0f)) : 2147483647"
 _TO_UINT32 = "{0} < 4294967296.0f ? int(uint(max({0}, 0.0f))) : -1"
-_BEYOND_INT32 = "isnan({0}) || {0} >= 2147483648.0f || {0} < -2147483648.0f"
+_BEYOND_INT32 = "is_nan({0}) || {0} >= 2147483648.0f || {0} < -2147483648.0f"
 _OVERFLOW = f"CAST: {TOO_WIDE}; {CHECK_INPUTS}"
 
 

@@ -29,25 +29,25 @@ FLOAT_EXPRESSIONS = {
     "HARD_SWISH": "{0} * (clamp({0} + 3.0f, 0.0f, 6.0f) * 0.16666667f)",
     "LOG": "logarithm({0})",
     "LOGISTIC": "logistic({0})",
-    "MAXIMUM": "max({0}, {1})",
-    "MINIMUM": "min({0}, {1})",
+    "MAXIMUM": "larger({0}, {1})",
+    "MINIMUM": "smaller({0}, {1})",
     "MUL": "{0} * {1}",
     "NEG": "-{0}",
     "POW": "real_power({0}, {1})",
     "PRELU": "{0} >= 0.0f ? {0} : {0} * {1}",
-    "RELU": "max({0}, 0.0f)",
-    "RELU6": "clamp({0}, 0.0f, 6.0f)",
-    "RELU_0_TO_1": "clamp({0}, 0.0f, 1.0f)",
-    "RELU_N1_TO_1": "clamp({0}, -1.0f, 1.0f)",
+    "RELU": "rectified({0})",
+    "RELU6": "bounded({0}, 0.0f, 6.0f)",
+    "RELU_0_TO_1": "bounded({0}, 0.0f, 1.0f)",
+    "RELU_N1_TO_1": "bounded({0}, -1.0f, 1.0f)",
     "ROUND": "roundEven({0})",
     "RSQRT": "inversesqrt({0})",
-    "SIGN": "{0} > 0.0f ? 1.0f : {0} < 0.0f ? -1.0f : 0.0f",
+    "SIGN": "keep_nan({0}, {0} > 0.0f ? 1.0f : {0} < 0.0f ? -1.0f : 0.0f)",
     "SIN": "sine({0})",
     "SQRT": "sqrt({0})",
     "SQUARE": "{0} * {0}",
     "SQUARED_DIFFERENCE": "({0} - {1}) * ({0} - {1})",
     "STABLEHLO_CBRT": "cube_root({0})",
-    "STABLEHLO_CLAMP": "min(max({1}, {0}), {2})",
+    "STABLEHLO_CLAMP": "smaller({2}, larger({0}, {1}))",
     "STABLEHLO_REMAINDER": "float_remainder({0}, {1})",
     "SUB": "{0} - {1}",
     "TANH": "hyperbolic_tangent({0})",
@@ -56,8 +56,8 @@ FLOAT_EXPRESSIONS = {
 _CONSTANT_POWERS = {
     -2.0: "1.0f / ({0} * {0})",
     -1.0: "1.0f / {0}",
-    -0.5: "inversesqrt({0})",
-    0.5: "sqrt({0})",
+    -0.5: "inversesqrt(root_base({0}))",
+    0.5: "sqrt(root_base({0}))",
     1.0: "{0}",
     2.0: "{0} * {0}",
     3.0: "{0} * {0} * {0}",
@@ -134,7 +134,10 @@ def gelu(ctx: Lowering, node: Node) -> None:
 @kernel(*_COMPARISONS, types=NUMBERS)
 def compare(ctx: Lowering, node: Node) -> None:
     floats = node.input(0).dtype.kind == "f"
-    text = f"{{0}} {_COMPARISONS[node.op]} {{1}} ? " + ("1.0f : 0.0f" if floats else "1 : 0")
+    test = f"{{0}} {_COMPARISONS[node.op]} {{1}}"
+    if floats:
+        test = ("either_nan({0}, {1}) || " if node.op == "NOT_EQUAL" else "!either_nan({0}, {1}) && ") + test
+    text = f"{test} ? " + ("1.0f : 0.0f" if floats else "1 : 0")
     result_type = "float" if floats else "int"
     emit_expression(ctx, text, node.present_inputs, node.output, result_type=result_type, name=node.op.lower())
 

@@ -31,7 +31,7 @@ _BUCKETIZE = """
     for (int stride = {first_stride}; stride > 0; stride >>= 1) {
       int next = picked + stride;
       float boundary = args.boundaries.Read(min(next, {count}) - 1);
-      if (next <= {count} && (seen >= boundary || isnan(seen))) picked = next;
+      if (next <= {count} && (seen >= boundary || is_nan(seen))) picked = next;
     }
 """
 

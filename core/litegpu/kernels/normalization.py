@@ -39,7 +39,7 @@ def normalize(ctx: Lowering, node: Node) -> None:
 
 @kernel("L2_NORMALIZATION")
 def l2_normalization(ctx: Lowering, node: Node) -> None:
-    source, length = node.input(0), Statistic(SUM, "{0} * {0}", f"max(sqrt({{0}}), {literal(L2_EPSILON)})")
+    source, length = node.input(0), Statistic(SUM, "{0} * {0}", f"larger({literal(L2_EPSILON)}, sqrt({{0}}))")
     emit_rows(ctx, "l2_normalization", source, [source.rank - 1], [length], "{0} / {1}", node.output)
 
 

@@ -92,7 +92,7 @@ def activation(node: Node, value: str) -> str:
 
 
 def _clipped(value: str, limit: float) -> str:
-    return fill("clamp({0}, -{limit}, {limit})", value, limit=float(limit)) if limit > 0 else value
+    return fill("bounded({0}, -{limit}, {limit})", value, limit=float(limit)) if limit > 0 else value
 
 
 def _joined(ctx: Lowering, pieces: Sequence[Tensor], axis: int) -> Tensor:

@@ -135,8 +135,9 @@ for _name, (_kinds, _function) in _BINARY.items():
     _register(_name, _function, _broadcasting(_kinds), 2)
 for _name, _function in _COMPARISONS.items():
     _register(_name, _function, _broadcasting(NUMBER + BOOL, result=BOOL), 2)
-_register("MAXIMUM", np.maximum, _broadcasting(NUMBER), 2, moves_data=True)
-_register("MINIMUM", np.minimum, _broadcasting(NUMBER), 2, moves_data=True)
+# As in LiteRT, where either is NaN the result is the second.
+_register("MAXIMUM", lambda a, b: np.where(a > b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
+_register("MINIMUM", lambda a, b: np.where(a < b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
 
 
 @op("ADD_N", infer=_broadcasting(NUMBER), inputs=(1, None))

@@ -10,6 +10,14 @@ define_function("float logistic(float x) { return 1.0f / (1.0f + exp(-x)); }")
 define_function("bool is_nan(float x) { return (floatBitsToInt(x) & 2147483647) > 2139095040; }")
 define_function("bool is_infinite(float x) { return (floatBitsToInt(x) & 2147483647) == 2139095040; }")
 define_function("bool is_finite(float x) { return (floatBitsToInt(x) & 2147483647) < 2139095040; }")
+define_function("bool either_nan(float a, float b) { return is_nan(a) || is_nan(b); }")
+define_function("float keep_nan(float x, float result) { return is_nan(x) ? x : result; }")
+define_function("float bounded(float x, float low, float high) { return keep_nan(x, clamp(x, low, high)); }")
+# As ints, the floats from -0 to minus infinity lie below all others.
+define_function("float rectified(float x) { return floatBitsToInt(x) <= -8388608 ? 0.0f : x; }")
+# As in LiteRT, where either is NaN the result is the second.
+define_function("float larger(float a, float b) { return either_nan(a, b) ? b : max(a, b); }")
+define_function("float smaller(float a, float b) { return either_nan(a, b) ? b : min(a, b); }")
 define_function("float not_a_number() { return intBitsToFloat(2143289344); }")
 define_function("""
     float with_sign_of(float size, float x) {
@@ -75,12 +83,15 @@ define_function("""
     }""")
 define_function("""
     float real_power(float x, float y) {
-      if (floor(y) == y && y >= 0.0f && y < 32.0f) return small_power(x, int(y));
-      if (x == 1.0f) return 1.0f;
-      float size = abs(x) == 1.0f && !isnan(y) ? 1.0f : positive_power(abs(x), y);
+      if (floatBitsToInt(x) == 1065353216) return 1.0f;
+      if (!is_nan(y) && floor(y) == y && y >= 0.0f && y < 32.0f) return small_power(x, int(y));
+      if (either_nan(x, y)) return not_a_number();
+      float size = abs(x) == 1.0f ? 1.0f : positive_power(abs(x), y);
       if (floor(y) != y) return x < 0.0f && is_finite(x) ? not_a_number() : size;
       return floor(0.5f * y) != 0.5f * y ? with_sign_of(size, x) : size;
     }""")
+# Unlike a root, a power of one half has no sign at -0 and at minus infinity.
+define_function("float root_base(float x) { return x == 0.0f || is_infinite(x) ? abs(x) : x; }")
 define_function("""
     float cube_root(float x) {
       if (x == 0.0f || !is_finite(x)) return x;
@@ -132,13 +143,13 @@ define_function("""
       if (ratio > 0.41421356f) angle += 0.78539816f;
       if (abs(y) > abs(x)) angle = 1.57079633f - angle;
       if (floatBitsToInt(x) < 0) angle = 3.14159265f - angle;
-      return isnan(x) || isnan(y) ? not_a_number() : with_sign_of(angle, y);
+      return either_nan(x, y) ? not_a_number() : with_sign_of(angle, y);
     }""")
 
 # Long division of the mantissas: a GPU's quotient is not rounded well enough to take the floor of.
 define_function("""
     float float_remainder(float a, float b) {
-      if (!is_finite(a) || isnan(b) || b == 0.0f) return not_a_number();
+      if (!is_finite(a) || is_nan(b) || b == 0.0f) return not_a_number();
       if (abs(a) < abs(b)) return a;
       int top = floatBitsToInt(abs(a));
       int bottom = floatBitsToInt(abs(b));
