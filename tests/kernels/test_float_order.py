@@ -138,3 +138,16 @@ def test_a_nan_reaches_all_that_is_computed_from_it(channels, backend):
         b.op("AVERAGE_POOL_2D", x, filter_height=2, filter_width=3),
     ]
     assert_as_litert(b, outputs, backend)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_nan_reaches_nothing_else(channels, backend):
+    b = GraphBuilder()
+    x, spread = image_with_a_nan(b, channels), {"stride_h": 2, "stride_w": 3}
+    volume, dilated = b.op("RESHAPE", x, [1, 1, 5, 6, channels]), {"dilation_h_factor": 2, "padding": "VALID"}
+    outputs = [
+        b.op("TRANSPOSE_CONV", [1, 10, 18, 2], b.random(2, 3, 2, channels), x, **spread),
+        b.op("CONV_3D_TRANSPOSE", [1, 1, 7, 6, 2], b.random(1, 2, 1, 2, channels), volume, **dilated),
+        b.op("RESIZE_BILINEAR", x, [20, 24]),
+    ]
+    assert_as_litert(b, outputs, backend)

@@ -14,19 +14,21 @@ from .product import Product, emit_matmul, emit_product
 from .product.winograd import emit_winograd
 from .toolkit.context import Lowering
 from .toolkit.registry import Unsupported, kernel
-from .toolkit.template import ceil_div, digits
+from .toolkit.template import ceil_div, digits, fill
 from .toolkit.viewing import rearrange
 
 # Multiplications from which a first layer repays a dispatch that pads its channels.
 _WORTH_WIDENING = 40_000_000
 
 
-def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: str) -> tuple[str, str, str, str]:
+def _read_tap(
+    image: Shape, window: Window, depth: int, first_channel: str, k: str, real_tap: Sequence[str]
+) -> tuple[str, str, str, str]:
     """Where depth `k` meets row `m`: statements, whether that is inside the image, its coordinates, and those
-    clamped to the image."""
+    clamped to the image. `real_tap` are further conditions, on the tap's coordinates `{0}`, `{1}`..."""
     batch, *positions = digits("m", (image[0], *window.output))
     *taps, channel = digits(k, (*window.size, depth))
-    lines, inside, clamped = [], [], []
+    lines, inside, clamped = [], [fill(condition, *taps) for condition in real_tap], []
     for axis, extent in enumerate(image[1:-1]):
         stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
         lines.append(f"int p{axis} = {positions[axis]} * {stride} + {taps[axis]} * ({dilation}) - ({before});")
@@ -42,14 +44,23 @@ def _read_tap(image: Shape, window: Window, depth: int, first_channel: str, k: s
 
 
 def _windowed(
-    ctx: Lowering, name: str, image: Tensor, window: Window, b: Tensor, node: Node, place_row: str, grouped: bool
+    ctx: Lowering,
+    name: str,
+    image: Tensor,
+    window: Window,
+    b: Tensor,
+    node: Node,
+    place_row: str,
+    grouped: bool,
+    real_tap: Sequence[str] = (),
 ) -> Product:
     batches, all_depth, columns = b.shape
     depth = all_depth // math.prod(window.size)
 
     def load(target: str, k: str, selector: str, value_type: str | None = None) -> str:
         """Without `value_type`, the target is zero already and is loaded only from inside the image."""
-        statements, inside, exact, safe = _read_tap(image.shape, window, depth, f"g * {depth}" if grouped else "0", k)
+        first_channel = f"g * {depth}" if grouped else "0"
+        statements, inside, exact, safe = _read_tap(image.shape, window, depth, first_channel, k, real_tap)
         if value_type is None:
             return f"{{\n{statements}\nif ({inside}) {target} = args.src.{selector}({exact});\n}}"
         read = f"{value_type} seen = args.src.{selector}({safe});"
@@ -150,7 +161,20 @@ def transposed_convolution(ctx: Lowering, node: Node) -> None:
 
     ones = (1,) * len(taps)
     backwards = Window(taps, ones, (-1,) * len(taps), tuple(-start for start in first), counts)
-    emit_product(ctx, _windowed(ctx, "transposed_conv", image, backwards, b, node, "\n".join(lines), False))
+    real_tap = _real_tap(window, phases)
+    emit_product(ctx, _windowed(ctx, "transposed_conv", image, backwards, b, node, "\n".join(lines), False, real_tap))
+
+
+def _real_tap(window: Window, phases: Sequence[str]) -> list[str]:
+    """Tells a phase's weights from the zeros that fill them up, whose product with a NaN would be NaN."""
+    conditions = []
+    for axis, (size, stride, dilation) in enumerate(zip(window.size, window.stride, window.dilation, strict=True)):
+        place, reach = f"({{{axis}}} * {stride} + {phases[axis]})", (size - 1) * dilation + 1
+        if reach % stride:
+            conditions.append(f"{place} < {reach}")
+        if dilation > 1:
+            conditions.append(f"{place} % {dilation} == 0")
+    return conditions
 
 
 def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, Shape]:

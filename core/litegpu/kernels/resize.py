@@ -17,7 +17,7 @@ from .toolkit.template import ceil_div, digits, fill, suffix
 _BETWEEN = """
     float {axis}_place = clamp((float({index}) + {centre}) * {scale} - {centre}, 0.0f, float({last}));
     int {axis}0 = int({axis}_place);
-    int {axis}1 = min({axis}0 + 1, {last});
+    int {axis}1 = int(ceil({axis}_place));
     float {axis}_weight = {axis}_place - float({axis}0);
 """
 
