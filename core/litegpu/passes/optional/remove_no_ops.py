@@ -14,7 +14,7 @@ from .rewriting import Replacement, Sweep, has_constant_parameters, reshape_node
 # These keep the elements in their order whenever they keep their number.
 _IDLE_AT_SAME_SIZE = {"BROADCAST_TO", "CONCATENATION", "MIRROR_PAD", "PACK", "PAD", "PADV2", "SLICE", "TILE", "UNPACK"}
 _IDLE_AT_SAME_SIZE |= {"MEAN", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD", "SUM"}
-_IDLE_AT_SAME_SHAPE = {"CAST", "RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"}
+_IDLE_AT_SAME_SHAPE = {"CAST", "RESIZE_BILINEAR"}
 # The operand that changes nothing, and the positions at which it may stand.
 _NEUTRAL = {"ADD": (0, (1, 0)), "SUB": (0, (1,)), "MUL": (1, (1, 0)), "DIV": (1, (1,)), "POW": (1, (1,))}
 
@@ -54,6 +54,10 @@ def _unchanged_input(node: Node) -> Tensor | None:
     if node.op == "STRIDED_SLICE":
         strides = node.input(3).data
         return source if strides is not None and (strides > 0).all() else None
+    if node.op == "RESIZE_NEAREST_NEIGHBOR":
+        # With both options, the half pixel is rounded up to the next one.
+        shifts = node.attrs.get("align_corners") and node.attrs.get("half_pixel_centers")
+        return source if source.shape == node.output.shape and not shifts else None
     if node.op in _IDLE_AT_SAME_SHAPE:
         return source if source.shape == node.output.shape else None
     return source if node.op in RESHAPES or node.op in _IDLE_AT_SAME_SIZE else None

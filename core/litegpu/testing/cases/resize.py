@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -40,3 +41,9 @@ def _(b: GraphBuilder) -> Tensor:
 @case("resize_bilinear_one_pixel")
 def _(b: GraphBuilder) -> Tensor:
     return b.op("RESIZE_BILINEAR", floats(b, 2, 1, 1, 5), [3, 4], align_corners=True)
+
+
+@case("nearest_to_the_same_size")
+def _(b: GraphBuilder) -> list[Tensor]:
+    x, options = floats(b, 1, 3, 5, 2), itertools.product((False, True), repeat=2)
+    return [b.op("RESIZE_NEAREST_NEIGHBOR", x, [3, 5], align_corners=a, half_pixel_centers=h) for a, h in options]
