@@ -4,6 +4,9 @@ x -> CONV_2D(w, b) -> MUL(s) -> ADD(t)      becomes      x -> CONV_2D(w * s, b *
 x -> MUL(s) -> CONV_2D(w, b)                becomes      x -> CONV_2D(w * s, b)
 
 A shift before a layer is folded only if no output sees padding, which would not have been shifted.
+
+A folded shift is added at another point of the sum than in the file, which changes the result by a rounding at the
+shift's size. So it is folded only while it is small, after all that multiplies it later, folded or not.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import numpy as np
 
 from ...graph import Constant, Dequantized, Graph, Node, Tensor, constant, recipe
 from ...ops.window import window_2d
+from ..families import SELECTIONS
 from .rewriting import Replacement, Sweep, rewrite
 
 _ARITHMETIC = ("ADD", "SUB", "MUL", "DIV")
@@ -25,7 +29,11 @@ _LAYERS = {
     "FULLY_CONNECTED": (0, 2, 0),
     "TRANSPOSE_CONV": (2, 3, 0),
 }
-
+# They hand on a difference in their operand, without making it larger.
+_PASS_ON = SELECTIONS | {"ABS", "ADD", "ELU", "GELU", "HARD_SWISH", "LEAKY_RELU", "LOGISTIC", "NEG", "PRELU", "RELU"}
+_PASS_ON |= {"RELU6", "RELU_0_TO_1", "RELU_N1_TO_1", "SUB", "TANH"}
+# Rounding this much costs about 2e-5 in float32, and 2e-3 in halves. Biases are never halves.
+_LARGEST_SHIFT, _LARGEST_HALF_SHIFT = 256, 4
 
 _ONE, _MINUS_ONE = (Constant.of(np.full(1, value, np.float32)) for value in (1, -1))
 
@@ -48,14 +56,28 @@ def _combined(name: str, first: Constant | None, second: Constant | None) -> Con
 
 
 def fold_affine(graph: Graph, half: bool = False) -> Graph:
-    return rewrite(graph, _Folder(half).fold, *_LAYERS)
+    return rewrite(graph, _Folder(half, _gains(graph)).fold, *_LAYERS)
+
+
+def _gains(graph: Graph) -> dict[Tensor, float]:
+    """By how much constants magnify an error in a tensor before the next layer, where that is above 1."""
+    gains: dict[Tensor, float] = {}
+    for node in reversed(graph.nodes):
+        gain = max((gains.get(tensor, 1.0) for tensor in node.outputs), default=1.0)
+        if node.op in ("MUL", "DIV") and (step := _affine(node)) and step.scale:
+            gain *= step.scale.peak
+        elif node.op not in _PASS_ON:
+            continue
+        if gain > 1:
+            gains.update({tensor: max(gain, gains.get(tensor, 1.0)) for tensor in node.present_inputs})
+    return gains
 
 
 class _Folder:
     """A run of steps is composed first and folded as one, so the weights are rewritten, and judged, once for all."""
 
-    def __init__(self, half: bool) -> None:
-        self._half = half
+    def __init__(self, half: bool, gains: dict[Tensor, float]) -> None:
+        self._half, self._gains = half, gains
         # For a layer that has taken steps in: the layer as it was, and those steps.
         self._taken: dict[Node, tuple[Node, _Affine]] = {}
 
@@ -68,7 +90,8 @@ class _Folder:
             return None
         layer, earlier = self._taken.get(made, (made, None))
         affine = earlier.then(step) if earlier else step
-        if not self._fits(layer, affine):
+        shift = max(each.shift.peak if each.shift else 0 for each in (step, affine))
+        if not self._fits(layer, affine) or shift * self._gains.get(node.output, 1) > _LARGEST_SHIFT:
             return None
         result = _fold_after(layer, affine).like(outputs=node.outputs)
         self._taken[result] = layer, affine
@@ -81,12 +104,18 @@ class _Folder:
             return None
         while (before := sweep.private_producer(taken.source)) and (step := _affine(before)):
             affine = step.then(taken)
-            # A large shift would be subtracted after the sum, from terms that have lost the bits that matter.
-            shift = affine.shift.peak if affine.shift else 0
-            if not self._fits(layer, affine) or shift > (1 if self._half else 256) or (shift and _sees_padding(layer)):
+            if not self._fits(layer, affine) or not self._takes_shift(layer, affine.shift):
                 break
             taken = affine
         return None if taken.source is layer.input(_LAYERS[layer.op][0]) else [_fold_before(layer, taken)]
+
+    def _takes_shift(self, layer: Node, shift: Constant | None) -> bool:
+        """A large one would be subtracted after the sum, from terms that have lost the bits that matter."""
+        if shift is None or not shift.peak:
+            return True
+        gain = max(layer.input(1).known.peak * self._gains.get(layer.output, 1), 1)
+        limit = _LARGEST_HALF_SHIFT if self._half else _LARGEST_SHIFT
+        return shift.peak * gain <= limit and not _sees_padding(layer)
 
     def _fits(self, layer: Node, affine: _Affine) -> bool:
         weights, bias = layer.input(1), layer.optional(_LAYERS[layer.op][1])
