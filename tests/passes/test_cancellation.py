@@ -69,3 +69,25 @@ def test_what_cancels_in_the_file_still_does(define, half, backend):
     data = b.build(define(b))
     with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
         assert_close(model(*b.samples), run_litert(data, b.samples), 2e-2 if half else 1e-5)
+
+
+FREQUENCIES = 10000.0 ** -np.linspace(0, 1, 16, dtype=np.float32)
+ANGLES = {
+    "product": lambda b, at: b.op("MUL", at, FREQUENCIES),
+    "outer product": lambda b, at: b.op("BATCH_MATMUL", at, FREQUENCIES[None]),
+    "transposed outer product": lambda b, at: b.op("BATCH_MATMUL", FREQUENCIES[:, None], at, adj_y=True),
+    "dense": lambda b, at: b.op("FULLY_CONNECTED", at, FREQUENCIES[:, None], None),
+}
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+@pytest.mark.parametrize("form", ANGLES)
+def test_rotary_angles_keep_their_fraction_in_half_precision(form, dtype, backend):
+    """Each value is reversed before its reader, so that it must pass through memory."""
+    b = GraphBuilder()
+    at = b.op("ADD", b.op("CAST", b.input(np.arange(3000, 3020, dtype=dtype)[:, None]), dtype=np.float32), 1.0)
+    angle = b.op("REVERSE_V2", ANGLES[form](b, b.op("REVERSE_V2", at, [0])), [0])
+    angle = b.op("NEG", b.op("CONCATENATION", angle, angle, axis=1))
+    data = b.build(b.op("SIN", angle), b.op("COS", angle))
+    with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=True) as model:
+        assert_close(model(*b.samples), run_litert(data, b.samples), 1e-3)

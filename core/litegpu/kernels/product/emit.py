@@ -70,7 +70,7 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
-    b = product.b
+    b, product.exact = product.b, product.exact or ctx.exact
     right = weights_of(ctx, b, ctx.half and not product.exact) if b.is_constant else Computed(ctx, b)
     ending, size = finish(ctx, product, right.column_scale), size_of(ctx, product, right)
     if not for_processors(size, ctx.info) and not estimates(size, ctx.info):

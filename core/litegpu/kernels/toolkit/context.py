@@ -100,6 +100,11 @@ class Lowering:
         # Whether an input of the current node lies in memory that nothing needs after it.
         self.is_spent: Callable[[Tensor], bool] | None = None
 
+    @property
+    def exact(self) -> bool:
+        """Whether the operator at hand must round neither its operands nor its weights to halves."""
+        return self._node is not None and "exact" in self._node.attrs
+
     def lower(self, node: Node) -> None:
         """Adds the node's kernels, or raises Unsupported and adds nothing. A family may lower parts with it."""
         if node.outputs and not any(tensor.size for tensor in node.outputs):

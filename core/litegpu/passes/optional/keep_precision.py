@@ -3,6 +3,7 @@
 x -> SQUARE -> a -> MEAN -> b -> RSQRT -> c -> MUL -> d      marks a, b and c
 
 Values that may leave the range of a half stay wide through plain arithmetic, until some other operator tames them.
+An angle may be thousands of turns, and needs its fraction of one: it stays wide back to the positions that make it.
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ _UNBOUNDED = {
 _PLAIN = {"ABS", "ADD", "ADD_N", "CAST", "CEIL", "DIV", "FLOOR", "MEAN", "MUL", "NEG", "RELU", "ROUND", "SUB"}
 # They make much of the last bits of their operands. A subgraph may do anything with its own.
 _SENSITIVE = {"CEIL", "COS", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "IF", "LOG", "RFFT2D", "ROUND", "RSQRT", "SIN", "WHILE"}
+_PERIODIC = {"COS", "FLOOR_MOD", "SIN"}
+_PRODUCTS = {"BATCH_MATMUL", "FULLY_CONNECTED"}
 
 
 def keep_precision(graph: Graph) -> Graph:
@@ -43,7 +46,8 @@ def keep_precision(graph: Graph) -> Graph:
             unbounded.update(tensor for tensor in node.outputs if tensor.dtype.kind == "f")
         if extreme or _is_sensitive(node):
             wide.update(node.present_inputs + node.outputs)
-    wide |= unbounded
+    angles, factors = _angles(graph)
+    wide |= unbounded | angles | factors
     # A view has no storage of its own, and a copy cannot restore what its source has lost.
     for node in reversed(graph.nodes):
         if (OPS[node.op].moves_data or node.op == "REDUCE_MAX") and not wide.isdisjoint(node.outputs):
@@ -51,7 +55,25 @@ def keep_precision(graph: Graph) -> Graph:
 
     marked = {t: t.like(needs_fp32=True) for node in graph.nodes for t in node.outputs if t in wide}
     nodes = [node.like(outputs=[marked.get(t, t) for t in node.outputs]) for node in graph.nodes]
+    for position, node in enumerate(graph.nodes):
+        if node.op in _PRODUCTS and node.output in angles:
+            nodes[position].attrs = {**node.attrs, "exact": True}
     return graph.with_nodes(nodes, marked)
+
+
+def _angles(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
+    """What the operands of periodic functions are made of, back to the nearest products; and what the operands of
+    those are made of, such as positions and frequencies. The network that may lie before them stays in halves."""
+    angles: set[Tensor] = set()
+    factors: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        floats = [tensor for tensor in node.present_inputs if tensor.dtype.kind == "f"]
+        passes_on = node.op in ELEMENTWISE or node.op == "CUMSUM" or OPS[node.op].moves_data
+        if node.op in _PERIODIC or (passes_on and not angles.isdisjoint(node.outputs)):
+            angles.update(floats)
+        elif (node.op in _PRODUCTS and node.output in angles) or (passes_on and not factors.isdisjoint(node.outputs)):
+            factors.update(floats)
+    return angles, factors
 
 
 def ranks_floats(graph: Graph) -> bool:
