@@ -40,10 +40,8 @@ def held_here(lock: Any) -> bool:
 
 
 def _is_free(lock: Any) -> bool:
-    if held_here(lock) or not lock.acquire(blocking=False):
-        return False
-    lock.release()
-    return True
+    # Trying to take it would leave it held, if Ctrl-C came before the release. `locked` is new in Python 3.14.
+    return repr(lock).startswith("<unlocked")
 
 
 def run_when_safe(cleanup: Callable[[], None]) -> None:

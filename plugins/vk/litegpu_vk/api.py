@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import operator
 import os
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -89,7 +90,8 @@ def new(name: str, /, **fields: Any) -> Any:
     for field, value in fields.items():
         if isinstance(value, list) and field in arrays:
             fields[field] = ffi.new(arrays[field], value)
-    return ffi.gc(ffi.new(pointer, {**tag, **fields}), lambda _, kept=(given, fields): None)
+    # The destructor only holds them. It runs no Python code, in which Ctrl-C would be raised and then dropped.
+    return ffi.gc(ffi.new(pointer, {**tag, **fields}), partial(operator.is_, (given, fields)))
 
 
 def chain(*structs: Any) -> Any:
