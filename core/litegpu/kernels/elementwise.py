@@ -74,6 +74,7 @@ _COMPARISONS = {
 }
 
 _LOGICAL = {"LOGICAL_AND": "min({0}, {1})", "LOGICAL_NOT": "1.0f - {0}", "LOGICAL_OR": "max({0}, {1})"}
+_FURTHER_TYPES = {"MUL": ["complex64"], "STABLEHLO_AND": ["bool"]}
 
 # With the result, and the flag of an overflow, they fit the fewest bindings that a device may have.
 _MOST_TERMS = 6
@@ -101,7 +102,7 @@ def arithmetic(ctx: Lowering, node: Node) -> None:
 
 
 for _op in sorted({*FLOAT_EXPRESSIONS, *INTEGER_OPS}):
-    _types = integer_types(_op).union(FLOAT if _op in FLOAT_EXPRESSIONS else (), ["complex64"] if _op == "MUL" else ())
+    _types = integer_types(_op).union(FLOAT if _op in FLOAT_EXPRESSIONS else (), _FURTHER_TYPES.get(_op, ()))
     kernel(_op, types=_types)(arithmetic)
 
 

@@ -97,12 +97,13 @@ _RULES = {
         "uint({1}) < 32u ? int(uint({0}) << uint({1} & 31)) : 0",
         "uint({1}) < 64u ? float({0}) * intBitsToFloat((({1} & 63) + 127) << 23) : 0.0f",
     ),
+    "STABLEHLO_AND": _Rule("{0} & {1}"),
     "SUB": _Rule(f"int({_DIFFERENCE})", "float({0}) - float({1})"),
 }
 
 INTEGER_OPS = frozenset({*_RULES, "RIGHT_SHIFT"})
 # A uint32 is kept as its bits, and these do not care what the top one means.
-_BITWISE = {"ADD", "BITWISE_XOR", "MUL", "RIGHT_SHIFT", "STABLEHLO_SHIFT_LEFT", "SUB"}
+_BITWISE = {"ADD", "BITWISE_XOR", "MUL", "RIGHT_SHIFT", "STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT", "SUB"}
 
 
 def integer_types(op: str) -> frozenset[str]:

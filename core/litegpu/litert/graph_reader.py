@@ -20,7 +20,10 @@ from .builtin_options import read_options
 from .native import Subgraph
 
 # The ABI hides the order of a subgraph's inputs and outputs, and the contents of resources.
-KEPT_BY_LITERT = ("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+KEPT_BY_LITERT = (
+    *("WHILE", "IF", "CALL_ONCE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE"),
+    *("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"),
+)
 
 
 @dataclass

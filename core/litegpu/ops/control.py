@@ -10,6 +10,8 @@ from ..graph import Graph, Node, Shape, Tensor
 from .registry import Infer, InvalidNode, op, require
 
 _SUBGRAPHS = {"WHILE": 2, "IF": 2, "CALL_ONCE": 1, "STABLEHLO_COMPOSITE": 1}
+# Their subgraph only says how two values are combined.
+_WITH_REGION = ("STABLEHLO_SCATTER", "STABLEHLO_REDUCE_WINDOW")
 
 
 def truth(condition: np.ndarray) -> bool:
@@ -24,17 +26,21 @@ def assigned_variables(graph: Graph) -> set[str]:
 
 def check_call(node: Node) -> None:
     """Holds a file's node to its subgraphs' inputs and outputs, or to the variable that it names."""
-    require(len(node.subgraphs) == _SUBGRAPHS.get(node.op, 0), "it has the wrong number of subgraphs")
+    count = max(len(node.subgraphs), 1) if node.op == "STABLEHLO_CASE" else _SUBGRAPHS.get(node.op, 0)
+    require(len(node.subgraphs) == count + (node.op in _WITH_REGION), "it has the wrong number of subgraphs")
     if node.op in ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"):
         counts = {"VAR_HANDLE": (0, 1), "READ_VARIABLE": (1, 1), "ASSIGN_VARIABLE": (2, 0)}[node.op]
         fits = (len(node.present_inputs), len(node.outputs)) == counts
         require(fits, f"it must have {counts[0]} inputs and {counts[1]} outputs")
-    if not node.subgraphs:
+    if not count:
         return
     require(None not in node.inputs, "none of its inputs may be omitted")
     arguments, results = node.present_inputs, node.subgraphs
     if node.op == "IF":
         require(arguments.pop(0).dtype == bool, "its condition must be a bool")
+    if node.op == "STABLEHLO_CASE":
+        index = arguments.pop(0)
+        require(index.dtype == np.int32 and index.size == 1, "its index must be one int32")
     if node.op == "WHILE":
         results = node.subgraphs[1:]
         require(_types(node.subgraphs[0].outputs) == [bool], "its condition must be one bool")

@@ -10,6 +10,7 @@ from .compute_in_float import compute_in_float
 from .inline_composites import inline_composites
 from .resolve_handles import resolve_handles
 from .rewrite_recurrent import rewrite_recurrent
+from .rewrite_stablehlo import rewrite_stablehlo
 from .rewrite_transpose_bias import rewrite_transpose_bias
 from .split_activations import split_activations
 from .thread_variables import thread_variables
@@ -23,7 +24,7 @@ def lower(graph: Graph, expose_variables: bool = False) -> Graph:
     """
     check_support(graph)
     check_graph(graph)
-    return _lower(resolve_handles(inline_composites(graph)), expose_variables)
+    return _lower(resolve_handles(inline_composites(rewrite_stablehlo(graph))), expose_variables)
 
 
 def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
