@@ -74,9 +74,10 @@ class Function:
                 return self._runner.execute(compiled, arrays)
             if isinstance(compiled, Executable):
                 return self._runner.execute(compiled, arrays, check_targets(compiled.graph.outputs, out))
-            results = self._runner.execute(compiled, arrays)
-        # These shapes depend on the data, so they are known only now.
-        targets = check_targets(results, out)
+            # These shapes depend on the data, so they are known only at the end.
+            with self._engine.variables.undone_on_error():
+                results = self._runner.execute(compiled, arrays)
+                targets = check_targets(results, out)
         for target, result in zip(targets, results, strict=True):
             target[...] = result
         return targets

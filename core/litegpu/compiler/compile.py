@@ -63,7 +63,7 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
         _narrow(cut.drafts.values())
 
     places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}
-    for number, (storage, _) in enumerate(cut.variables.values()):
+    for number, (storage, _) in enumerate(cut.state.variables.values()):
         places[storage] = Region("variable", number, 0, storage.nbytes)
     # Kernels keep the file's order, at the price of barriers, only if that is asked for and needs less memory.
     timelines = [Timeline(steps, cut.drafts, side_by_side=True)]
@@ -87,7 +87,7 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
         weights=linker.weights,
         arena=memory.buffer_sizes,
         blocks=blocks,
-        variables=[variable for _, variable in cut.variables.values()],
+        variables=[variable for _, variable in cut.state.variables.values()],
         host_variables=cut.host_variables,
         variable_shapes=variable_shapes,
         initialisers=cut.initialisers,

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ..descriptors import DataType, Storage, View
-from ..errors import UnsupportedError
+from ..descriptors import Storage, View
 from ..graph import Graph, Node, Origin, Tensor
 from ..kernels.toolkit.context import Draft, Lowering
-from ..kernels.toolkit.expression import emit_copy, materialise
+from ..kernels.toolkit.expression import emit_copy_to, materialise
 from ..kernels.toolkit.registry import MOVABLE, Unsupported
 from ..passes.inference import describe
 from .host_steps import node_steps, own
-from .plan import Batch, Branch, Loop, Step, Variable
+from .plan import Batch, Branch, Loop, Step
 from .ports import Port, read_port, write_port
+from .state import DeviceState
 
 _CONTROL = ("CALL_ONCE", "READ_VARIABLE", "ASSIGN_VARIABLE", "WHILE", "IF")
 
@@ -26,7 +26,7 @@ class Partitioner:
         self.on_cpu: dict[Origin, str] = {}
         # Each is yet to be filled in from its draft.
         self.drafts: dict[Batch, Draft] = {}
-        self.variables: dict[str, tuple[Storage, Variable]] = {}
+        self.state = DeviceState(ctx)
         self.host_variables: dict[str, str] = {}
         self.initialisers: list[Step] = []
         self._ctx = ctx
@@ -47,6 +47,7 @@ class Partitioner:
                 write_port(self._ctx, tensor, port, external[port])
             else:
                 self._fetch(tensor)
+        self.state.commit()
         return self._finish()
 
     def _add_outermost(self, graph: Graph) -> None:
@@ -91,23 +92,11 @@ class Partitioner:
                 raise Unsupported(f"the device cannot hold {tensor.dtype.name}{list(tensor.shape)}")
             self._ctx.check_holds(tensor)
         if node.op == "READ_VARIABLE":
-            # A copy, since the value must outlive later assignments.
-            state = self._ctx.alias(node.output, node.output.shape, self._variable(node, node.output))
-            self._copy(state, self._ctx.allocate(node.output))
-        elif node.op == "ASSIGN_VARIABLE":
-            self._copy(node.input(0), self._variable(node, node.input(0)))
-        elif node.op == "WHILE":
-            self._add_loop(node)
-        else:
-            self._add_branch(node)
-
-    def _variable(self, node: Node, value: Tensor) -> View:
-        key, stored = node.attrs["variable"], DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
-        wanted = Variable(key, value.size, stored.dtype, node.attrs.get("initial"))
-        storage, known = self.variables.setdefault(key, (Storage(key, value.size, stored, mutable=True), wanted))
-        if (known.size, known.dtype) != (wanted.size, wanted.dtype):
-            raise changed_variable(key)
-        return View.whole(storage)
+            return self.state.read(node)
+        if node.op == "ASSIGN_VARIABLE":
+            return self.state.assign(node)
+        self.state.share(node)
+        return self._add_loop(node) if node.op == "WHILE" else self._add_branch(node)
 
     def _add_host(self, node: Node, reason: str) -> None:
         nodes = list(Graph([node], [], []).walk())
@@ -127,7 +116,7 @@ class Partitioner:
         changing = [i for i, tensor in enumerate(body.inputs) if body.outputs[i] is not tensor]
         for i in changing:
             arguments[i] = self._mutable(node.outputs[i])
-            self._copy(node.input(i), arguments[i])
+            emit_copy_to(self._ctx, node.input(i), arguments[i])
         outer = self._finish()
 
         self._enter(cond, arguments)
@@ -141,9 +130,9 @@ class Partitioner:
         for i, result in results.items():
             if ctx.view(result).storage in carried:
                 results[i] = result.like(needs_fp32=True)
-                self._copy(result, ctx.allocate(results[i]))
+                emit_copy_to(self._ctx, result, ctx.allocate(results[i]))
         for i, result in results.items():
-            self._copy(result, arguments[i])
+            emit_copy_to(self._ctx, result, arguments[i])
         self._steps = [*outer, Loop(describe(node), cond_steps, own(cond.outputs[0]), self._finish())]
         ctx.views.update(zip(node.outputs, arguments, strict=True))
 
@@ -156,7 +145,7 @@ class Partitioner:
         for graph in node.subgraphs:
             self._enter(graph, arguments)
             for tensor, view in zip(graph.outputs, results, strict=True):
-                self._copy(tensor, view)
+                emit_copy_to(self._ctx, tensor, view)
             branches.append(self._finish())
         self._steps = [*outer, Branch(own(flag), *branches)]
 
@@ -169,10 +158,6 @@ class Partitioner:
         view = self._ctx.allocate(tensor)
         view.storage.mutable = True
         return view
-
-    def _copy(self, source: Tensor, target: View) -> None:
-        if source.size:
-            emit_copy(self._ctx, source, self._ctx.alias(source, source.shape, target))
 
     def _fetch(self, tensor: Tensor) -> None:
         if tensor.size and not tensor.is_constant and tensor not in self._on_host:
@@ -189,7 +174,3 @@ class Partitioner:
         self._close_batch()
         steps, self._steps = self._steps, []
         return steps
-
-
-def changed_variable(key: str) -> UnsupportedError:
-    return UnsupportedError(f"the variable {key!r} changes its size or type, which a device's cannot")

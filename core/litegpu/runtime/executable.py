@@ -44,6 +44,8 @@ class Executable:
             self._fresh.append(tensor in fetched)
             fetched.discard(tensor)
         self.is_one_batch = len(plan.steps) == 1 and isinstance(plan.steps[0], Batch)
+        # A call that was started early would still change the state, if the one before it failed.
+        self.may_overlap = self.is_one_batch and not (plan.variables and any(batch.flag for batch in replays))
         # Every input is read before any output is written, so `out` may be an input's memory.
         self._direct = self.is_one_batch and all(self._fresh)
 
@@ -79,7 +81,10 @@ class Executable:
         return made
 
     def interpret(self, values: Values, replays: Mapping[Batch, Replay]) -> None:
-        run_steps(self._steps, values, self._variables.host, replays)
+        # As on the device, assignments count only once the call has not failed.
+        state = dict(self._variables.host)
+        run_steps(self._steps, values, state, replays)
+        self._variables.host = state
 
     def read_on_host(self) -> set[Tensor]:
         return set(_read_on_host(self._steps))

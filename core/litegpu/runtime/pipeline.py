@@ -80,7 +80,7 @@ def pipelined(
                 with engine.lock:
                     engine.check_usable()
                     compiled = prepare(inputs)
-                    if lane is None and isinstance(compiled, Executable) and compiled.is_one_batch:
+                    if lane is None and isinstance(compiled, Executable) and compiled.may_overlap:
                         lane = _Lane(runner, compiled)
                     if lane is None:
                         results, inputs = runner.execute(compiled, inputs), None

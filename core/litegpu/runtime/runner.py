@@ -126,7 +126,7 @@ class Runner:
         try:
             if isinstance(compiled, Staged):
                 idle = Holdings(engine.context, engine.constants, engine.traffic)
-                check(results := self._run_staged(compiled, [to_host(idle, array) for array in inputs]))
+                results = self._run_staged(compiled, [to_host(idle, array) for array in inputs], check)
                 return deliver(idle, [(result, from_host(idle, result)) for result in results], out)
             check(compiled.graph.outputs)
             if compiled not in self._resident:
@@ -138,9 +138,14 @@ class Runner:
         finally:
             self.moved = engine.traffic.take()
 
-    def _run_staged(self, staged: Staged, inputs: Sequence[np.ndarray]) -> Arrays:
-        results = staged.run(inputs)
-        self.engine.refuse_fallback(self._staged_reasons(staged))
+    def _run_staged(
+        self, staged: Staged, inputs: Sequence[np.ndarray], check: Callable[[Arrays], object] | None = None
+    ) -> Arrays:
+        with self.engine.variables.undone_on_error():
+            results = staged.run(inputs)
+            self.engine.refuse_fallback(self._staged_reasons(staged))
+            if check:
+                check(results)
         return results
 
     @staticmethod

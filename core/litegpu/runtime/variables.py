@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
 
 from ..backend.interfaces import Buffer
-from ..compiler.partition import changed_variable
 from ..compiler.plan import Plan, Variable
+from ..compiler.state import changed_variable
 from ..device.opened import Context
 from ..errors import UnsupportedError
 from ..graph import Shape
@@ -100,12 +100,31 @@ class Variables:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undoes what trial runs do to the state."""
-        saved = {key: self._fetch(key) for key in self._buffers}
+        restore = self._saved()
         try:
             yield
         finally:
+            restore()
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        """For a call that is made of several plans, each of which commits its own assignments."""
+        restore = self._saved()
+        try:
+            yield
+        except BaseException:
+            restore()
+            raise
+
+    def _saved(self) -> Callable[[], None]:
+        host, saved = dict(self.host), {key: self._fetch(key) for key in self._buffers}
+
+        def restore() -> None:
+            self.host = self._initial | host
             for key, buffer in self._buffers.items():
                 self._fill(key, buffer, saved.get(key))
+
+        return restore
 
     def reset(self) -> None:
         self.host = dict(self._initial)

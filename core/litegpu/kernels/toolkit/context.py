@@ -258,11 +258,12 @@ class Lowering:
 
     def error_flag(self, message: str) -> tuple[TensorDescriptor, int]:
         """A kernel that does `args.flag.Write(code, 0)` makes the call raise InputError(message)."""
-        batch = self.batch
-        batch.flag = batch.flag or Storage("error flag", 1, DataType.INT32)
-        batch.errors.append(message)
-        flag = TensorDescriptor(View.whole(batch.flag), (1,), np.dtype(np.int32), "int", Access.WRITE)
-        return flag, len(batch.errors)
+        self.batch.errors.append(message)
+        return self.flag(), len(self.batch.errors)
+
+    def flag(self) -> TensorDescriptor:
+        self.batch.flag = self.batch.flag or Storage("error flag", 1, DataType.INT32)
+        return TensorDescriptor(View.whole(self.batch.flag), (1,), np.dtype(np.int32), "int", Access.WRITE)
 
     def info_for(self, *keys: str) -> GpuInfo:
         """The device as the variants of these problems are to be ranked for it."""

@@ -200,3 +200,8 @@ def emit_expression(
 def emit_copy(ctx: Lowering, source: Tensor, target: Tensor) -> None:
     """Copies in row-major order. It costs no dispatch where the source's producer can do the writing."""
     emit_expression(ctx, _COPY, [Viewed(ctx.read(source))], target, name="copy")
+
+
+def emit_copy_to(ctx: Lowering, source: Tensor, target: View) -> None:
+    if source.size:
+        emit_copy(ctx, source, ctx.alias(source, source.shape, target))
