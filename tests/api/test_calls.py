@@ -139,6 +139,14 @@ def test_out_is_filled_and_may_be_the_input(backend):
             assert all(a is b for a, b in zip(results, out, strict=True)) and np.allclose(out, want, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+@pytest.mark.parametrize("kind", [np.matrix, np.ma.array])
+def test_out_may_be_a_subclass_of_ndarray(kind, backend):
+    with litegpu.load(dense(), backend=backend) as model:
+        out = kind(np.zeros_like(X))
+        assert model(X, out=out)[0] is out and np.allclose(out, expected(X), atol=1e-4)
+
+
 def test_a_wrong_out_is_refused(backend):
     frozen = np.frombuffer(X.tobytes(), np.float32).reshape(X.shape)
     with litegpu.load(dense(), backend=backend) as model:

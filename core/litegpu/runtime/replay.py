@@ -109,7 +109,8 @@ class Replay:
             if array is None or array.dtype != wire:
                 array = np.empty(self.shapes[tensor], wire)
             values[tensor] = array
-            raw.append(array.ravel().view(_BYTE))
+            # A subclass such as np.matrix may not flatten.
+            raw.append(np.asarray(array).ravel().view(_BYTE))
         if self._errors:
             raw.append(np.empty(4, np.uint8))
         return raw
