@@ -1,14 +1,17 @@
-"""The Fourier transform, and the parts of complex numbers."""
+"""The Fourier transform, and the parts of complex numbers, and the Hadamard rotation."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import numpy as np
+from flatbuffers import flexbuffers
 
-from ..graph import Node, Shape
-from .operands import FLOAT, common_type, ints, returns, static_shape
-from .registry import op, require
+from ..graph import CUSTOM, Node, Shape
+from .operands import FLOAT, common_type, ints, keeps_type, returns, static_shape
+from .registry import InvalidNode, op, require
+
+HADAMARD = CUSTOM + "aeq.hadamard_rotation"
 
 _PARTS: dict[str, Callable[..., np.ndarray]] = {"COMPLEX_ABS": np.abs, "REAL": np.real, "IMAG": np.imag}
 
@@ -42,3 +45,32 @@ def _infer_part(node: Node) -> list[Shape]:
 @op(*_PARTS, infer=_infer_part, inputs=1)
 def _part(node: Node, x: np.ndarray) -> np.ndarray:
     return _PARTS[node.op](x)
+
+
+def hadamard_size(node: Node) -> int:
+    """The options also hold a vector of signs, which LiteRT ignores."""
+    try:
+        return int(flexbuffers.GetRoot(node.attrs["custom_options"]).AsMap["hadamard_size"].AsInt)
+    except Exception as error:  # The parser raises all sorts on damaged bytes.
+        raise InvalidNode("its options lack hadamard_size") from error
+
+
+def _infer_rotation(node: Node) -> list[Shape]:
+    x, size = keeps_type(node, FLOAT), hadamard_size(node)
+    fits = size > 0 and size.bit_count() == 1 and x.rank and x.shape[-1] % size == 0
+    require(fits, f"hadamard_size {size} must be a power of two that divides the last axis")
+    return [x.shape]
+
+
+def hadamard_rotated(x: np.ndarray, size: int) -> np.ndarray:
+    """Each `size` consecutive values times the orthonormal Hadamard matrix."""
+    result = x
+    for bit in range(size.bit_length() - 1):
+        first, second = result.reshape(-1, 2, 1 << bit).swapaxes(0, 1)
+        result = np.stack([first + second, first - second], 1)
+    return result.reshape(x.shape) * np.float32(size**-0.5)
+
+
+@op(HADAMARD, infer=_infer_rotation, inputs=1)
+def _rotation(node: Node, x: np.ndarray) -> np.ndarray:
+    return hadamard_rotated(x, hadamard_size(node))
