@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_bool, c_float, c_int, c_void_p
+from ctypes import c_bool, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from typing import Any
 
@@ -52,6 +52,7 @@ _MEMBERS = {
     "PackOptions": "values_count axis",
     "Pool2DOptions": f"padding stride_w stride_h filter_width filter_height {_ACTIVATION}",
     "RNNOptions": f"{_ACTIVATION} {_ASYMMETRIC}",
+    "ReduceWindowOptions": "reduce_function",
     "ReducerOptions": "keep_dims",
     "ReshapeOptions": "new_shape length",
     "ResizeBilinearOptions": "align_corners half_pixel_centers",
@@ -66,6 +67,11 @@ _MEMBERS = {
     "SplitOptions": "num_splits",
     "SplitVOptions": "num_splits",
     "SqueezeOptions": "squeeze_dims length",
+    "StablehloGatherOptions": (
+        "offset_dims num_offset_dims collapsed_slice_dims num_collapsed_slice_dims start_index_map num_start_index_map "
+        "index_vector_dim slice_sizes num_slice_sizes indices_are_sorted"
+    ),
+    "StablehloPadOptions": "edge_padding_low edge_padding_high interior_padding",
     "StridedSliceOptions": "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset",
     "SubOptions": f"{_ACTIVATION} pot_scale_int16",
     "TransposeConvOptions": f"padding stride_w stride_h {_ACTIVATION}",
@@ -77,11 +83,12 @@ _MEMBERS = {
 }
 # In C these start with "unknown"; the other enums count as in the schema.
 _FROM_ONE = ("Padding", "MirrorPadMode")
-_SCALARS: dict[str, Any] = {"?": c_bool, "i": c_int, "f": c_float}
+_SCALARS: dict[str, Any] = {"?": c_bool, "i": c_int, "q": c_int64, "f": c_float}
 _MOST_AXES = 8
 
 
-def read_options(op: str, address: int | None) -> dict[str, Any]:
+def read_options(op: str, address: int | None, rank: int) -> dict[str, Any]:
+    """`rank`, the first input's, is the length of the vectors for which the struct has none."""
     attrs = default_attrs(op)
     if not attrs:
         return attrs
@@ -91,29 +98,31 @@ def read_options(op: str, address: int | None) -> dict[str, Any]:
     struct = _struct(table).from_address(address)
     for field in TABLES[table]:
         if hasattr(struct, field.name):
-            attrs[field.name] = _attribute(field, struct, attrs[field.name])
+            attrs[field.name] = _attribute(field, struct, attrs[field.name], rank)
     return attrs
 
 
 @cache
 def _struct(table: str) -> type[ctypes.Structure]:
-    types = {field.name: _c_type(field) for field in TABLES[table]} | {"length": c_int}
-    members = [(name, types[name]) for name in _MEMBERS[table].split()]
+    types = {field.name: _c_type(field) for field in TABLES[table]}
+    # The members that the schema lacks are lengths.
+    members = [(name, types.get(name, c_int)) for name in _MEMBERS[table].split()]
     return type(table, (ctypes.Structure,), {"_fields_": members})
 
 
 def _c_type(field: Field) -> Any:
     if field.kind == "vector":
-        return c_int * _MOST_AXES if field.code == "i" else c_void_p
+        return _SCALARS[field.code] * _MOST_AXES if field.code in "iq" else c_void_p
     return c_int if field.kind == "enum" else _SCALARS[field.code]
 
 
-def _attribute(field: Field, struct: ctypes.Structure, default: Any) -> Any:
+def _attribute(field: Field, struct: ctypes.Structure, default: Any, rank: int) -> Any:
     value = getattr(struct, field.name)
     if field.kind == "vector":
+        length = getattr(struct, f"num_{field.name}", getattr(struct, "length", rank))
         if field.code == "f":
-            value = (c_float * struct.length).from_address(value) if value else []
-        return tuple(value[: struct.length])
+            value = (c_float * length).from_address(value) if value else []
+        return tuple(value[:length])
     if field.kind != "enum":
         return value
     names = abi.TYPES if field.target == "TensorType" else ENUMS[field.target]

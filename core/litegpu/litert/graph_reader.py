@@ -51,7 +51,7 @@ def read_subgraph(subgraph: Subgraph, index: int) -> ReadSubgraph:
         if op.startswith(CUSTOM) and not registration.prepare:
             read.unresolved.add(node)
         try:
-            node.attrs = _attrs(op, raw, tensors)
+            node.attrs = _attrs(op, raw, tensors, inputs[0].rank if inputs and inputs[0] else 0)
         except UnsupportedError as error:
             read.unreadable[node] = str(error)
         for tensor in node.present_inputs + outputs:
@@ -76,8 +76,8 @@ def _text(raw: bytes | None) -> str:
     return (raw or b"").decode(errors="replace")
 
 
-def _attrs(op: str, node: abi.Node, tensors: _TensorReader) -> Record:
-    attrs = read_options(op, node.builtin_data) if op in OPS and op not in KEPT_BY_LITERT else {}
+def _attrs(op: str, node: abi.Node, tensors: _TensorReader, rank: int) -> Record:
+    attrs = read_options(op, node.builtin_data, rank) if op in OPS and op not in KEPT_BY_LITERT else {}
     if op.startswith(CUSTOM):
         size = node.custom_initial_data_size
         attrs["custom_options"] = ctypes.string_at(node.custom_initial_data, size) if size else b""

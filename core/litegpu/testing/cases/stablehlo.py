@@ -24,14 +24,18 @@ def region(op: str | None, like: Tensor) -> list[Graph]:
 def gather(
     b: GraphBuilder, x: Tensor, starts: Any, vector: int, started: Shape, sizes: Shape, dropped: Shape, window: Shape
 ) -> Tensor:
-    axes = {"offset_dims": window, "collapsed_slice_dims": dropped, "start_index_map": started}
+    axes: dict[str, Any] = {"offset_dims": window, "collapsed_slice_dims": dropped, "start_index_map": started}
     return b.op("STABLEHLO_GATHER", x, starts, index_vector_dim=vector, slice_sizes=sizes, **axes)
 
 
 def scatter(
     b: GraphBuilder, op: str | None, inputs: Sequence[Any], vector: int, started: Shape, dropped: Shape, window: Shape
 ) -> Tensor:
-    axes = {"update_window_dims": window, "inserted_window_dims": dropped, "scatter_dims_to_operand_dims": started}
+    axes: dict[str, Any] = {
+        "update_window_dims": window,
+        "inserted_window_dims": dropped,
+        "scatter_dims_to_operand_dims": started,
+    }
     return b.op("STABLEHLO_SCATTER", *inputs, subgraphs=region(op, inputs[0]), index_vector_dim=vector, **axes)
 
 
@@ -52,8 +56,12 @@ def _(b: GraphBuilder) -> list[Tensor]:
 @case("stablehlo_pad_and_dilate")
 def _(b: GraphBuilder) -> list[Tensor]:
     x, n = floats(b, 3, 4, 5), integers(b, 3, 4)
-    spaced = {"edge_padding_low": (1, -3, 0), "edge_padding_high": (0, 2, -1), "interior_padding": (2, 1, 0)}
-    plain = {"edge_padding_low": (0, 2), "edge_padding_high": (1, -1), "interior_padding": (0, 0)}
+    spaced: dict[str, Any] = {
+        "edge_padding_low": (1, -3, 0),
+        "edge_padding_high": (0, 2, -1),
+        "interior_padding": (2, 1, 0),
+    }
+    plain: dict[str, Any] = {"edge_padding_low": (0, 2), "edge_padding_high": (1, -1), "interior_padding": (0, 0)}
     padded = [b.op("STABLEHLO_PAD", x, floats(b, 1), **spaced), b.op("STABLEHLO_PAD", n, [7], **plain)]
     return [*padded, b.op("DILATE", x, [2, 1, 3], -1.5)]
 
