@@ -62,6 +62,29 @@ def test_order_holds_where_the_grid_has_two_axes(backend):
     assert_each_close(got, on_host(b, outputs), outputs)
 
 
+def random_arithmetic(b):
+    """Operators that every device rounds exactly, on values that stay clear of denormals."""
+    x = b.input(np.concatenate([b.random(17), [NAN, INF, -INF, 0, 1, 3e38, ROUNDER]]))
+    values = [x]
+    for _ in range(12):
+        name = str(b.rng.choice(["ADD", "ADD", "SUB", "SUB", "MUL", "MAXIMUM", "MINIMUM", "NEG", "RELU", "RELU6"]))
+        # Now and then an infinity or a NaN, which would soon swamp all else.
+        constants = [1e30, 4097, -3, ROUNDER, ROUNDER] * 3 + [0, INF, -INF, NAN] + [1e-8] * 3 * (name != "MUL")
+        earlier = x if name == "MUL" else values[b.rng.integers(len(values))]
+        operands = [values[-1], earlier if b.rng.random() < 0.4 else float(b.rng.choice(constants))]
+        values.append(
+            b.op(name, *(operands[:1] if name in ("NEG", "RELU", "RELU6") else operands[:: b.rng.choice([1, -1])]))
+        )
+    return values[4::4]
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(3, 60))])
+def test_random_arithmetic_with_extreme_constants(seed, backend):
+    b = GraphBuilder(seed)
+    outputs = [output for _ in range(5) for output in random_arithmetic(b)]
+    assert_each_close(on_gpu(b, outputs, backend), on_host(b, outputs), outputs)
+
+
 def test_identities_of_real_numbers_are_not_used(backend):
     b = GraphBuilder()
     x = b.input([NAN, INF, -INF, 0, 1, -2, 3e38, 5])
