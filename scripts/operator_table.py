@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from litegpu.graph import CUSTOM
-from litegpu.kernels.toolkit.registry import KERNELS, MOVABLE, NUMBERS
+from litegpu.kernels.toolkit.registry import CPU_ONLY, KERNELS, MOVABLE, NUMBERS
 from litegpu.ops import OPS
 from litegpu.ops.custom import register_op
 from litegpu.tflite.schema import OPERATORS
@@ -37,11 +37,24 @@ left to the CPU if one of its tensors is above the device's buffer limit.
 - **Integers and bools** are exact, and types of up to 32 bits wrap as in C. A `CAST` from a float saturates.
 - **int64** is held in 32 bits. A constant that does not fit sends its node to the CPU. An input or a result that does
   not fit raises `InputError`.
-- **float64 and strings** have no kernels.
-- **NaN** may not survive `RELU` and its kin, `MAXIMUM` or `MINIMUM`, and a GPU may flush denormal floats to zero.
+- **float64 and strings** have no kernels. Operators that move or compare strings run on the CPU; text counts as UTF-8.
+
+## Floats
+
+- Elementwise operators are rounded one by one, in the file's order. Sums in products and reductions may be regrouped,
+  and a constant scale or a small shift may be folded into a layer. A GPU may flush denormal floats to zero.
+- A NaN goes where LiteRT's own kernels take it. So `MAXIMUM` and `MINIMUM` give their second operand if either is NaN,
+  and pools and reductions that take an extreme may skip one.
+- Overflow gives infinity, as with XNNPACK. The exception is `DIV` of a finite number, which stops at the largest float,
+  as in LiteRT's own kernel: so does `x / 0`.
+- In a large convolution, a NaN or an infinity may also reach outputs near those that it belongs to ([api.md](api.md)).
+- With `precision_loss_allowed`, the operands of `SIN` and `COS` stay in float32, back to the positions and frequencies
+  that make them. Matrix units clamp their operands to the range of a half, and may lose a NaN.
+
+## Errors and shapes
 
 An index out of range, an integer division by zero and a negative integer exponent raise `InputError`. The model stays
-usable.
+usable, and its state is as it was before the call.
 
 An input that decides a shape, such as a padding or the axes of a reduction, may be computed at run time. The host then
 reads it, and the rest of the graph is compiled for that value.
@@ -72,7 +85,13 @@ _REWRITTEN = {
     "CALL_ONCE": (MOVABLE, "the host computes the initial values once, and uploads them"),
     "IF": (MOVABLE, "the host reads the condition"),
     "READ_VARIABLE": (MOVABLE, ""),
+    "STABLEHLO_ADD": (KERNELS["ADD"].types, "runs as `ADD`"),
+    "STABLEHLO_CASE": (MOVABLE, "runs as `IF`s"),
     "STABLEHLO_COMPOSITE": (MOVABLE, "runs as its decomposition"),
+    "STABLEHLO_MAXIMUM": (KERNELS["MAXIMUM"].types, "runs as `MAXIMUM`"),
+    "STABLEHLO_MINIMUM": (KERNELS["MINIMUM"].types, "runs as `MINIMUM`"),
+    "STABLEHLO_MULTIPLY": (KERNELS["MUL"].types, "runs as `MUL`"),
+    "STABLEHLO_REDUCE_WINDOW": (KERNELS["REDUCE_WINDOW"].types, "runs as `STABLEHLO_PAD` and `REDUCE_WINDOW`"),
     "VAR_HANDLE": (MOVABLE, "resolved when the model is loaded"),
     "WHILE": (MOVABLE, "the host reads the condition on each trip"),
     CUSTOM + "Convolution2DTransposeBias": (KERNELS["TRANSPOSE_CONV"].types, "runs as `TRANSPOSE_CONV`"),
@@ -102,7 +121,9 @@ def page() -> str:
         builtins=sum(not op.startswith(CUSTOM) for op in on_gpu),
         groups="\n".join(f"| {name} | {', '.join(sorted(group))} |" for name, group in _GROUPS.items()),
         on_gpu="\n".join(f"| {_name(op)} | {_types(entries[op][0])} | {entries[op][1]} |" for op in on_gpu),
-        on_cpu="\n".join(f"- {_name(op)}" for op in known if op not in entries),
+        on_cpu="\n".join(
+            f"- {_name(op)}" + (f": {CPU_ONLY[op]}" if op in CPU_ONLY else "") for op in known if op not in entries
+        ),
     )
 
 

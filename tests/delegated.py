@@ -6,16 +6,16 @@ from conftest import BACKENDS
 from reference import LiteRT
 
 import litegpu
+from litegpu.kernels.toolkit.registry import KERNELS
 from litegpu.litert.graph_reader import KEPT_BY_LITERT
-from litegpu.ops import OPS
 
 # For what does not depend on the plugin.
 one_backend = pytest.mark.parametrize("backend", BACKENDS[-1:], indirect=True)
 
 
 def only_in_litert(b, x):
-    """Swaps the two rows of `x` with an operator that litegpu lacks."""
-    assert "HASHTABLE_LOOKUP" not in OPS
+    """Swaps the two rows of `x` with an operator that has no kernel."""
+    assert "HASHTABLE_LOOKUP" not in KERNELS
     return b.op("HASHTABLE_LOOKUP", [7, 3], [3, 7], x, shape=[x.shape, (2,)], dtype=[np.float32, np.uint8])[0]
 
 

@@ -10,7 +10,7 @@ from reference import judge
 
 import litegpu
 from litegpu.graph import CUSTOM
-from litegpu.kernels.toolkit.registry import KERNELS
+from litegpu.kernels.toolkit.registry import CPU_ONLY, KERNELS
 from litegpu.passes import lower
 from litegpu.testing import assert_close
 from litegpu.testing.cases import CASES
@@ -38,6 +38,12 @@ SHARED_CASES = [
     *("dense_rank3_input", "divide_then_conv_three_channels", "gelu_tanh_large_inputs", "intermediate_is_also_output"),
     *("matmul_adjoint_left", "mean_rank3_two_axes", "mean_total_above_half_range", "pad_rank3_one_channel"),
     *("reshape_rank5", "resize_align_corners", "softmax_large_logits", "strided_slice_shrink"),
+]
+
+SHARED_FAULTS = [
+    *("cache_update_by_hlo_scatter", "constant_feature_before_dense", "divide_by_constant_zero", "hadamard_rotation"),
+    *("hlo_gather_rows", "l2_normalise_nan", "log_with_epsilon", "nearest_same_size_shifts", "round_by_adding"),
+    "spectrum_of_8192",
 ]
 
 
@@ -80,15 +86,25 @@ def test_case_in_half_precision(name, backend):
     check_case(name, backend, FP16_LIMIT, precision_loss_allowed=True)
 
 
+def inputs_and_expected(path):
+    with np.load(path.with_suffix(".npz")) as arrays:
+        return [
+            [arrays[f"{stem}_{i}"] for i in range(len(arrays)) if f"{stem}_{i}" in arrays]
+            for stem in ("input", "expected")
+        ]
+
+
+@pytest.mark.parametrize("name", SHARED_FAULTS)
+def test_graph_that_is_easy_to_get_wrong(name, backend, shared):
+    inputs, want = inputs_and_expected(path := shared / "faults" / f"{name}.tflite")
+    with litegpu.load(path, backend=backend, cpu_fallback=False) as model:
+        assert_close(run_poisoned(model, inputs), want, FP32_LIMIT)
+
+
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("name", SHARED_CASES)
 def test_kind_of_graph_that_delegates_get_wrong(name, half, backend, shared):
-    with np.load(shared / "cases" / f"{name}.npz") as arrays:
-        inputs, want = (
-            [arrays[f"{stem}_{i}"] for i in range(len(arrays)) if f"{stem}_{i}" in arrays]
-            for stem in ("input", "expected")
-        )
-    path = shared / "cases" / f"{name}.tflite"
+    inputs, want = inputs_and_expected(path := shared / "cases" / f"{name}.tflite")
     with litegpu.load(path, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
         got = run_poisoned(model, inputs)
     assert all(np.isfinite(output).all() for output in got)
@@ -105,9 +121,8 @@ def test_operator_page_is_current():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "operator_table.py"))
     page = script["page"]()
     assert script["PAGE"].read_text(encoding="utf-8") == page, "run scripts/operator_table.py"
-    assert {
-        line.split("`")[1] for line in page.partition("## On the CPU")[2].splitlines() if line[:1] == "-"
-    } == CPU_BY_NATURE
+    listed = {line.split("`")[1] for line in page.partition("## On the CPU")[2].splitlines() if line[:1] == "-"}
+    assert listed == CPU_BY_NATURE | CPU_ONLY.keys()
 
 
 def test_poison_shows_what_no_kernel_wrote(backend, monkeypatch):

@@ -51,7 +51,7 @@ def test_an_operator_that_only_litert_has(backend, fp16):
     report = model.delegate.report
     assert listed(report.gpu_ops) == [("CONV_2D", 1), ("CONV_2D", 3)]
     assert [(op.op, op.index, op.reason) for op in report.cpu_ops] == [
-        ("HASHTABLE_LOOKUP", 2, "litegpu lacks this operator")
+        ("HASHTABLE_LOOKUP", 2, "hash tables stay on the CPU")
     ]
 
     b = GraphBuilder()
@@ -61,7 +61,8 @@ def test_an_operator_that_only_litert_has(backend, fp16):
 
 
 @one_backend
-def test_without_fallback_an_operator_for_litert_is_an_error(backend):
+def test_without_fallback_an_operator_for_litert_is_an_error(backend, monkeypatch):
+    monkeypatch.delitem(litegpu.ops.OPS, "HASHTABLE_LOOKUP")
     with pytest.raises(RuntimeError, match=r"litegpu: cpu_fallback is off.*HASHTABLE_LOOKUP \(litegpu lacks"):
         Delegated(split_model()[0], backend=backend, cpu_fallback=False)
 
@@ -260,7 +261,16 @@ def test_signatures_share_their_weights(backend):
 @one_backend
 @pytest.mark.parametrize(
     "name",
-    ["while", "while_nested", "if_else", "variables", "fully_connected_blockwise", "conv_2d_int4", "rnn_sequence"],
+    [
+        *("while", "while_nested", "if_else", "variables", "fully_connected_blockwise", "conv_2d_int4", "rnn_sequence"),
+        *(
+            "stablehlo_arithmetic",
+            "stablehlo_case",
+            "stablehlo_gather",
+            "stablehlo_pad_and_dilate",
+            "hadamard_rotation",
+        ),
+    ],
 )
 def test_cases_without_fallback(name, backend):
     data, inputs = CASES[name].make()
@@ -269,6 +279,15 @@ def test_cases_without_fallback(name, backend):
     for want in judge(data, inputs, 3):
         assert_close(model(inputs), want, quantized=quantized)
     assert model.delegate.report.gpu_ops and not model.left
+
+
+@one_backend
+@pytest.mark.parametrize("name", ["stablehlo_scatter", "reduce_window"])
+def test_operators_with_a_region_are_left_to_litert(name, backend):
+    data, inputs = CASES[name].make()
+    model = Delegated(data, backend=backend)
+    assert_close(model(inputs), run_litert(data, inputs))
+    assert set(model.left) & {"STABLEHLO_SCATTER", "STABLEHLO_REDUCE_WINDOW"}
 
 
 def rnn(b, x, state):

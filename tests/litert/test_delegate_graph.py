@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter
 from ops.test_host_models import files
 
 from litegpu.graph import ModelDef
+from litegpu.kernels.toolkit.registry import CPU_ONLY
 from litegpu.litert import abi, callbacks
 from litegpu.litert.graph_reader import KEPT_BY_LITERT, read_subgraph
 from litegpu.litert.layout_check import LayoutMismatch, check_context, check_node
@@ -17,6 +18,9 @@ from litegpu.testing.cases import CASES
 from litegpu.tflite import read_model, write_model
 from litegpu.tflite.attributes import OPTIONS, default_attrs
 from litegpu.tflite.schema import ENUMS, OPERATORS, TABLES
+
+# What they compute is in a subgraph, so the delegate leaves them to LiteRT.
+WITH_REGION = ("STABLEHLO_REDUCE_WINDOW", "STABLEHLO_SCATTER")
 
 
 class Spy:
@@ -57,7 +61,7 @@ def facts(tensor):
 
 
 def options(node):
-    attrs = {} if node.op in KEPT_BY_LITERT else dict(node.attrs)
+    attrs = {} if node.op in KEPT_BY_LITERT + WITH_REGION else dict(node.attrs)
     # Older releases lack it, so it is never read.
     attrs.pop("quantized_bias_type", None)
     attrs["intermediates"] = [facts(tensor) for tensor in attrs.get("intermediates", ())]
@@ -67,7 +71,7 @@ def options(node):
 def assert_same_graphs(data):
     interpreter, reads = spy_on(data, lambda subgraph: read_subgraph(subgraph, subgraph.locate()[0]))
     for read, want in zip(reads, read_model(data).subgraphs, strict=True):
-        assert not read.unreadable
+        assert all(node.op in WITH_REGION for node in read.unreadable)
         for node, wanted in zip(read.graph.nodes, want.nodes, strict=True):
             assert (node.op, node.origins, options(node)) == (wanted.op, wanted.origins, options(wanted))
             assert list(map(facts, node.inputs)) == list(map(facts, wanted.inputs))
@@ -99,9 +103,11 @@ def unusual_values(field, position):
     return [{"?": not field.default, "i": position + 2, "f": position + 0.25}[field.code]]
 
 
-# LiteRT has no kernel for the StableHLO operators with options, and refuses the file.
+# LiteRT refuses StableHLO's options one at a time; the operator cases have those of gather and pad.
 WITH_OPTIONS = [
-    op for op in OPERATORS if op in OPS and default_attrs(op) and op not in KEPT_BY_LITERT and "STABLEHLO" not in op
+    op
+    for op in OPERATORS
+    if op in OPS and default_attrs(op) and op not in (*KEPT_BY_LITERT, *CPU_ONLY) and "STABLEHLO" not in op
 ]
 
 

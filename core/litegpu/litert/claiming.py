@@ -10,7 +10,7 @@ import numpy as np
 from ..compiler import refusals
 from ..errors import Error, ModelError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
-from ..kernels.toolkit.registry import KERNELS
+from ..kernels.toolkit.registry import CPU_ONLY, KERNELS
 from ..ops import OPS
 from ..passes import DynamicShape, lower, specialize
 from ..runtime.engine import Engine
@@ -85,6 +85,8 @@ def _plain_refusal(node: Node, read: ReadSubgraph, engine: Engine) -> str:
         return "another delegate has taken it"
     if node.op not in OPS:
         return f"litegpu lacks this {'custom ' if node.op.startswith(CUSTOM) else ''}operator"
+    if node.op in CPU_ONLY:
+        return CPU_ONLY[node.op]
     if node in read.unreadable:
         return read.unreadable[node]
     if any(tensor.dtype.kind == "O" for tensor in node.present_inputs + node.outputs):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..graph import Node, Shape
-from .operands import ANY, BOOL, FLOAT, INTEGER, NUMBER, broadcast, common_type, returns
+from .operands import ANY, ARITHMETIC, BOOL, FLOAT, INTEGER, NUMBER, STRING, as_bytes, broadcast, common_type, returns
 from .registry import Infer, op, require
 
 
@@ -120,13 +120,13 @@ _BINARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "SUB": (NUMBER, np.subtract),
 }
 
-_COMPARISONS = {
-    "EQUAL": np.equal,
+_COMPARISONS: dict[str, Callable[..., Any]] = {
+    "EQUAL": lambda a, b: as_bytes(a) == as_bytes(b),
     "GREATER": np.greater,
     "GREATER_EQUAL": np.greater_equal,
     "LESS": np.less,
     "LESS_EQUAL": np.less_equal,
-    "NOT_EQUAL": np.not_equal,
+    "NOT_EQUAL": lambda a, b: as_bytes(a) != as_bytes(b),
 }
 
 for _name, (_kinds, _function) in _UNARY.items():
@@ -134,7 +134,8 @@ for _name, (_kinds, _function) in _UNARY.items():
 for _name, (_kinds, _function) in _BINARY.items():
     _register(_name, _function, _broadcasting(_kinds), 2)
 for _name, _function in _COMPARISONS.items():
-    _register(_name, _function, _broadcasting(NUMBER + BOOL, result=BOOL), 2)
+    _kinds = NUMBER + BOOL + (STRING if _name in ("EQUAL", "NOT_EQUAL") else "")
+    _register(_name, _function, _broadcasting(_kinds, result=BOOL), 2)
 # As in LiteRT, where either is NaN the result is the second.
 _register("MAXIMUM", lambda a, b: np.where(a > b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
 _register("MINIMUM", lambda a, b: np.where(a < b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
@@ -165,8 +166,8 @@ def _gelu(node: Node, x: np.ndarray) -> np.ndarray:
 
 
 def _infer_cast(node: Node) -> list[Shape]:
-    common_type(ANY, node.input(0))
-    returns(node, ANY)
+    common_type(ARITHMETIC, node.input(0))
+    returns(node, ARITHMETIC)
     return [node.input(0).shape]
 
 

@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..graph import Node, Shape
 from .operands import (
     ANY,
+    ARITHMETIC,
     BOOL,
     INTEGER,
     NUMBER,
@@ -185,7 +186,7 @@ def _reverse_sequence(node: Node, x: np.ndarray, lengths: np.ndarray) -> np.ndar
 
 
 def _infer_matrix_diag(node: Node) -> list[Shape]:
-    x = keeps_type(node)
+    x = keeps_type(node, ARITHMETIC)
     require(x.rank > 0, "the input cannot be a scalar")
     return [(*x.shape, x.shape[-1])]
 
@@ -254,7 +255,7 @@ def _unsorted_segments(node: Node, x: np.ndarray, ids: np.ndarray, count: np.nda
 
 
 def _infer_where(node: Node) -> list[Shape]:
-    common_type(ANY, node.input(0))
+    common_type(ARITHMETIC, node.input(0))
     returns(node, INTEGER)
     return [(int(np.count_nonzero(static(node, 0))), node.input(0).rank)]
 

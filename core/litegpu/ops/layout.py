@@ -9,6 +9,7 @@ import numpy as np
 from ..graph import Node, Shape
 from .operands import (
     ANY,
+    ARITHMETIC,
     NUMBER,
     common_type,
     ints,
@@ -70,7 +71,7 @@ def paddings(node: Node) -> Margins:
 
 
 def _infer_pad(node: Node) -> list[Shape]:
-    x, value = keeps_type(node), node.optional(2)
+    x, value = keeps_type(node, ARITHMETIC), node.optional(2)
     if value is not None:
         common_type(ANY, x, value)
         require(value.size == 1, "the padding value must be a single number")
@@ -141,7 +142,7 @@ def batch_blocks(node: Node) -> tuple[Shape, Margins]:
 
 
 def _infer_space_to_batch(node: Node) -> list[Shape]:
-    shape = list(keeps_type(node).shape)
+    shape = list(keeps_type(node, ARITHMETIC).shape)
     for axis, (size, margin) in enumerate(zip(*batch_blocks(node), strict=True), 1):
         padded = shape[axis] + sum(margin)
         require(padded % size == 0, f"a padded size of {padded} does not divide into blocks of {size}")

@@ -14,7 +14,10 @@ FLOAT = "f"
 INTEGER = "iu"
 NUMBER = "fiu"
 BOOL = "b"
-ANY = "fiubc"
+STRING = "O"
+# Those that have a zero.
+ARITHMETIC = "fiubc"
+ANY = ARITHMETIC + STRING
 
 
 def _has_kind(tensor: Tensor, kinds: str) -> bool:
@@ -50,6 +53,15 @@ def index_input(node: Node, position: int) -> Tensor:
     tensor = node.input(position)
     require(tensor.dtype.kind in INTEGER, f"input {position} must hold integers, not {tensor.dtype.name}")
     return tensor
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A model's strings are bytes, but a caller's may be text."""
+    if array.dtype != object:
+        return array
+    return np.array([each.encode() if isinstance(each, str) else each for each in array.flat], object).reshape(
+        array.shape
+    )
 
 
 def ints(values: np.ndarray) -> tuple[int, ...]:

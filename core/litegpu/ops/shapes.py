@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from ..graph import Node, Shape
-from .operands import INTEGER, NUMBER, broadcast, common_type, ints, keeps_type, returns, static_shape
+from .operands import ARITHMETIC, INTEGER, NUMBER, broadcast, common_type, ints, keeps_type, returns, static_shape
 from .registry import op, require, static
 
 
@@ -26,7 +26,7 @@ def _rank(node: Node, x: np.ndarray) -> np.ndarray:
     return np.array(x.ndim)
 
 
-@op("ZEROS_LIKE", infer=lambda node: [keeps_type(node).shape], inputs=1)
+@op("ZEROS_LIKE", infer=lambda node: [keeps_type(node, ARITHMETIC).shape], inputs=1)
 def _zeros_like(node: Node, x: np.ndarray) -> np.ndarray:
     return np.zeros(x.shape, x.dtype)
 

@@ -27,7 +27,7 @@ from ...descriptors import (
 )
 from ...descriptors.base import vector_of
 from ...graph import Constant, Node, Shape, Tensor, recipe
-from .registry import KERNELS, Build, Unsupported
+from .registry import CPU_ONLY, KERNELS, Build, Unsupported
 from .template import ceil_div, fill, suffix
 
 Variant = TypeVar("Variant")
@@ -124,8 +124,10 @@ class Lowering:
 
     def _builder(self, node: Node) -> Build:
         if node.op not in KERNELS:
-            raise Unsupported("it has no GPU kernel")
+            raise Unsupported(CPU_ONLY.get(node.op, "it has no GPU kernel"))
         definition, inputs = KERNELS[node.op], node.present_inputs
+        if any(tensor.dtype.kind == "O" for tensor in inputs + node.outputs):
+            raise Unsupported("a GPU holds no strings")
         for tensor in inputs + node.outputs:
             # Constant integers are mostly axes, sizes and the like.
             parameter = tensor.is_constant and tensor.dtype.kind == "i"

@@ -36,6 +36,8 @@ class KernelDef:
 
 
 KERNELS: dict[str, KernelDef] = {}
+# Why some operators have none.
+CPU_ONLY: dict[str, str] = {}
 
 
 def kernel(

@@ -13,6 +13,7 @@ from .rewrite_recurrent import rewrite_recurrent
 from .rewrite_stablehlo import rewrite_stablehlo
 from .rewrite_transpose_bias import rewrite_transpose_bias
 from .split_activations import split_activations
+from .thread_host_state import thread_host_state
 from .thread_variables import thread_variables
 
 
@@ -32,6 +33,7 @@ def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
     graph = rewrite_transpose_bias(graph.with_nodes(nodes))
     graph = rewrite_recurrent(graph)
     graph = thread_variables(graph, expose_variables)
+    graph = thread_host_state(graph)
     graph = compute_in_float(graph)
     graph = split_activations(graph)
     return remove_dead_nodes(graph)

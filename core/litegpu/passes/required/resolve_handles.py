@@ -2,7 +2,8 @@
 
 h = VAR_HANDLE{"cache"}; y = READ_VARIABLE(h)      becomes      y = READ_VARIABLE{variable: "cache"}
 
-Handles that WHILE and IF carry into their subgraphs leave those lists of inputs and outputs.
+Handles that WHILE and IF carry into their subgraphs leave those lists of inputs and outputs. Hash tables are named in
+the same way.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 from ...errors import UnsupportedError
 from ...graph import Graph, Node, Tensor
+from ...ops.tables import TABLE_USERS
 from ..inference import describe
 
 T = TypeVar("T")
@@ -34,10 +36,14 @@ def _resolve(graph: Graph, given: Keys) -> tuple[Graph, Keys]:
         passed = [keys.get(tensor) for tensor in node.inputs]
         if node.op == "VAR_HANDLE":
             keys[node.output] = _key(node)
-        elif node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+        elif node.op == "HASHTABLE":
+            keys[node.output] = f"table:{node.attrs['table_id']}"
+        elif node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE", *TABLE_USERS):
             if not passed or passed[0] is None or any(passed[1:]):
                 raise _unresolved(node)
-            nodes.append(node.like(inputs=node.inputs[1:], attrs={"variable": passed[0]}))
+            nodes.append(
+                node.like(inputs=node.inputs[1:], attrs={"table" if node.op in TABLE_USERS else "variable": passed[0]})
+            )
         elif node.subgraphs:
             call, returned = _resolve_call(node, passed)
             keys.update(zip(node.outputs, returned, strict=True))
