@@ -114,7 +114,9 @@ class Layout:
         terms = [term for axis, index in zip(axes, coordinates, strict=True) for term in _terms(axis, index)]
         if self.offset or not terms:
             terms.append(str(self.offset))
-        return " + ".join(terms)
+        # NVIDIA's OpenGL read zeros at `i * -1 + 19`, as if it checked bounds before adding the constant.
+        backwards = any(stride < 0 for _, stride in self.runs)
+        return f"max({' + '.join(terms)}, 0)" if backwards else " + ".join(terms)
 
 
 def flat_index(shape: Shape, coordinates: Sequence[str]) -> str:
