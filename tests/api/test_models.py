@@ -144,7 +144,6 @@ def test_every_signature(name, data, backend):
     ("name", "missing"),
     [
         ("keras_lstm_dynamic_batch_flex", "FlexTensorListReserve FlexTensorListSetItem FlexTensorListStack"),
-        ("mp_face_landmark_with_attention", "Landmarks2TransformMatrix TransformLandmarks TransformTensorBilinear"),
     ],
 )
 def test_one_error_lists_every_missing_operator(data, missing):

@@ -82,21 +82,9 @@ def test_reported_fault(path, shared):
     assert_close(on_host(graph)(inputs), want)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        (
-            "keras_lstm_dynamic_batch_flex",
-            ["FlexTensorListReserve", "FlexTensorListSetItem", "FlexTensorListStack", "Reconvert"],
-        ),
-        (
-            "mp_face_landmark_with_attention",
-            ["Landmarks2TransformMatrix", "TransformLandmarks", "TransformTensorBilinear", "register_op"],
-        ),
-    ],
-)
-def test_refusal_lists_every_missing_operator(name, words, shared):
-    graph = read_model((shared / "models/refused" / f"{name}.tflite").read_bytes()).subgraphs[0]
+def test_refusal_lists_every_missing_operator(shared):
+    graph = read_model((shared / "models/refused/keras_lstm_dynamic_batch_flex.tflite").read_bytes()).subgraphs[0]
     with pytest.raises(UnsupportedError) as refusal:
         lower(graph)
+    words = ["FlexTensorListReserve", "FlexTensorListSetItem", "FlexTensorListStack", "Reconvert"]
     assert [word for word in words if word not in str(refusal.value)] == []

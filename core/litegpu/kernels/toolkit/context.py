@@ -27,6 +27,7 @@ from ...descriptors import (
 )
 from ...descriptors.base import vector_of
 from ...graph import Constant, Node, Shape, Tensor, recipe
+from ...ops import OPS
 from .registry import CPU_ONLY, KERNELS, Build, Unsupported
 from .template import ceil_div, fill, suffix
 
@@ -123,7 +124,7 @@ class Lowering:
                 self._node = None
 
     def _builder(self, node: Node) -> Build:
-        if node.op not in KERNELS:
+        if node.op not in KERNELS or (node.op in OPS and OPS[node.op].registered):
             raise Unsupported(CPU_ONLY.get(node.op, "it has no GPU kernel"))
         definition, inputs = KERNELS[node.op], node.present_inputs
         if any(tensor.dtype.kind == "O" for tensor in inputs + node.outputs):

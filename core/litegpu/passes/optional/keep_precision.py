@@ -12,6 +12,7 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...ops import OPS
+from ...ops.warping import CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS
 from ..families import ELEMENTWISE
 
 _HALF = np.finfo(np.float16)
@@ -32,6 +33,8 @@ _UNBOUNDED = {
 _PLAIN = {"ABS", "ADD", "ADD_N", "CAST", "CEIL", "DIV", "FLOOR", "MEAN", "MUL", "NEG", "RELU", "ROUND", "SUB"}
 # They make much of the last bits of their operands. A subgraph may do anything with its own.
 _SENSITIVE = {"CEIL", "COS", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "IF", "LOG", "RFFT2D", "ROUND", "RSQRT", "SIN", "WHILE"}
+# Their operands are places in an image.
+_SENSITIVE |= {CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS}
 _PERIODIC = {"COS", "FLOOR_MOD", "SIN"}
 _PRODUCTS = {"BATCH_MATMUL", "FULLY_CONNECTED"}
 
