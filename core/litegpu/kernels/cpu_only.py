@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..ops.hash_tables import TABLE_USERS
 from ..ops.random import DRAWING
-from ..ops.tables import TABLE_USERS
 from .toolkit.registry import CPU_ONLY
 
 CPU_ONLY.update(dict.fromkeys(("HASHTABLE", "HASHTABLE_LOOKUP", *TABLE_USERS), "hash tables stay on the CPU"))

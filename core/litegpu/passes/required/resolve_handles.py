@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ...errors import UnsupportedError
 from ...graph import Graph, Node, Tensor
-from ...ops.tables import TABLE_USERS
+from ...ops.hash_tables import TABLE_USERS
 from ..inference import describe
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
+from ...ops.hash_tables import TABLE_USERS
 from ...ops.random import DRAWING, first_state
-from ...ops.tables import TABLE_USERS
 
 
 def thread_host_state(graph: Graph) -> Graph:
