@@ -19,7 +19,7 @@ from .opened import Context
 # Small constants travel together, since each write waits for the device.
 _WRITE_BYTES = 2 << 20
 # Threads pack this far ahead of the upload, so the host never holds much more of the packed form.
-_AHEAD_BYTES = 32 << 20
+_AHEAD_BYTES = 16 << 20
 _MOST_THREADS, _WORTH_THREADS = 8, 1 << 20
 
 
