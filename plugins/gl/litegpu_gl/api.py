@@ -43,8 +43,8 @@ _FUNCTIONS = (
     # It waits for each compile, while NVIDIA's driver works on many at once: a cold load takes 1.8 s, not 2.5.
     "CreateShader(u)u ShaderSource(uipp) CompileShader(u) AttachShader(uu) LinkProgram(u) DeleteShader(u)",
     "GetShaderInfoLog(uipp) GetProgramInfoLog(uipp) MaxShaderCompilerThreadsKHR(u)",
-    # It binds one buffer a call, which makes a replay about 10% slower on NVIDIA.
-    "BindBuffersRange(uuippp)",
+    # It binds one buffer a call, which makes a replay about 10% slower on NVIDIA; its wrappers add 2 to 14% more.
+    "BindBuffersRange(uuippp) MemoryBarrier(u)",
     # It does not tell the limits of compute shaders, a lost context from other errors, or the size of a foreign buffer.
     "GetString(u)s GetStringi(uu)s GetInteger64v(up) GetInteger64i_v(uup) GetIntegerv(up) GetUnsignedBytei_vEXT(uup)",
     "GetError()u IsBuffer(u)b GetBufferParameteri64v(uup)",

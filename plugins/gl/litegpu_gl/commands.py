@@ -61,7 +61,7 @@ class Encoder:
         gl, bound = self._gl, self._ranges[target]
         changed = [index for index, new in enumerate(wanted) if index >= len(bound) or bound[index] != new]
         bound[: len(wanted)] = wanted
-        if len(changed) < 2 or not gl.multi_bind:
+        if not changed or not gl.multi_bind:
             bind = "bind_to_uniform_block" if target == GL.UNIFORM_BUFFER else "bind_to_storage_buffer"
             return [partial(getattr(wanted[index][0], bind), index, *wanted[index][1:]) for index in changed]
         buffers, offsets, sizes = zip(*wanted[changed[0] : changed[-1] + 1], strict=True)

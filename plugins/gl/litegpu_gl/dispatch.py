@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from ctypes import byref, c_int
-from functools import partial
 
 import numpy as np
 
@@ -43,17 +42,17 @@ class GlRecording(Holder, Recording):
         self.create(self._prepare)
 
     def _prepare(self) -> None:
-        gl, mgl, dispatches = self.context.gl, self.context.mgl, self._job.dispatches
+        gl, dispatches = self.context.gl, self._job.dispatches
         self._uploads.allocate(self._mapped)
         self._downloads.allocate(self._mapped)
         encoder = Encoder(gl)
         self._launches = [encoder.encode(dispatch) for dispatch in dispatches]
         self._bindings_used = encoder.bindings_used
         uniforms = GL.UNIFORM_BARRIER_BIT if self._bindings_used[1] else 0
-        self._barrier = partial(mgl.memory_barrier, GL.SHADER_STORAGE_BARRIER_BIT | uniforms)
+        self._barrier = gl.step("MemoryBarrier", GL.SHADER_STORAGE_BARRIER_BIT | uniforms)
 
         # The caller's shaders may write anything before a job, and its commands read anything after.
-        self._edge = partial(mgl.memory_barrier, GL.ALL_BARRIER_BITS if self.context.borrowed else _AFTER_JOB)
+        self._edge = gl.step("MemoryBarrier", GL.ALL_BARRIER_BITS if self.context.borrowed else _AFTER_JOB)
         self._work: list[Step] = [self._edge] * self.context.borrowed
         for position, (dispatch, launch) in enumerate(zip(dispatches, self._launches, strict=True)):
             # NVIDIA's card can start while the rest is being queued. Elsewhere a flush is a system call.

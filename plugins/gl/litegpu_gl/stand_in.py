@@ -59,7 +59,7 @@ class Context:
         gl.declare(
             "GenBuffers(ip) DeleteBuffers(ip) BufferData(uzpu) BufferSubData(uzzp) CopyBufferSubData(uuzzz)",
             "GenTextures(ip) DeleteTextures(ip) TexImage2D(uiiiiiuup) TexParameteri(uui)",
-            "GenQueries(ip) BeginQuery(uu) EndQuery(u) GetQueryObjectuiv(uup) MemoryBarrier(u)",
+            "GenQueries(ip) BeginQuery(uu) EndQuery(u) GetQueryObjectuiv(uup)",
         )
         self._gl, self.release, self.memory_barrier = gl, native.release, gl.MemoryBarrier
 
