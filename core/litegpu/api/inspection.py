@@ -8,7 +8,7 @@ from ..runtime.executable import Executable
 from ..runtime.replay import DispatchInfo, Replay
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
-from .model import Function
+from .model import Function, Model
 
 
 def _executables(model: Function) -> list[Executable]:
@@ -63,3 +63,8 @@ def operator_json(origin: Origin) -> dict[str, object]:
 
 def runner_of(function: Function) -> Runner:
     return function._runner
+
+
+def functions(model: Model) -> dict[str, Function]:
+    """The signatures by key, without compiling any."""
+    return model._functions

@@ -23,7 +23,7 @@ from ..runtime.pipeline import pipelined
 from ..runtime.report import Report
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
-from ..tflite.source import ModelSource, Source
+from ..tflite.source import ModelSource, Snapshot, Source
 from .choosing import input_shapes, output_names
 from .conversion import TensorSpec, arrange, check_targets, with_scalings
 from .outline import Interface, ModelFile
@@ -156,7 +156,12 @@ class Model(Function):
     """A loaded file. Calling it runs the main graph."""
 
     def __init__(
-        self, source: ModelSource, options: Options, optimized: bool = True, outputs: Any = None, shapes: Any = None
+        self,
+        source: ModelSource | Snapshot,
+        options: Options,
+        optimized: bool = True,
+        outputs: Any = None,
+        shapes: Any = None,
     ) -> None:
         self.options, self._outputs = options, output_names(outputs)
         self._source = Source(source)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 
 from ..errors import ModelError, UnsupportedError
@@ -41,6 +43,7 @@ class Archive(Mapping[str, bytes]):
     """Files by name, each unpacked when it is asked for."""
 
     def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
         try:
             self._zip = zipfile.ZipFile(_Reader(data))
         except Exception as error:  # zipfile raises errors of many kinds.
@@ -65,6 +68,17 @@ class Archive(Mapping[str, bytes]):
                 return file.read(entry.file_size + 1)
         except Exception as error:
             raise ModelError(f"cannot unpack {name!r} ({error}); download the file again") from error
+
+    def view(self, name: str) -> memoryview:
+        """A stored file is not copied."""
+        entry = self._entries[name]
+        # A file follows its header, which ends with the lengths of two fields and then those fields.
+        lengths = self._data[entry.header_offset + 26 : entry.header_offset + 30]
+        if entry.compress_type == zipfile.ZIP_STORED and len(lengths) == 4:
+            stored = self._data[entry.header_offset + 30 + sum(struct.unpack("<2H", lengths)) :][: entry.file_size]
+            if zlib.crc32(stored) == entry.CRC:
+                return stored
+        return memoryview(self[name])
 
     def size(self, name: str) -> int:
         return self._entries[name].file_size

@@ -13,6 +13,7 @@ from ..version import __version__
 from . import terminal
 from .commands import exec_
 from .commands.bench import bench
+from .commands.chat import chat
 from .commands.check import check
 from .commands.conformance import conformance
 from .commands.devices import devices
@@ -25,7 +26,7 @@ _COULD_NOT_RUN = 2
 _INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for _command in (devices, run, check, verify, bench, profile, conformance):
+for _command in (devices, run, chat, check, verify, bench, profile, conformance):
     # The list of commands would cut a longer first line short.
     app.command(short_help=(_command.__doc__ or "").partition("\n")[0])(_command)
 app.command("exec", short_help=exec_.run_program.__doc__, context_settings=exec_.PARSING)(exec_.run_program)

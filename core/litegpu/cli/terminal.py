@@ -37,6 +37,11 @@ def say(text: str = "", style: str = "") -> None:
     _console().print(Text(printable(text), style), soft_wrap=True)
 
 
+def remark(text: str) -> None:
+    """Beside a result, and so kept out of a pipe."""
+    _console(stderr=True).print(Text(printable(text), "dim"), soft_wrap=True)
+
+
 def warn(text: str) -> None:
     _console(stderr=True).print(Text.assemble(("warning: ", "yellow"), printable(text)), soft_wrap=True)
 

@@ -13,7 +13,6 @@ _MAGIC = {
     b"\x1f\x8b": f"a gzip archive; {_ARCHIVE}",
     b"\x89HDF": f"a Keras HDF5 model; {_CONVERT}",
     b"GGUF": f"a GGUF model; {_CONVERT}",
-    b"LITERTLM": "a LiteRT-LM bundle; extract the .tflite models inside",
     b"\x93NUMPY": "a NumPy array; give the model first, then its inputs",
     b"\x89PNG": _PICTURE,
     b"\xff\xd8\xff": _PICTURE,

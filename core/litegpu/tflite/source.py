@@ -6,14 +6,16 @@ import hashlib
 import os
 import stat
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 
 import numpy as np
 
+from ..bundles.sections import MAIN, Section, model_named, read_sections
 from ..errors import InputError, ModelError
 from ..graph import ModelDef
 from .reader import read_model
@@ -33,19 +35,31 @@ class Snapshot:
     digest: str
     path: Path | None
 
-    def parse(self) -> ModelDef:
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
         try:
-            return read_model(self.data)
+            yield
         except ModelError as error:
             if self.path is None:
                 raise
             raise ModelError(f"{self.path}: {error}") from error
 
+    def parse(self) -> ModelDef:
+        with self.named_in_errors():
+            return read_model(self.data)
+
+    def part(self, sections: list[Section] | None, name: str) -> Snapshot:
+        """One model of a bundle, or the whole of a file that has no sections."""
+        if sections is None:
+            return self
+        return Snapshot(model_named(sections, name), f"{self.digest}/{name}", self.path)
+
 
 class Source:
     """A file is read again when its bytes are wanted, rather than kept in memory beside the weights."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource | Snapshot) -> None:
+        self._given = source if isinstance(source, Snapshot) else None
         self._data: bytes | None = None
         self._path: Path | None = None
         self._digest: str | None = None
@@ -53,10 +67,18 @@ class Source:
             self._data = bytes(source)
         elif isinstance(source, str | os.PathLike):
             self._path = Path(source).absolute()
-        else:
+        elif self._given is None:
             raise InputError(f"a model is a path or the bytes of a .tflite file, not {type(source).__name__}")
 
     def snapshot(self) -> Snapshot:
+        """Of a language model's bundle, its main model."""
+        file = self.whole_file()
+        with file.named_in_errors():
+            return file.part(read_sections(file.data), MAIN)
+
+    def whole_file(self) -> Snapshot:
+        if self._given is not None:
+            return self._given
         found = self._from_path() if self._data is None else None
         if found is None:
             data = memoryview(self._data or b"")
@@ -84,13 +106,14 @@ class Source:
         return Snapshot(data.toreadonly(), digest, self._path)
 
     def read(self) -> bytes:
-        return bytes(self.snapshot().data) if self._data is None else self._data
+        data = self.snapshot().data
+        return self._data if self._data is not None and len(self._data) == len(data) else bytes(data)
 
     def parse(self) -> ModelDef:
         return self.snapshot().parse()
 
     def forget(self) -> None:
-        self._data = None
+        self._data = self._given = None
 
 
 def _reader(file: FileIO) -> Callable[[memoryview, int], None]:

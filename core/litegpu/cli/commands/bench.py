@@ -21,7 +21,7 @@ from ...options import PRIORITIES, Options
 from ...verify.judge import Judge
 from ...verify.reference import LITERT_PATHS, LITERT_REFUSALS, LiteRT, NumPy, has_litert
 from ...verify.subject import Subject
-from .. import arguments, terminal
+from .. import arguments, language_report, terminal
 from ..inputs import Arrays, blaming_noise
 from ..sampling import parse_shapes, require_results, sample_calls
 
@@ -70,6 +70,8 @@ def bench(
 ) -> None:
     """Is it faster? Times every device and precision beside the CPU, and recommends one."""
     options = Options(backend=backend, device=device, inference_priority=priority)
+    if not (signature or inputs or shape) and language_report.is_bundle(model):
+        return language_report.bench(model, _entries(options), options, seconds, runs, as_json)
     subject = Subject(model, signature, parse_shapes(shape))
     calls = sample_calls(subject, inputs, subject.calls_to_judge)
     entries = _entries(options)

@@ -14,9 +14,10 @@ from ...api.model import Model, load
 from ...api.transfers import measure_copies
 from ...errors import DeviceError
 from ...graph import Origin
+from ...options import Options
 from ...runtime.replay import DispatchInfo
 from ...verify.subject import Subject, device_text
-from .. import arguments, terminal
+from .. import arguments, language_report, terminal
 from ..files import check_targets, write_text
 from ..inputs import Arrays, blaming_noise
 from ..page import render_page
@@ -41,6 +42,9 @@ def profile(
     as_json: arguments.Json = False,
 ) -> None:
     """Where does the time go? Shows each kernel's time, shape and rates, and what the copies cost."""
+    if not (signature or inputs or shape) and language_report.is_bundle(model):
+        options = Options(backend=backend, device=device, precision_loss_allowed=fp16)
+        return language_report.profile(model, options, runs, top, bool(trace or html), as_json)
     subject = Subject(model, signature, parse_shapes(shape))
     check_targets([path for path in (trace, html) if path], overwrite)
     arrays = sample_calls(subject, inputs, 1)[0]

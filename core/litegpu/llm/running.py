@@ -1,0 +1,84 @@
+"""All that `llm` asks of the runtime: models on one device, and arrays that stay there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..api import inspection
+from ..api.conversion import TensorSpec
+from ..api.model import Function, Model
+from ..bundles.sections import MAIN
+from ..errors import Error
+from ..options import Options
+from ..runtime.report import Report
+from ..tflite.source import Snapshot
+from .layout import Ends
+
+
+class Programs:
+    def __init__(self, files: Mapping[str, Snapshot], options: Options) -> None:
+        self._files, self._closed = dict(files), False
+        self._models = {MAIN: Model(self._files.pop(MAIN), options)}
+        self._device = self._models[MAIN].report.device
+        self._options = replace(options, device=self._device.id) if self._device else options
+        self.half = options.precision_loss_allowed
+        self._up = self._down = 0
+
+    def has(self, part: str) -> bool:
+        return part in self._models or part in self._files
+
+    def _model(self, part: str) -> Model:
+        if part not in self._models:
+            self._models[part] = Model(self._files[part], self._options)
+        return self._models[part]
+
+    def signatures(self, part: str) -> dict[str, Ends]:
+        """Compiles none of them."""
+        return {key: (each.inputs, each.outputs) for key, each in inspection.functions(self._model(part)).items()}
+
+    def function(self, part: str, key: str) -> Function:
+        return self._model(part).signature(key)
+
+    def beside(self, name: str, make: Callable[[], bytes]) -> Function:
+        """A model of our own, made at its first use."""
+        if name not in self._models:
+            self._models[name] = Model(make(), replace(self._options, precision_loss_allowed=False))
+        return self._models[name]
+
+    def zeros(self, spec: TensorSpec) -> Any:
+        return np.zeros(spec.shape, spec.dtype)
+
+    def call(self, function: Function, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
+        results = function(*inputs)
+        for target, result in zip(out or (), results, strict=False):
+            if target is not None:
+                target[...] = result
+        return results
+
+    def fetch(self, array: Any) -> np.ndarray:
+        return array
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        self._up = self._down = 0
+        yield
+
+    def report(self, part: str, key: str) -> Report:
+        return inspection.functions(self._model(part))[key].report
+
+    def with_traffic(self, report: Report) -> Report:
+        return report
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise Error("this model has been closed; load it again")
+
+    def close(self) -> None:
+        self._closed, self._files = True, {}
+        for model in self._models.values():
+            model.close()
