@@ -8,7 +8,9 @@ import pytest
 from support.language import PLAIN, VOCABULARY, Toy
 
 import litegpu
+from litegpu.device.arrays import contents_of
 from litegpu.llm.decoder import cover
+from litegpu.llm.language_model import decoder_of
 from litegpu.llm.running import Programs
 
 pytestmark = pytest.mark.cached_plans
@@ -48,6 +50,23 @@ def test_contexts_that_grow_shrink_and_fork(load, toy):
         ids = (ids[:kept] + rng.integers(0, VOCABULARY, rng.integers(20)).tolist())[: toy.capacity] or [7]
         assert_right(model, toy, ids)
     assert list(model.generate_ids(IDS[:11], 20, stop_ids=())) == toy.greedy(IDS[:11], 20)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("toy", [PLAIN, FORMS["embedder"], RING], ids=["plain", "embedder", "ring"])
+def test_a_token_moves_a_few_bytes(load, toy, half):
+    model = load(toy.litertlm(), precision_loss_allowed=half)
+    for settings in ({}, {"temperature": 1, "top_k": 6}):
+        for _ in model.generate_ids(IDS[:9], 4, stop_ids=(), **settings):
+            assert model.report.bytes_up < 256 and 0 < model.report.bytes_down < 64
+        assert 0 < model.report.bytes_up < 64 and model.report.notes == []
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_the_cache_is_stored_as_halves_if_that_is_allowed(load, half):
+    model = load(PLAIN.litertlm(), precision_loss_allowed=half)
+    model.logits(IDS[:20])
+    assert {contents_of(each).wire.itemsize for each in decoder_of(model)._cache.values()} == {2 if half else 4}
 
 
 def test_the_cache_is_found_by_name_without_executor_metadata(load):

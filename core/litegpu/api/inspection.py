@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..compiler.plan import Block
+from ..device.arrays import DeviceArray, upload
 from ..graph import CUSTOM, Origin, Shape
 from ..runtime.executable import Executable
 from ..runtime.replay import DispatchInfo, Replay
@@ -68,3 +71,20 @@ def runner_of(function: Function) -> Runner:
 def functions(model: Model) -> dict[str, Function]:
     """The signatures by key, without compiling any."""
     return model._functions
+
+
+def zeros_on_device(function: Function, position: int) -> DeviceArray:
+    """For an input of fixed shape, stored the way its kernels read it."""
+    spec, context, compiled = function.inputs[position], function._engine.context, function._runner.latest
+    halves = isinstance(compiled, Executable) and any(
+        transfer.tensor is compiled.graph.inputs[position] and transfer.wire == np.float16
+        for batch in dict(compiled.batches)
+        for transfer in batch.uploads
+    )
+    contents = upload(context, np.zeros(spec.shape, np.float16 if halves else spec.dtype), halves)
+    return DeviceArray(context, spec.shape, spec.dtype, contents)
+
+
+def traffic(function: Function) -> tuple[int, int]:
+    """The last call's bytes up and down, sooner than its report gives them."""
+    return function._runner.moved[:2]

@@ -162,6 +162,7 @@ class Model(Function):
         optimized: bool = True,
         outputs: Any = None,
         shapes: Any = None,
+        half_caches: bool = False,
     ) -> None:
         self.options, self._outputs = options, output_names(outputs)
         self._source = Source(source)
@@ -176,6 +177,7 @@ class Model(Function):
         self._resized = {outline.main.indices[position]: shape for position, shape in resized.items()}
         engine = Engine(options, outline.needs, optimized, cache)
         engine.records |= records
+        engine.half_caches = half_caches
         lifetime = _Lifetime(engine)
         subgraphs = {interface.subgraph for interface in (outline.main, *outline.signatures.values())}
         runners = {subgraph: Runner(engine, file.graph(subgraph)) for subgraph in subgraphs}

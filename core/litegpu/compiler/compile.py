@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..backend.info import GpuInfo
 from ..codegen.selectors import selectors_used
 from ..descriptors import Access, DataType, Storage, TensorDescriptor
-from ..graph import Graph, Origin, Shape
+from ..graph import Graph, Origin, Shape, Tensor
 from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.registry import Build
 from ..passes import optimize, specialize
@@ -35,6 +35,8 @@ class Settings:
     # The inputs and outputs that lie in the caller's device memory.
     ports: tuple[Port, ...] = ()
     half: bool = False
+    # With `half`, an input that is only patched and returned, as a decoder's cache is, comes and goes as halves.
+    half_caches: bool = False
     priority: str = "auto"
     # False leaves out every optional pass and all fusion, to check them against.
     optimized: bool = True
@@ -55,6 +57,8 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     """
     variable_shapes = dict(settings.variable_shapes)
     graph, ctx = _prepared(graph, info, settings, variable_shapes)
+    if settings.half and settings.half_caches and info.fp16_storage:
+        ctx.half_inputs = _caches(graph)
     ports = {port: port.storage(graph) for port in settings.ports}
     cut = Partitioner(ctx)
     steps = cut.run(graph, ports)
@@ -127,6 +131,14 @@ def _prepared(
         shapes_vary,
         settings.registers,
     )
+
+
+def _caches(graph: Graph) -> set[Tensor]:
+    """Those of whole 4-vectors, which are how halves are written."""
+    readers, outputs = graph.readers(), set(graph.outputs)
+    patched = {node.input(0) for node in graph.nodes if node.op == "DYNAMIC_UPDATE_SLICE" and node.output in outputs}
+    alone = {tensor for tensor in patched.intersection(graph.inputs) - outputs if len(readers[tensor]) == 1}
+    return {tensor for tensor in alone if tensor.dtype.name == "float32" and tensor.size % 4 == 0}
 
 
 def _fuse_batches(ctx: Lowering, drafts: Iterable[Draft], ports: Iterable[Storage], enabled: bool) -> None:

@@ -221,12 +221,12 @@ def refill(array: DeviceArray, contents: Contents) -> DeviceArray:
     return array
 
 
-def upload(context: Context, array: np.ndarray) -> Contents:
-    """In the type that kernels read, unless that would change a value."""
+def upload(context: Context, array: np.ndarray, halves: bool = False) -> Contents:
+    """In the type that kernels read, unless that would change a value. With `halves`, float16 stays as it is."""
     if context.listed is None or not array.size or array.dtype == object:
         return Contents(array.copy(), array.dtype)
     wire = array.dtype
-    if wire == np.float16:
+    if wire == np.float16 and not halves:
         wire = np.dtype(np.float32)
     elif wire.kind in "iu" and wire.itemsize in (2, 8) and fits_int32(array):
         wire = np.dtype(np.int32)

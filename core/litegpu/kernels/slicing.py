@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..codegen.kernel import Arguments
+from ..descriptors import Access
 from ..graph import Node, Shape
 from ..ops.operands import static_ints
 from ..ops.views import masked, strided_selection
@@ -26,6 +27,19 @@ _PATCH = """
     int at = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
     if (at < {size}) {
       args.dst.Write{wide}(args.update.Read{wide}(at), {place});
+    }
+"""
+
+# A thread must own whole words, so it writes four halves. Two threads that meet in a four write the same values.
+_PATCH_HALVES = """
+    int thread = GROUP_ID * {threads} + LOCAL_ID;
+    int run = thread / {fours};
+    {starts}
+    int first = (({begin}) / 4 + thread % {fours}) * 4;
+    if (run < {runs} && first < {size}) {
+      vec4 four = args.dst.Read4(first);
+      {lanes}
+      args.dst.Write4(four, first);
     }
 """
 
@@ -94,13 +108,43 @@ def emit_moving_slice(ctx: Lowering, node: Node) -> None:
     emit_picked(ctx, "slice", "\n".join(lines), args, in_fours=inner % 4 == 0, reads=2)
 
 
+def _patch_halves(ctx: Lowering, node: Node, args: Arguments, starts: Sequence[str], inner: int) -> None:
+    """The update is a number of runs, each of which lies in one piece in the output."""
+    rank, size = len(starts), node.output.size
+    sizes, counts = node.output.shape[:rank], node.input(1).shape[:rank]
+    runs = math.prod(counts[:-1])
+    fours = ceil_div(node.input(1).size // runs + 3, 4)
+    corner = [f"start{i} + {digit}" for i, digit in enumerate([*digits("run", (1, *counts[:-1]))[1:], "0"])]
+    begin = " + ".join(f"({place}) * {math.prod(sizes[i + 1 :]) * inner}" for i, place in enumerate(corner))
+    lanes = []
+    for lane, letter in enumerate("xyzw"):
+        *outer, within = digits(f"(first + {lane})", (*sizes, inner))
+        places = [f"({digit} - start{i})" for i, digit in enumerate(outer)]
+        inside = " && ".join(f"uint{place} < {count}u" for place, count in zip(places, counts, strict=True))
+        lanes.append(f"if ({inside}) four.{letter} = args.update.Read({', '.join([*places, within])});")
+    args["dst"] = replace(ctx.write(node.output), access=Access.READ_WRITE)
+    threads = ctx.threads_for(runs * fours)
+    code = fill(
+        _PATCH_HALVES,
+        threads=threads,
+        fours=fours,
+        starts="\n".join(f"int start{i} = {start};" for i, start in enumerate(starts)),
+        begin=begin,
+        runs=runs,
+        size=size,
+        lanes="\n".join(lanes),
+    )
+    ctx.emit("patch_slice", code, args, ceil_div(runs * fours, threads), threads)
+
+
 @kernel("DYNAMIC_UPDATE_SLICE", types=MOVABLE, takes_empty=True)
 def update_slice(ctx: Lowering, node: Node) -> None:
     source, update = node.input(0), node.input(1)
-    if update.size in (0, source.size):
+    if not update.size or (update.size == source.size and source not in ctx.half_inputs):
         ctx.views[node.output] = ctx.view(update if update.size else source)
         return
-    rank, inner = _whole_tail(source.shape, [u == n for u, n in zip(update.shape, source.shape, strict=True)])
+    whole = [axis > 0 and update.shape[axis] == size for axis, size in enumerate(source.shape)]
+    rank, inner = _whole_tail(source.shape, whole)
     args: Arguments = {"update": ctx.read(update, (*update.shape[:rank], inner))}
     # An update that would stick out is moved inside.
     starts = [
@@ -108,6 +152,8 @@ def update_slice(ctx: Lowering, node: Node) -> None:
         for i, count in enumerate(update.shape[:rank])
     ]
     if ctx.take_over(source, node.output):
+        if source in ctx.half_inputs:
+            return _patch_halves(ctx, node, args, starts, inner)
         lanes = 1 if inner % 4 else 4
         *outer, within = digits("at", (*update.shape[:rank], inner))
         args["dst"] = ctx.write(node.output, (*source.shape[:rank], inner))

@@ -82,20 +82,23 @@ class Decoder:
             return len(held)
         if held is not None and self.layout.rewinds:
             return next((at for at, (a, b) in enumerate(zip(held, ids, strict=False)) if a != b), len(ids))
-        self._cache = {number: self._programs.zeros(spec) for number, spec in self.layout.buffers.items()}
-        self._held = []
+        self._cache, self._held = {}, []
         return 0
 
     def _advance(self, step: Step, start: int, ids: list[int]) -> list[Any]:
         assert self._held is not None
-        held = self._held
+        held, function = self._held, self.function(step)
         del held[start:]
+        for position, number in enumerate(step.inputs):
+            if isinstance(number, int) and number not in self._cache:
+                self._cache[number] = self._programs.zeros(function, position)
         # Padding is ordinary tokens. No earlier one sees them, and later ones are written over them.
         tokens = np.array([ids + ids[-1:] * (step.length - len(ids))], np.int32)
         inputs = [self._cache[x] if isinstance(x, int) else self._input(step, x, start, tokens) for x in step.inputs]
-        out = [None if number is None else self._cache[number] for number in step.outputs]
-        function, self._held = self.function(step), held if self.layout.rewinds else None
+        out = [None if number is None else self._cache.get(number) for number in step.outputs]
+        self._held = held if self.layout.rewinds else None
         results = self._programs.call(function, inputs, out)
+        self._cache |= {n: each for n, each in zip(step.outputs, results, strict=True) if n is not None}
         held += ids
         self._held = held
         return results

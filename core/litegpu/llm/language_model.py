@@ -61,13 +61,14 @@ class LanguageModel:
     @property
     def report(self) -> Report:
         """Of a decode step. The bytes moved are all those of the last token, or of the last call of `logits`."""
-        report = self._programs.with_traffic(self._decoder.report)
+        report = self._decoder.report
         return replace(report, notes=report.notes + self._notes)
 
     def logits(self, ids: Iterable[int]) -> np.ndarray:
         """float32 [vocabulary], for the token after `ids`."""
         context = self._context(ids)
-        with self._lock, self._programs.counting():
+        with self._lock:
+            self._programs.start_counting()
             return self._programs.fetch(self._decoder.logits(context)).astype(np.float32).ravel()
 
     def generate_ids(
@@ -95,7 +96,8 @@ class LanguageModel:
                     f"the cache is full: it holds {self.context_length:,} tokens, of which the prompt took {given:,}. "
                     "Start a new chat, shorten the prompt, or export the model with a longer cache"
                 )
-            with self._lock, self._programs.counting():
+            with self._lock:
+                self._programs.start_counting()
                 begun = time.perf_counter()
                 token = self._sampler.choose(self._decoder.logits(context), how)
                 seconds = time.perf_counter() - begun

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..api import inspection
-from ..api.conversion import TensorSpec
 from ..api.model import Function, Model
 from ..bundles.sections import MAIN
+from ..device.arrays import DeviceArray
 from ..errors import Error
 from ..options import Options
 from ..runtime.report import Report
@@ -23,7 +22,7 @@ from .layout import Ends
 class Programs:
     def __init__(self, files: Mapping[str, Snapshot], options: Options) -> None:
         self._files, self._closed = dict(files), False
-        self._models = {MAIN: Model(self._files.pop(MAIN), options)}
+        self._models = {MAIN: Model(self._files.pop(MAIN), options, half_caches=True)}
         self._device = self._models[MAIN].report.device
         self._options = replace(options, device=self._device.id) if self._device else options
         self.half = options.precision_loss_allowed
@@ -50,29 +49,29 @@ class Programs:
             self._models[name] = Model(make(), replace(self._options, precision_loss_allowed=False))
         return self._models[name]
 
-    def zeros(self, spec: TensorSpec) -> Any:
-        return np.zeros(spec.shape, spec.dtype)
+    def zeros(self, function: Function, position: int) -> DeviceArray:
+        return inspection.zeros_on_device(function, position)
 
-    def call(self, function: Function, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[Any]:
-        results = function(*inputs)
-        for target, result in zip(out or (), results, strict=False):
-            if target is not None:
-                target[...] = result
+    def call(self, function: Function, inputs: Sequence[Any], out: Sequence[Any] | None = None) -> list[DeviceArray]:
+        """Does not wait for the results."""
+        results = function.on_device(*inputs, out=out)
+        up, down = inspection.traffic(function)
+        self._up, self._down = self._up + up, self._down + down
         return results
 
-    def fetch(self, array: Any) -> np.ndarray:
-        return array
+    def fetch(self, array: DeviceArray) -> np.ndarray:
+        values = array.numpy()
+        self._down += values.nbytes if self._device else 0
+        return values
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
+    def start_counting(self) -> None:
         self._up = self._down = 0
-        yield
 
     def report(self, part: str, key: str) -> Report:
-        return inspection.functions(self._model(part))[key].report
-
-    def with_traffic(self, report: Report) -> Report:
-        return report
+        """With the bytes that all calls have moved since `start_counting`, and all models' programs."""
+        report = inspection.functions(self._model(part))[key].report
+        compiled = sum(model.report.programs_compiled for model in self._models.values())
+        return replace(report, bytes_up=self._up, bytes_down=self._down, programs_compiled=compiled)
 
     def check_open(self) -> None:
         if self._closed:

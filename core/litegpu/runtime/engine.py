@@ -91,6 +91,8 @@ class Engine:
         self, options: Options, needs: Needs | None = None, optimized: bool = True, cache: Cache | None = None
     ) -> None:
         self.options, self._needs, self.optimized = options, needs, optimized
+        # See `Settings`. Only for an owner that keeps the caches on the device, since the host converts slowly.
+        self.half_caches = False
         self.cache = cache or Cache(options)
         self._take(start_device(options, needs))
         self.variables = Variables(self.context)
@@ -136,6 +138,7 @@ class Engine:
             variable_shapes=self.variables.shapes,
             ports=tuple(ports),
             half=bool(self.options.precision_loss_allowed) and priority != "max_precision",
+            half_caches=self.half_caches,
             priority=priority,
             optimized=self.optimized,
             passes=self.context.own_passes(),

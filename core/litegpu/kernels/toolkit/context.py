@@ -100,6 +100,8 @@ class Lowering:
         self._node: Node | None = None
         # Whether an input of the current node lies in memory that nothing needs after it.
         self.is_spent: Callable[[Tensor], bool] | None = None
+        # The graph's float inputs that come as halves.
+        self.half_inputs: set[Tensor] = set()
 
     @property
     def exact(self) -> bool:
@@ -163,6 +165,8 @@ class Lowering:
             if tensor.value is None:
                 if tensor.dtype.itemsize == 1:
                     stored = DataType.INT8 if tensor.dtype == np.int8 else DataType.UINT8
+                elif tensor in self.half_inputs:
+                    stored = DataType.FLOAT16
                 storage = self.batch.uploads[tensor] = self._storage(tensor, stored)
             else:
                 storage = self._storage(tensor, stored)
@@ -187,7 +191,8 @@ class Lowering:
             for tensor in node.present_inputs
             if not tensor.is_constant and self.view(tensor).storage is view.storage
         ]
-        if len(readers) > 1 or not view.is_whole or view.storage.data_type.dtype.itemsize != 4:
+        writable = view.storage.data_type.dtype.itemsize == 4 or source in self.half_inputs
+        if len(readers) > 1 or not view.is_whole or not writable:
             return False
         view.storage.mutable, self.views[output] = True, view
         return True
