@@ -1,6 +1,7 @@
 """What Google's exporter makes of checkpoints, against PyTorch's answers."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -57,9 +58,9 @@ def filled(shared, tmp_path_factory):
 
     def fill(name):
         if not (path := folder / f"{name}.litertlm").exists():
-            subprocess.run(
-                [sys.executable, shared / "large/fill", folder, shared / f"large/{path.name}.npz"], check=True
-            )
+            command = [sys.executable, shared / "large/fill", folder, shared / f"large/{path.name}.npz"]
+            if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no checkpoint: {done.stderr[-300:]}")
         return path
 
     return fill

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from PIL import Image
+from support.language import TALKER, Toy
 from support.vision_models import face_bundle, spots
 
 import litegpu
@@ -75,6 +76,7 @@ def folder(tmp_path):
     Image.fromarray(b.rng.integers(0, 256, (20, 30, 3), np.uint8)).save(tmp_path / "photo.png")
     (tmp_path / "face_landmarker.task").write_bytes(face_bundle())
     vision.write_video(tmp_path / "video.gif", [(spots((40, 24)), 0.1), (spots(), 0.1)])
+    (tmp_path / "model.litertlm").write_bytes(Toy(128, (16,), script=TALKER.script).litertlm())
     return tmp_path
 
 
