@@ -44,6 +44,16 @@ def test_text_that_is_normalised_into_a_control_token_stays_text():
     assert chat_ids("<|END|>", tokenizer=tokenizer) == [START, USER, *b"<|end|>", END, BOT]
 
 
+def test_unknown_characters_and_control_tokens_that_are_pieces_too():
+    pieces = [["<unk>", 0], ["</s>", 0], ["abab", -1], *([letter, -5] for letter in "ab</s>")]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": n, "content": pieces[n][0], "special": True, **flags} for n in (0, 1)]
+    spec = {"version": "1.0", "added_tokens": added, "model": {"type": "Unigram", "unk_id": 0, "vocab": pieces}}
+    tokenizer = JsonTokenizer(json.dumps(spec).encode(), TextSettings())
+    assert tokenizer.encode("abab?") == [2, 0]
+    assert tokenizer.encode("abab</s>" * 2000) == [2, 5, 6, 7, 8] * 2000
+
+
 def test_a_control_token_swallows_spaces_if_the_tokenizer_says_so():
     spec = tokenizer_json()
     spec["added_tokens"][1]["rstrip"] = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from ..bundles.llm_settings import TextSettings
@@ -90,6 +91,8 @@ class JsonTokenizer(Tokenizer):
             editable.no_truncation()
         hidden = {number for number, token in added.items() if token.special and token.content not in markup}
         controls = {token.content: n for n, token in added.items() if n in hidden or token.content in markup}
+        # The token for an unknown character is the only control token that text may become.
+        self._barred = set(controls.values()).difference(self._ids("\U0010fffd"))
         bare, framed = self._ids("a"), self._ids("a", framed=True)
         super().__init__(self._library.get_vocab_size(), controls, hidden, framed[: framed.index(bare[0])], [])
 
@@ -103,17 +106,18 @@ class JsonTokenizer(Tokenizer):
     def encode(self, text: str, before: str = "", after: str = "") -> list[int]:
         # A control token may swallow the spaces beside it, and only a whole text's start may get one more.
         ids = self._ids(before + text + after, plain=False)
-        inner, controls = ids[bool(before) : len(ids) - bool(after)], set(self.controls.values())
-        framed = [*ids[: bool(before)], *ids[len(ids) - bool(after) :]] == [
-            self.controls[t] for t in (before, after) if t
-        ]
-        if framed and controls.isdisjoint(inner):
+        inner = ids[bool(before) : len(ids) - bool(after)]
+        opening, closing = ([self.controls[token]] if token else [] for token in (before, after))
+        framed = ids == opening + inner + closing
+        if framed and self._barred.isdisjoint(inner) and not self._control.search(text):
             return inner
         ids = self._ids(text)
-        if controls.isdisjoint(ids) or len(text) == 1:
+        if self._barred.isdisjoint(ids) or len(text) == 1:
             return ids
         # Some vocabularies also have their control tokens as ordinary pieces.
-        return self.encode(text[: len(text) // 2]) + self.encode(text[len(text) // 2 :])
+        cuts = [found.start() + 1 for found in self._control.finditer(text) if len(found[0]) > 1]
+        parts = pairwise([0, *(cuts or [len(text) // 2]), len(text)])
+        return [each for begin, end in parts for each in self.encode(text[begin:end])]
 
     def _decode(self, ids: list[int]) -> str:
         return self._library.decode(ids, skip_special_tokens=False)
