@@ -23,7 +23,7 @@ from ..runtime.pipeline import pipelined
 from ..runtime.report import Report
 from ..runtime.runner import Runner
 from ..runtime.stages import Staged
-from ..tflite.source import ModelSource, Source
+from ..tflite.source import ModelSource, Snapshot, Source
 from .choosing import input_shapes, output_names
 from .conversion import TensorSpec, arrange, check_targets, with_scalings
 from .outline import Interface, ModelFile
@@ -156,7 +156,13 @@ class Model(Function):
     """A loaded file. Calling it runs the main graph."""
 
     def __init__(
-        self, source: ModelSource, options: Options, optimized: bool = True, outputs: Any = None, shapes: Any = None
+        self,
+        source: ModelSource | Snapshot,
+        options: Options,
+        optimized: bool = True,
+        outputs: Any = None,
+        shapes: Any = None,
+        half_caches: bool = False,
     ) -> None:
         self.options, self._outputs = options, output_names(outputs)
         self._source = Source(source)
@@ -171,6 +177,7 @@ class Model(Function):
         self._resized = {outline.main.indices[position]: shape for position, shape in resized.items()}
         engine = Engine(options, outline.needs, optimized, cache)
         engine.records |= records
+        engine.half_caches = half_caches
         lifetime = _Lifetime(engine)
         subgraphs = {interface.subgraph for interface in (outline.main, *outline.signatures.values())}
         runners = {subgraph: Runner(engine, file.graph(subgraph)) for subgraph in subgraphs}
