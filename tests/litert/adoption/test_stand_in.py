@@ -15,10 +15,17 @@ from support.models import accumulator, dense, expected, layer, sample, with_sig
 import litegpu
 from litegpu.litert.adoption import race
 from litegpu.litert.adoption.stand_in import Interpreter, OpResolverType, load_delegate
+from litegpu.ops import OPS
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
 
 pytestmark = pytest.mark.usefixtures("settings")
+
+
+@pytest.fixture(autouse=True)
+def lacking_an_operator(monkeypatch):
+    """LiteRT has hardly any that litegpu lacks."""
+    monkeypatch.delitem(OPS, "HASHTABLE_LOOKUP")
 
 
 def call(it, x):
