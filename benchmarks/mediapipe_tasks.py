@@ -6,7 +6,9 @@ python benchmarks/mediapipe_tasks.py JOB.pickle ANSWERS.pickle
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import mediapipe as mp
 import numpy as np
@@ -16,9 +18,9 @@ COUNTS = {"FaceLandmarker": "num_faces", "HandLandmarker": "num_hands", "PoseLan
 METHODS = {"ImageClassifier": "classify", "ImageEmbedder": "embed", "ImageSegmenter": "segment"}
 
 
-def start(job):
+def start(job: dict[str, Any]) -> tuple[Any, Callable[..., Any]]:
     name = job["task"]
-    options = {COUNTS[name]: job["most"]} if name in COUNTS else {}
+    options: dict[str, Any] = {COUNTS[name]: job["most"]} if name in COUNTS else {}
     if name == "ImageSegmenter":
         options = {"output_category_mask": True, "output_confidence_masks": False}
     elif name == "ImageClassifier":
@@ -30,7 +32,7 @@ def start(job):
     return task, getattr(task, METHODS.get(name, "detect") + "_for_video" * bool(job.get("video")))
 
 
-def plain(result, frame):
+def plain(result: Any, frame: np.ndarray) -> Any:
     """In the frame's pixels."""
     size = np.array([frame.shape[1], frame.shape[0], frame.shape[1]])
     if hasattr(result, "classifications"):
@@ -55,7 +57,7 @@ def plain(result, frame):
     return [{"label": label, "points": each} for label, each in zip(hands, points, strict=True)]
 
 
-def answer(job):
+def answer(job: dict[str, Any]) -> tuple[list[Any], list[float]]:
     """The answer for each frame, and the seconds from the NumPy frame to MediaPipe's result."""
     task, call = start(job)
     answers, seconds = [], []

@@ -8,10 +8,12 @@ The backend "mediapipe" is MediaPipe itself, on frames with a trace of noise. It
 import argparse
 import pickle
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from vision_cases import CASES, LIMIT, ask_mediapipe, differences, photos, stills, video
+from vision_cases import CASES, LIMIT, Case, ask_mediapipe, differences, photos, stills, video
 
 from litegpu import vision
 
@@ -23,7 +25,7 @@ VIDEOS = [
 ]
 
 
-def trials(folder):
+def trials(folder: Path) -> Iterator[tuple[str, Case, dict[str, np.ndarray], bool]]:
     frames = stills(folder)
     for name, case in CASES.items():
         yield name, case, frames, False
@@ -32,12 +34,12 @@ def trials(folder):
         yield f"{name}, video of up to {most}", CASES[name]._replace(most=most), clip, True
 
 
-def nudged(frame):
+def nudged(frame: np.ndarray) -> np.ndarray:
     """One value in a hundred changes by one level."""
     return frame ^ (np.random.default_rng(0).random(frame.shape) < 0.01)
 
 
-def as_result(answer):
+def as_result(answer: list[dict[str, Any]]) -> vision.Result:
     """One of MediaPipe's answers with boxes or landmarks."""
     result = vision.Result(landmarks=[each["points"] for each in answer if "box" not in each])
     for each in answer:
@@ -47,7 +49,9 @@ def as_result(answer):
     return result
 
 
-def answers(args, backend, case, model, frames, is_video):
+def answers(
+    args: argparse.Namespace, backend: str, case: Case, model: bytes, frames: list[np.ndarray], is_video: bool
+) -> list[vision.Result]:
     if backend == "mediapipe":
         found, _ = ask_mediapipe(args.mediapipe, case, model, [nudged(frame) for frame in frames], video=is_video)
         return [as_result(answer) for answer in found]
@@ -55,7 +59,7 @@ def answers(args, backend, case, model, frames, is_video):
         return list(task.map(frames, fps=25) if is_video else map(task, frames))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", type=Path)
     parser.add_argument("photos", type=Path)

@@ -4,11 +4,12 @@ import pickle
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from litegpu import vision
 from litegpu.graph import Node, constant
 from litegpu.testing.metadata import picture_input, with_metadata, zipped
 from litegpu.tflite import read_model, write_model
@@ -23,7 +24,7 @@ class Case(NamedTuple):
     files: tuple[str, ...]
     most: int = 4
 
-    def model(self, folder):
+    def model(self, folder: Path) -> bytes:
         """A file's bytes, or a bundle of two files."""
         data = [(Path(folder) / f"{name}.tflite").read_bytes() for name in self.files]
         if len(data) == 1:
@@ -36,13 +37,13 @@ class Case(NamedTuple):
         return zipped({f"{subject}_detector.tflite": data[0], f"{subject}_landmarks_detector.tflite": data[1]})
 
     @property
-    def keywords(self):
+    def keywords(self) -> dict[str, Any]:
         if self.task == "ImageEmbedder":
             return {"kind": "embedding"}
         return {"max_results": self.most} if len(self.files) > 1 else {}
 
 
-def _with_478_points(data):
+def _with_478_points(data: bytes) -> bytes:
     """MediaPipe's Tasks misread a face of 468 points, so the first ten are repeated where the irises would be."""
     definition = read_model(data)
     graph = definition.subgraphs[0]
@@ -68,12 +69,12 @@ CASES = {
 }
 
 
-def photos(folder):
+def photos(folder: Path) -> dict[str, Image.Image]:
     names = ("astronaut.png", "pilots.jpg", "chelsea.png", "coffee.png")
     return {name.partition(".")[0]: Image.open(Path(folder) / name).convert("RGB") for name in names}
 
 
-def stills(folder):
+def stills(folder: Path) -> dict[str, np.ndarray]:
     """Turned, mirrored and letterboxed frames, with several subjects, one or none."""
     found = photos(folder)
     for name in ("astronaut", "pilots"):
@@ -91,14 +92,16 @@ def stills(folder):
     return {name: np.asarray(picture) for name, picture in found.items()}
 
 
-def video(photo, count=16):
+def video(photo: Image.Image, count: int = 16) -> list[np.ndarray]:
     """The photo drifts and turns, leaves for one frame, and comes back."""
     frames = [photo.rotate(1.5 * i, Image.Resampling.BILINEAR, translate=(3 * i, -2 * i)) for i in range(count)]
     frames[count * 2 // 3] = Image.new("RGB", photo.size)
     return [np.asarray(frame) for frame in frames]
 
 
-def ask_mediapipe(python, case, model, frames, seconds=900, **more):
+def ask_mediapipe(
+    python: str, case: Case, model: bytes, frames: list[np.ndarray], seconds: float = 900, **more: bool
+) -> tuple[list[Any], list[float]]:
     """Its answers, and the seconds that each took."""
     with tempfile.TemporaryDirectory() as folder:
         job, answers = Path(folder, "job"), Path(folder, "answers")
@@ -110,7 +113,7 @@ def ask_mediapipe(python, case, model, frames, seconds=900, **more):
         return pickle.loads(answers.read_bytes())
 
 
-def differences(case, result, want, frame):
+def differences(case: Case, result: vision.Result, want: Any, frame: np.ndarray) -> list[float]:
     """A figure for each thing compared, of which none may pass LIMIT. One that has no partner is infinite.
 
     Places count by the subject's longer side, masks by the share of pixels, and embeddings by 1 - cosine.
@@ -120,6 +123,7 @@ def differences(case, result, want, frame):
         best = result.classes[0].index
         return [0.0 if best == want[0][0] else 1e-9 if best in tied else np.inf]
     if case.task == "ImageEmbedder":
+        assert result.embedding is not None
         return [1 - result.embedding @ want / np.linalg.norm(result.embedding) / np.linalg.norm(want)]
     if case.task == "ImageSegmenter":
         # Of one class, MediaPipe writes 0 where it is, and 255 elsewhere.
@@ -134,17 +138,17 @@ def differences(case, result, want, frame):
         table = [[_box_apart(found, other, frame) for other in want] for found in result.detections]
         # Either side's confident detections need a partner.
         ours, theirs = [each.score >= 0.5 for each in result.detections], [each["score"] >= 0.5 for each in want]
-    table = np.array(table).reshape(len(ours), len(theirs))
-    return [*table.min(1, initial=np.inf)[np.array(ours, bool)], *table.min(0, initial=np.inf)[np.array(theirs, bool)]]
+    gaps = np.array(table).reshape(len(ours), len(theirs))
+    return [*gaps.min(1, initial=np.inf)[np.array(ours, bool)], *gaps.min(0, initial=np.inf)[np.array(theirs, bool)]]
 
 
-def _apart(label, points, want):
+def _apart(label: str, points: np.ndarray, want: dict[str, Any]) -> float:
     if want["label"] not in (None, label):
         return np.inf
     return np.linalg.norm((points - want["points"])[:, :2], axis=1).max() / np.ptp(want["points"][:, :2], axis=0).max()
 
 
-def _box_apart(found, want, frame):
+def _box_apart(found: vision.Detection, want: dict[str, Any], frame: np.ndarray) -> float:
     if want["label"] not in (None, found.label) or abs(found.score - want["score"]) > CLOSE_SCORES:
         return np.inf
     left, top, width, height = want["box"]
