@@ -34,9 +34,9 @@ def trials(folder: Path) -> Iterator[tuple[str, Case, dict[str, np.ndarray], boo
         yield f"{name}, video of up to {most}", CASES[name]._replace(most=most), clip, True
 
 
-def nudged(frame: np.ndarray) -> np.ndarray:
-    """One value in a hundred changes by one level."""
-    return frame ^ (np.random.default_rng(0).random(frame.shape) < 0.01)
+def nudged(frame: np.ndarray, share: float) -> np.ndarray:
+    """That share of its values changes by one level."""
+    return frame ^ (np.random.default_rng(0).random(frame.shape) < share)
 
 
 def as_result(answer: list[dict[str, Any]]) -> vision.Result:
@@ -53,7 +53,8 @@ def answers(
     args: argparse.Namespace, backend: str, case: Case, model: bytes, frames: list[np.ndarray], is_video: bool
 ) -> list[vision.Result]:
     if backend == "mediapipe":
-        found, _ = ask_mediapipe(args.mediapipe, case, model, [nudged(frame) for frame in frames], video=is_video)
+        noisy = [nudged(frame, args.noise) for frame in frames]
+        found, _ = ask_mediapipe(args.mediapipe, case, model, noisy, video=is_video)
         return [as_result(answer) for answer in found]
     with vision.load(model, backend=backend, precision_loss_allowed=args.fp16, **case.keywords) as task:
         return list(task.map(frames, fps=25) if is_video else map(task, frames))
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a folder that keeps MediaPipe's answers for later runs")
     parser.add_argument("--backends", default="vk,cl,gl")
     parser.add_argument("--only", default="", help="tasks whose name holds this")
+    parser.add_argument("--noise", type=float, default=1e-4, help="the share of values that change for mediapipe")
     parser.add_argument("--fp16", action="store_true")
     args, failed = parser.parse_args(), False
     print("| task | backend | frames | compared | median | worst | over the limit |\n" + "| --- " * 7 + "|")

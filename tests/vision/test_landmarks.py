@@ -5,6 +5,7 @@ import pytest
 from support.vision_models import RING, UNIT, face_bundle, fixed, red_finder, spot_marker, spots
 
 from litegpu import InputError, ModelError, vision
+from litegpu.testing import GraphBuilder
 from litegpu.testing.metadata import with_metadata, zipped
 
 GREEN = (0, 255, 0)
@@ -65,6 +66,27 @@ def test_one_subject_is_steadied(load):
         return after - before
 
     assert 0 < last_step(30) < 0.5 * last_step(0.01)
+
+
+def test_one_body_s_visibility_is_steadied(load):
+    """Each point is as visible as the crop is red. Without red, nobody is there."""
+    b, points = GraphBuilder(), np.zeros((39, 5), np.float32)
+    points[33:35, :2] = (16, 16), (16, 3.2)
+    red = b.op("REDUCE_MAX", b.op("RESHAPE", b.input(b.random(1, 32, 32, 3)), [1, -1]), [1], keep_dims=True)
+    logits = b.op("MUL", red, np.tile(np.float32([0, 0, 0, 5, 0]), 39))
+    task = load(with_metadata(b.build(b.op("ADD", logits, points.ravel()), b.op("MUL", red, 5.0)), UNIT))
+    frames = [np.full((32, 32, 3), (level, 0, 0), np.uint8) for level in (255, 51, 51, 0, 51)]
+    high, low = 1 / (1 + np.exp([-5, -1]))
+    want = [high, 0.9 * high + 0.1 * low, 0.81 * high + 0.19 * low, low]
+    assert [each[0] for result in task.map(frames) for each in result.visibility] == pytest.approx(want, abs=1e-4)
+
+
+def test_faces_merge_sooner_as_boxes_than_for_landmarks(load):
+    """Their boxes of 16 lie 4 apart on either axis, which is an overlap of 0.39."""
+    frame = spots((40, 24), (48, 32))
+    assert len(load(red_finder())(frame).detections) == 1
+    assert len(load(face_bundle())(frame).landmarks) == 2
+    assert len(load(face_bundle(), overlap=0.3)(frame).landmarks) == 1
 
 
 def test_two_crops_of_one_hand_give_one(load):

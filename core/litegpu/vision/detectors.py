@@ -25,8 +25,8 @@ from .task_graph import Builder
 
 CORNERS = 4
 _DEFAULT_BOXES = 100
-# MediaPipe's detectors by their number of keypoints: the subject, and the overlap at which boxes are merged.
-SUBJECTS = {6: ("face", 0.5), 7: ("palm", 0.3), 4: ("person", 0.5)}
+# MediaPipe's detectors by their number of keypoints.
+SUBJECTS = {6: "face", 7: "palm", 4: "person"}
 _YOLO_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32))
 _YOLO_PADDING = 114
 # What the metadata may call boxes, classes, scores and their count.
@@ -179,7 +179,7 @@ def _anchored(network: Network, b: Builder) -> Found:
     coding = coding_of(network, count, columns, classes)
     # Models with keypoints are MediaPipe's kind: they keep the frame's proportions, and merge boxes.
     weighted = coding.keypoints > 0
-    subject, overlap = SUBJECTS.get(coding.keypoints, ("", 0.3))
+    subject = SUBJECTS.get(coding.keypoints)
     fit, border = fitting(network, "letterbox" if weighted else "stretch")
     outputs = network.look(b, b.regions, border)
 
@@ -192,7 +192,7 @@ def _anchored(network: Network, b: Builder) -> Found:
     scores = calibrated(b, b.activate(b.reshape(outputs[scores_at], count, -1), activation), metadata, scores_at)
     threshold = given(metadata.output(scores_at).threshold, 0.5 if weighted else 0.3)
     rows, best, scores, found = _suppressed(
-        b, settings, boxes, scores, threshold, overlap, weighted=weighted, by_class=False
+        b, settings, boxes, scores, threshold, 0.3, weighted=weighted, by_class=False
     )
     labels = (
         Labels("", [subject], None) if subject and classes == 1 and not network.labels() else network.labels(classes)

@@ -97,7 +97,8 @@ def landmarks(network: Network, detector: Network | None) -> Pipeline:
 
 
 def _detected_regions(b: Builder, detector: Network, subject: Subject, slots: int) -> tuple[Tensor, str]:
-    detector.settings = replace(detector.settings, max_results=slots)
+    merging = given(detector.settings.overlap, subject.overlap)
+    detector.settings = replace(detector.settings, max_results=slots, overlap=merging)
     head = head_of(detector)
     found = head(b) if head else None
     if found is None or found.rows.shape[1] != 4 + 2 * subject.keypoints:

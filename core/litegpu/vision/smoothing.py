@@ -8,6 +8,8 @@ import numpy as np
 
 # In hertz: the cutoff at rest, its rise for each size of the subject a second, and the cutoff for that speed.
 _RESTING, _RISE, _FOR_SPEED = 0.05, 80.0, 1.0
+# Of each new visibility, whatever the frame rate.
+_VISIBILITY_SHARE = 0.1
 
 
 class Smoother:
@@ -15,9 +17,10 @@ class Smoother:
         self._fps = fps
         # The points as they came and as they were given back, and their speed.
         self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+        self._visibility: np.ndarray | None = None
 
     def reset(self) -> None:
-        self._last = None
+        self._last = self._visibility = None
 
     def smooth(self, points: np.ndarray, size: float) -> None:
         """Changes `points` in place."""
@@ -27,6 +30,12 @@ class Smoother:
             speed = speed + self._share(_FOR_SPEED) * ((raw - before) * (self._fps / size) - speed)
             points[...] = smoothed + self._share(_RESTING + _RISE * abs(speed)) * (raw - smoothed)
         self._last = raw, points.copy(), speed
+
+    def smooth_visibility(self, visibility: np.ndarray) -> None:
+        """Changes `visibility` in place."""
+        if self._visibility is not None:
+            visibility[...] = self._visibility + _VISIBILITY_SHARE * (visibility - self._visibility)
+        self._visibility = visibility.copy()
 
     def _share(self, cutoff: float | np.ndarray) -> float | np.ndarray:
         return 1 / (1 + self._fps / (2 * math.pi * cutoff))

@@ -25,8 +25,9 @@ class Subject:
     # The sizes that the first output may have, and the values of each point in it.
     sizes: tuple[int, ...]
     values: int
-    # Of the detector.
+    # Of the detector: its keypoints, and the overlap at which its boxes are merged.
     keypoints: int
+    overlap: float
     from_detection: Around
     from_landmarks: Around
     # The landmarks that `from_landmarks` counts in; all without it.
@@ -42,6 +43,7 @@ FACE = Subject(
     sizes=(468 * 3, 478 * 3),
     values=3,
     keypoints=6,
+    overlap=0.5,
     from_detection=Around(0, (1,), 0, "upright", 1.5, square=False),
     from_landmarks=Around(33, (263,), 0, "upright", 1.5),
     presence_is_logit=True,
@@ -51,6 +53,7 @@ HAND = Subject(
     sizes=(21 * 3,),
     values=3,
     keypoints=7,
+    overlap=0.3,
     # MediaPipe's Tasks take this angle of 90 as radians, and their answers follow from that.
     from_detection=Around(0, (2,), 90, "upright", 2.6, shift=-0.5),
     from_landmarks=Around(0, (4, 6, 6, 8), math.pi / 2, "turned", 2.0, shift=-0.1),
@@ -63,6 +66,7 @@ POSE = Subject(
     sizes=(39 * 5,),
     values=5,
     keypoints=4,
+    overlap=0.5,
     from_detection=_BODY_CIRCLE,
     from_landmarks=_BODY_CIRCLE,
     tracked=(33, 34),

@@ -122,6 +122,8 @@ class Task:
                 points = result.landmarks[0]
                 extent = tracked[0, 2:4] if pipeline.subject is POSE else np.ptp(points[:, :2], axis=0)
                 smoother.smooth(points, float(extent.mean()))
+                if result.visibility:
+                    smoother.smooth_visibility(result.visibility[0])
             yield result
 
     @property
