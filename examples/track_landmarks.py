@@ -18,7 +18,7 @@ args = parser.parse_args()
 try:
     with vision.load(args.model) as task:
         frames, ahead = itertools.tee(vision.read_video(args.video))
-        results = zip(frames, task.map(frame for frame, _ in ahead), strict=True)
+        results = zip(frames, task.map(ahead), strict=True)
         vision.write_video(args.output, ((result.draw(frame), seconds) for (frame, seconds), result in results))
     print(f"wrote {args.output}")
 except litegpu.Error as error:

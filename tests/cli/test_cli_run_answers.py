@@ -107,7 +107,7 @@ def test_sound_is_resampled_and_windowed(cli):
     assert cli("run", "bare.tflite", "tone.wav", "--sample-rate", 8000, "-o", "r.npy").code == 0
     assert np.load("r.npy").shape == (3, 1, 2)
     cli("run", "finder.tflite", "tone.wav").assert_refused("sound", "takes pictures")
-    cli("run", "tones.tflite", "tone.wav", "-o", "r.png").assert_refused("not one picture")
+    cli("run", "tones.tflite", "tone.wav", "-o", "r.png").assert_refused("nothing can be drawn", ".csv")
     b = GraphBuilder()
     Path("batched.tflite").write_bytes(b.build(b.op("ABS", b.input(b.random(1, 8000, 1), signature=(-1, 8000, 1)))))
     (result,) = cli("run", "batched.tflite", "tone.wav", "--sample-rate", 8000, "--json").json["results"]

@@ -161,3 +161,9 @@ def test_bad_keywords(keywords, words):
 def test_a_model_that_takes_no_picture():
     with pytest.raises(UnsupportedError, match="not one picture"):
         vision.load(mirror((1, 640)))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_subclass_of_arrays_is_a_frame(load):
+    task, grey = load(mirror(), kind="embedding", mean=0, scale=1), np.arange(48, dtype=np.uint8).reshape(6, 8)
+    assert np.array_equal(task(np.matrix(grey)).embedding[::3], grey.ravel())

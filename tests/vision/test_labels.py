@@ -8,6 +8,11 @@ from litegpu.vision.labels import read_labels
 NAMES = ["cat", "café au lait", "Speech, loud", "4 by 4"]
 
 
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def read(content, name="labels.txt"):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     return read_labels(name)

@@ -61,11 +61,13 @@ def test_one_subject_is_steadied(load):
     frames[-1] = spots((40, 24))
     frames[-1][24:32, 48] = (80, 0, 0)
 
-    def last_step(fps):
+    def last_step(fps, frames=frames):
         *_, before, after = (result.landmarks[0][:, 0].mean() for result in task.map(frames, fps=fps))
         return after - before
 
     assert 0 < last_step(30) < 0.5 * last_step(0.01)
+    after_a_pause = [*frames[:-2], (frames[-2], 100), frames[-1]]
+    assert last_step(30, after_a_pause) == pytest.approx(last_step(0.01), rel=0.1)
 
 
 def test_one_body_s_visibility_is_steadied(load):

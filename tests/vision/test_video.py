@@ -3,10 +3,11 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
+from support.vision_models import labelled_colours
 
 from litegpu import InputError, vision
 
-SECONDS = [0.04, 0.2, 0.04]
+SECONDS = [0.04, 0.2, 0.12]
 FRAMES = [
     (np.full((33, 49, 3), colour, np.uint8), seconds) for colour, seconds in zip(255 * np.eye(3), SECONDS, strict=True)
 ]
@@ -17,7 +18,30 @@ def test_frames_keep_their_order_and_times(tmp_path, suffix):
     vision.write_video(tmp_path / f"out{suffix}", FRAMES)
     frames, seconds = zip(*vision.read_video(tmp_path / f"out{suffix}"), strict=True)
     assert [frame[9, 9].argmax() for frame in frames] == [0, 1, 2]
-    assert seconds[:2] == pytest.approx(SECONDS[:2], abs=2e-3)
+    assert seconds == pytest.approx(SECONDS, abs=2e-3)
+
+
+@pytest.mark.parametrize(("fps", "total"), [(30, 1), (24, 1.25), (60, 0.6)])
+def test_a_gif_keeps_the_pace_that_browsers_can_show(tmp_path, fps, total):
+    vision.write_video(tmp_path / "a.gif", [(frame, 1 / fps) for frame, _ in FRAMES * 10])
+    seconds = [each for _, each in vision.read_video(tmp_path / "a.gif")]
+    assert (len(seconds), sum(seconds)) == (30, pytest.approx(total))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.png"])
+def test_an_empty_file_is_called_so(tmp_path, name):
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match="the file is empty"):
+        list(vision.read_video(tmp_path / name))
+
+
+def test_a_task_maps_what_is_read_and_refuses_the_file(load, tmp_path):
+    task = load(labelled_colours())
+    vision.write_video(tmp_path / "a.mp4", FRAMES)
+    results = task.map(vision.read_video(tmp_path / "a.mp4"))
+    assert [result.classes[0].label for result in results] == ["red", "green", "blue"]
+    with pytest.raises(InputError, match="is a video"):
+        task(tmp_path / "a.mp4")
 
 
 def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
@@ -33,6 +57,8 @@ def test_nothing_is_replaced_and_nothing_half_written_stays(tmp_path):
     for name, frames, words in [
         ("a.mp4", [*FRAMES, (None, 1)], "a frame is"),
         ("a.gif", [], "no frames"),
+        ("a.mp4", [frame for frame, _ in FRAMES], "comes with the seconds"),
+        ("a.gif", [(FRAMES[0][0], 700)], "at most 655 seconds"),
         ("a.txt", FRAMES, "ends in"),
     ]:
         with pytest.raises(InputError, match=words):

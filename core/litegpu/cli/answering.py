@@ -85,6 +85,8 @@ class Answerer(contextlib.ExitStack):
         """Loads what `calls` need, for results that are `wanted` as "arrays", a "drawing", a "table" or "text"."""
         media = {medium for call in calls for medium in call.media}
         self._every_output = wanted == "arrays"
+        if wanted == "drawing" and not self._takes_frames:
+            raise InputError("the model does not take one picture, so nothing can be drawn; save a .csv or .json")
         if self.subject is None or wanted == "drawing" or (self._takes_frames and media & {"picture", "video"}):
             choice = self._choice(wanted, "video" in media)
             if choice and choice.kind == "embedding" and wanted == "drawing":
@@ -190,9 +192,9 @@ def _answered(task: Task, moments: Iterator[Moment]) -> Iterator[Moment]:
     """Times the task alone, though it reads ahead in `moments`."""
     waiting, reading = [next(moments)], 0.0
 
-    def frames() -> Iterator[np.ndarray | None]:
+    def frames() -> Iterator[tuple[np.ndarray | None, float | None]]:
         nonlocal reading
-        yield waiting[0].frame
+        yield waiting[0].frame, waiting[0].seconds
         while True:
             start = time.perf_counter()
             moment = next(moments, None)
@@ -200,10 +202,10 @@ def _answered(task: Task, moments: Iterator[Moment]) -> Iterator[Moment]:
             if moment is None:
                 return
             waiting.append(moment)
-            yield moment.frame
+            yield moment.frame, moment.seconds
 
     # A single picture has nothing to track or to overlap with.
-    results = task.map(frames(), fps=1 / waiting[0].seconds) if waiting[0].seconds else map(task, frames())
+    results = task.map(frames()) if waiting[0].seconds else (task(frame) for frame, _ in frames())
     start = time.perf_counter()
     for result in results:
         moment = waiting.pop(0)

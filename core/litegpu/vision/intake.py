@@ -46,7 +46,9 @@ def as_frame(value: Any, format: str | None = None) -> Frame:
             value, format = np.asarray(upright_rgb(value)), None
         except (OSError, ValueError) as error:
             raise InputError(f"cannot read the picture: {error}") from error
-    elif not isinstance(value, np.ndarray | DeviceArray):
+    elif isinstance(value, np.ndarray):
+        value = np.asarray(value)  # A subclass may not flatten.
+    elif not isinstance(value, DeviceArray):
         if not hasattr(value, "__array__"):
             raise InputError(
                 f"a frame is a uint8 array, a Pillow image or a picture's path, not {type(value).__name__}"
@@ -58,6 +60,19 @@ def as_frame(value: Any, format: str | None = None) -> Frame:
     if value.dtype != np.uint8:
         raise InputError(f"a frame holds uint8 pixels from 0 to 255, not {value.dtype}; the task scales them itself")
     return Frame(value, _layout(value.shape, format))
+
+
+def with_seconds(item: Any, usual: float | None = None) -> tuple[Any, float]:
+    """A frame of a video and the seconds for which it shows. With `usual`, the frame may come alone."""
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        if usual is None:
+            raise InputError("each frame comes with the seconds for which it shows, as in (frame, 1 / 30)")
+        return item, usual
+    frame, seconds = item
+    if not isinstance(seconds, int | float | np.floating) or not 0 < seconds < 1e6:
+        given = repr(seconds) if np.isscalar(seconds) else type(seconds).__name__
+        raise InputError(f"each frame comes with the seconds for which it shows, not with {given}")
+    return frame, float(seconds)
 
 
 @lru_cache(maxsize=32)

@@ -38,10 +38,16 @@ def pyav(purpose: str) -> Any:
     return av
 
 
+def refuse_empty(path: str | os.PathLike[str]) -> None:
+    if os.path.isfile(path) and not os.path.getsize(path):
+        raise InputError(f"cannot read {path}: the file is empty")
+
+
 @contextmanager
 def opened_stream(path: str | os.PathLike[str], kind: str) -> Iterator[Any]:
     """The file's first "video" or "audio" stream. What goes wrong in decoding it is put down to the file."""
     av = pyav(f"read {path}")
+    refuse_empty(path)
     try:
         # As a file object, since FFmpeg takes some names for addresses; and a playlist may lead nowhere else.
         with (

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
+from .media import VIDEO_SUFFIXES, refuse_empty
 
 # Pillow knows these by name, though they are no pictures or need another program.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
@@ -27,12 +28,15 @@ def picture_suffixes() -> set[str]:
 @contextmanager
 def opened_picture(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
     """Whatever goes wrong while it is open is put down to the file."""
+    refuse_empty(path)
     try:
         with Image.open(path) as opened:
             if opened.format in _NOT_PICTURES:
                 raise UnidentifiedImageError
             yield opened
     except UnidentifiedImageError:
+        if os.path.splitext(path)[1].lower() in VIDEO_SUFFIXES:
+            raise InputError(f"{path} is a video, not one picture; vision.read_video gives its frames") from None
         raise InputError(f"cannot read {path}: it is no picture that Pillow knows; save it as PNG or JPEG") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds.
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

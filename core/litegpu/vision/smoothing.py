@@ -13,8 +13,9 @@ _VISIBILITY_SHARE = 0.1
 
 
 class Smoother:
-    def __init__(self, fps: float) -> None:
-        self._fps = fps
+    def __init__(self) -> None:
+        # By the time for which the last frame showed.
+        self._fps = 0.0
         # The points as they came and as they were given back, and their speed.
         self._last: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self._visibility: np.ndarray | None = None
@@ -22,14 +23,14 @@ class Smoother:
     def reset(self) -> None:
         self._last = self._visibility = None
 
-    def smooth(self, points: np.ndarray, size: float) -> None:
-        """Changes `points` in place."""
+    def smooth(self, points: np.ndarray, size: float, seconds: float) -> None:
+        """Changes `points` in place. Their frame shows for `seconds`."""
         raw, speed = points.copy(), np.zeros_like(points)
         if self._last is not None and size > 0:
             before, smoothed, speed = self._last
             speed = speed + self._share(_FOR_SPEED) * ((raw - before) * (self._fps / size) - speed)
             points[...] = smoothed + self._share(_RESTING + _RISE * abs(speed)) * (raw - smoothed)
-        self._last = raw, points.copy(), speed
+        self._last, self._fps = (raw, points.copy(), speed), 1 / seconds
 
     def smooth_visibility(self, visibility: np.ndarray) -> None:
         """Changes `visibility` in place."""

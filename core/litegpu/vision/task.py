@@ -18,7 +18,7 @@ from ..runtime.engine import resolve_options
 from ..runtime.report import Report
 from ..tflite.source import ModelSource
 from .findings import Result
-from .intake import as_frame, region_of
+from .intake import as_frame, region_of, with_seconds
 from .kinds import Choice, choose
 from .landmarks import Landmarker
 from .parts import Arrays
@@ -26,6 +26,9 @@ from .program import Inputs, Program
 from .settings import KEYWORDS, Settings, numbers
 from .smoothing import Smoother
 from .subjects import HAND, POSE
+
+# For each frame: its inputs, its layout, and the seconds for which it shows.
+_Calls = Iterator[tuple[Inputs, FrameLayout, float]]
 
 # A new region that overlaps a tracked one by more is the same subject. In a single picture, none is.
 _SAME_SUBJECT, _NEVER_THE_SAME = np.array([0.5], np.float32), np.array([2.0], np.float32)
@@ -75,38 +78,40 @@ class Task:
         rotation: float = 0,
         fps: float = 30,
     ) -> Iterator[Result]:
-        """The answer for each frame of a video. Landmarks are tracked; other tasks read their frames one ahead."""
+        """The answer for each frame of a video. Landmarks are tracked; other tasks read their frames one ahead.
+
+        A frame may come with its seconds, as from `read_video`, which then count instead of `fps`.
+        """
         if numbers("fps", fps, 1)[0] <= 0:
             raise InputError(f"fps must be positive, not {fps!r}")
         if isinstance(frames, str | bytes) or not isinstance(frames, Iterable):
             raise InputError(f"map takes frames, not {type(frames).__name__}; vision.read_video gives those of a file")
         if isinstance(frames, np.ndarray) and frames.ndim == 3 and frames.shape[2] in (3, 4):
             raise InputError("map takes several frames, but this is one; call the task with it")
-        calls = (self._inputs(frame, format, crop, rotation) for frame in frames)
+        timed = (with_seconds(each, 1 / fps) for each in frames)
+        calls = ((*self._inputs(frame, format, crop, rotation), seconds) for frame, seconds in timed)
         if isinstance(self._pipeline, Landmarker):
-            return self._tracked(self._pipeline, calls, Smoother(fps))
+            return self._tracked(self._pipeline, calls)
         return self._overlapped(calls)
 
-    def _overlapped(self, calls: Iterator[tuple[Inputs, FrameLayout]]) -> Iterator[Result]:
+    def _overlapped(self, calls: _Calls) -> Iterator[Result]:
         layouts: deque[FrameLayout] = deque()
 
         def noted() -> Iterator[Inputs]:
-            for inputs, layout in calls:
+            for inputs, layout, _ in calls:
                 layouts.append(layout)
                 yield inputs
 
         for outputs in self._program.map(self._pipeline.graph, noted()):
             yield self._pipeline.read(outputs, layouts.popleft())
 
-    def _tracked(
-        self, pipeline: Landmarker, calls: Iterator[tuple[Inputs, FrameLayout]], smoother: Smoother
-    ) -> Iterator[Result]:
+    def _tracked(self, pipeline: Landmarker, calls: _Calls) -> Iterator[Result]:
         """Each subject is looked for where its landmarks were. The detector rests while every slot is taken."""
         # Not when the slots first fill, which would stall the video.
         self._program.compile(pipeline.tracking or pipeline.graph)
         slots: list[int] = []
-        size = None
-        for inputs, layout in calls:
+        size, smoother = None, Smoother()
+        for inputs, layout, seconds in calls:
             if size != layout[:2] or not slots:
                 size, slots = layout[:2], []
                 tracked = np.zeros((pipeline.slots, REGION_FIELDS), np.float32)
@@ -121,7 +126,7 @@ class Task:
             if slots and pipeline.slots == 1 and pipeline.subject is not HAND:
                 points = result.landmarks[0]
                 extent = tracked[0, 2:4] if pipeline.subject is POSE else np.ptp(points[:, :2], axis=0)
-                smoother.smooth(points, float(extent.mean()))
+                smoother.smooth(points, float(extent.mean()), seconds)
                 if result.visibility:
                     smoother.smooth_visibility(result.visibility[0])
             yield result

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from ..errors import InputError
-from .intake import as_frame
+from .intake import as_frame, with_seconds
 from .media import VIDEO_SUFFIXES, opened_stream, pyav, stated_seconds
 from .pictures import opened_picture, picture_suffixes, read_picture, upright_rgb
 
@@ -22,6 +22,8 @@ Frames = Iterator[tuple[np.ndarray, float]]
 
 _USUAL_SECONDS = 1 / 25
 _TICK = Fraction(1, 60000)
+# A GIF counts hundredths of a second in 16 bits, and browsers show a frame of less than two for ten.
+_GIF_HUNDREDTHS = (2, 2**16 - 1)
 # Other formats of several pictures hold pages, previews or sizes.
 _ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 # FFmpeg's format and codec for each suffix.
@@ -102,23 +104,28 @@ def write_video(path: str | os.PathLike[str], frames: Iterable[tuple[Any, float]
 
 def encode_video(file: IO[bytes], name: Path, frames: Iterable[tuple[Any, float]]) -> None:
     """`name` gives the format. Every frame takes the size of the first."""
-    pictures = ((as_frame(frame).picture(), _duration(seconds)) for frame, seconds in frames)
+    pictures = ((as_frame(frame).picture(), seconds) for frame, seconds in map(with_seconds, frames))
     first = next(pictures, None)
     if first is None:
         raise InputError(f"cannot write {name}: there are no frames")
     if name.suffix.lower() == ".gif":
         # Held with a palette, at a third of the memory.
         stills = [(p.resize(first[0].size).quantize(), s) for p, s in itertools.chain([first], pictures)]
-        times = [1000 * seconds for _, seconds in stills]
+        times = _gif_milliseconds([seconds for _, seconds in stills])
         stills[0][0].save(file, "GIF", save_all=True, append_images=[p for p, _ in stills[1:]], duration=times, loop=0)
     else:
         _encode(file, name, first, pictures)
 
 
-def _duration(seconds: Any) -> float:
-    if not isinstance(seconds, int | float | np.floating) or not 0 < seconds < 1e6:
-        raise InputError(f"each frame comes with the seconds for which it shows, not with {seconds!r}")
-    return float(seconds)
+def _gif_milliseconds(seconds: list[float]) -> list[int]:
+    """Each frame makes up for the rounding of those before it, so that the pace is kept."""
+    times, shown, (least, most) = [], 0, _GIF_HUNDREDTHS
+    for end in itertools.accumulate(seconds):
+        times.append(10 * max(round(100 * end) - shown, least))
+        shown += times[-1] // 10
+    if max(times) > 10 * most:
+        raise InputError(f"a GIF shows a frame for at most {most // 100} seconds, not for {max(seconds):g}")
+    return times
 
 
 def _encode(
@@ -128,14 +135,23 @@ def _encode(
     try:
         with av.open(file, "w", form) as video:
             stream, clock, ticks = video.add_stream(codec, Fraction(1 / first[1]).limit_denominator(1001)), 0.0, -1
+            lengths: dict[int, int] = {}
+
+            def mux(packets: list[Any]) -> None:
+                # Else the last frame would show for as long as the first.
+                for packet in packets:
+                    packet.duration = lengths.pop(packet.pts)
+                    video.mux(packet)
+
             # Encoders want even sizes.
             stream.width, stream.height = (side + side % 2 for side in first[0].size)
             stream.codec_context.time_base = _TICK
             for picture, seconds in itertools.chain([first], rest):
                 frame, ticks = av.VideoFrame.from_image(picture), max(round(clock / _TICK), ticks + 1)
                 frame.pts, frame.time_base = ticks, _TICK
-                video.mux(stream.encode(frame))
+                lengths[ticks] = max(round(seconds / _TICK), 1)
+                mux(stream.encode(frame))
                 clock += seconds
-            video.mux(stream.encode())
+            mux(stream.encode())
     except av.FFmpegError as error:
         raise InputError(f"cannot write {name}: {error.strerror}") from error
