@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from litegpu import vision
 from litegpu.graph import Node, constant
-from litegpu.testing.metadata import picture_input, with_metadata, zipped
+from litegpu.testing.describing import picture_input, with_metadata, zipped
 from litegpu.tflite import read_model, write_model
 
 LIMIT = 0.03

@@ -6,7 +6,7 @@ from support.vision_models import colours, labelled_colours
 
 import litegpu
 from litegpu.bundles.metadata import described_by, read_metadata
-from litegpu.testing.metadata import labelled_output, picture_input, sound_input, with_metadata, zipped
+from litegpu.testing.describing import labelled_output, picture_input, sound_input, with_metadata, zipped
 from litegpu.tflite import read_model
 
 

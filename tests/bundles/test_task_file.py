@@ -6,7 +6,7 @@ import pytest
 from litegpu import ModelError, UnsupportedError
 from litegpu.bundles import archive
 from litegpu.bundles.task_file import landmark_models
-from litegpu.testing.metadata import zipped
+from litegpu.testing.describing import zipped
 
 HANDS = {"hand_detector.tflite": b"first" * 999, "hand_landmarks_detector.tflite": b"second"}
 

@@ -15,7 +15,7 @@ from support.vision_models import UNIT, face_bundle, fixed, redness, spots
 
 import litegpu
 from litegpu import vision
-from litegpu.testing.metadata import with_metadata
+from litegpu.testing.describing import with_metadata
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 FIRST, SECOND = "GPU-5fd4f087-86f3-7a43-b711-4771313afc50", "GPU-5f00aa11-0000-1111-2222-333344445555"

@@ -12,7 +12,7 @@ from support.vision_models import colour_map, face_bundle, labelled_colours, red
 
 from litegpu import vision
 from litegpu.testing import GraphBuilder
-from litegpu.testing.metadata import labelled_output, sound_input, with_metadata, zipped
+from litegpu.testing.describing import labelled_output, sound_input, with_metadata, zipped
 
 MOVING = [spots((40, 24)), spots((44, 24)), spots()]
 

@@ -47,7 +47,10 @@ for name in ("conv_3x3", "conv_2d_int8", "transpose_conv_2x2", "fully_connected"
 @one_backend
 @pytest.mark.parametrize(
     ("package", "version", "needs", "unknown"),
-    [("tflite_runtime", "2.14.0", ["numpy<2"], ["blockwise", "DILATE", "REDUCE_WINDOW"]), ("ai_edge_litert", "1.4.0", [], [])],
+    [
+        ("tflite_runtime", "2.14.0", ["numpy<2"], ["blockwise", "DILATE", "REDUCE_WINDOW"]),
+        ("ai_edge_litert", "1.4.0", [], []),
+    ],
 )
 def test_release(package, version, needs, unknown, backend, tmp_path_factory):
     if sys.version_info >= ((3, 12) if package == "tflite_runtime" else (3, 13)) and not os.environ.get("CI"):

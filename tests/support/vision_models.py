@@ -3,7 +3,7 @@
 import numpy as np
 
 from litegpu.testing import GraphBuilder
-from litegpu.testing.metadata import labelled_output, picture_input, with_metadata, zipped
+from litegpu.testing.describing import labelled_output, picture_input, with_metadata, zipped
 
 SIDE = 64
 UNIT = picture_input(0, 255)

@@ -9,7 +9,7 @@ from support.vision_models import UNIT, colour_map, colours, fixed, labelled_col
 import litegpu
 from litegpu import InputError, ModelError, vision
 from litegpu.testing import GraphBuilder
-from litegpu.testing.metadata import flatbuffer, labelled_output, with_metadata
+from litegpu.testing.describing import flatbuffer, labelled_output, with_metadata
 
 RAW = {"mean": 0, "scale": 255}
 PLAIN = np.full((10, 20, 3), (51, 204, 102), np.uint8)

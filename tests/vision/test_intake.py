@@ -9,7 +9,7 @@ from support.vision_models import UNIT, mirror
 
 from litegpu import InputError, UnsupportedError, vision
 from litegpu.testing.builder import quantization
-from litegpu.testing.metadata import picture_input, with_metadata
+from litegpu.testing.describing import picture_input, with_metadata
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 AS_IS = {"kind": "embedding", "mean": 0, "scale": 1}

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from litegpu import InputError
-from litegpu.vision.labels import read_labels
+from litegpu.vision.label_lists import read_labels
 
 NAMES = ["cat", "café au lait", "Speech, loud", "4 by 4"]
 

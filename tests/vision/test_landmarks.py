@@ -6,7 +6,7 @@ from support.vision_models import RING, UNIT, face_bundle, fixed, red_finder, sp
 
 from litegpu import InputError, ModelError, vision
 from litegpu.testing import GraphBuilder
-from litegpu.testing.metadata import with_metadata, zipped
+from litegpu.testing.describing import with_metadata, zipped
 
 GREEN = (0, 255, 0)
 

@@ -22,9 +22,9 @@ from ..tflite.source import Source
 from ..verify.subject import Subject
 from ..vision import Result, Task, read_video
 from ..vision.kinds import Choice, choose
-from ..vision.labels import Labels
+from ..vision.label_lists import Labels
 from ..vision.media import SOUND_SUFFIXES, VIDEO_SUFFIXES
-from ..vision.pictures import picture_suffixes, read_picture
+from ..vision.photos import picture_suffixes, read_picture
 from ..vision.pixels import Scaling, layout_of, stores_pixels
 from ..vision.settings import MAX_RESULTS, Settings
 from ..vision.video import count_frames

@@ -16,7 +16,7 @@ from ..bundles.metadata import described_by, read_metadata
 from ..errors import InputError
 from ..verify.subject import Subject
 from ..vision.media import SOUND_SUFFIXES, VIDEO_SUFFIXES
-from ..vision.pictures import picture_suffixes, read_picture
+from ..vision.photos import picture_suffixes, read_picture
 from ..vision.pixels import Scaling, layout_of
 from .pictures import to_input
 

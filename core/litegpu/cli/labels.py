@@ -1,5 +1,5 @@
 """Released programs import this name from here."""
 
-from ..vision.labels import read_labels
+from ..vision.label_lists import read_labels
 
 __all__ = ["read_labels"]

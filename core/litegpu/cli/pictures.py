@@ -11,7 +11,7 @@ from ..api.conversion import TensorSpec
 from ..errors import InputError
 from ..graph import Shape
 from ..ops.frames import scale_pixels
-from ..vision.pictures import picture_suffixes, read_picture
+from ..vision.photos import picture_suffixes, read_picture
 from ..vision.pixels import Scaling, layout_of, stored_affine
 
 # Released programs import these from here.

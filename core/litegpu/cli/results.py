@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..verify.subject import Subject, detections, real_values
 from ..vision.drawing import mask_shares
 from ..vision.findings import Result
-from ..vision.labels import Labels
+from ..vision.label_lists import Labels
 
 _MOST_VALUES_LISTED = 16
 _LOWEST_SCORE_LISTED = 0.3

@@ -17,7 +17,7 @@ from ..ops.frames import FrameLayout
 from .anchors import coding_of
 from .calibration import calibrated
 from .findings import Detection, Result
-from .labels import Labels
+from .label_lists import Labels
 from .network import Network
 from .parts import Arrays, Pipeline, bounds, fitting
 from .settings import Settings, given

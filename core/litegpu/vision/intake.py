@@ -15,7 +15,7 @@ from ..api.conversion import as_array
 from ..device.arrays import DeviceArray
 from ..errors import InputError
 from ..ops.frames import FrameLayout, colours_at
-from .pictures import read_picture, upright_rgb
+from .photos import read_picture, upright_rgb
 from .settings import check_choice, numbers
 
 # Kernels hold a place in the frame in a float, and an index into it in 32 bits.

@@ -12,7 +12,7 @@ from ..bundles.metadata import Metadata, described_by, read_metadata
 from ..errors import InputError, ModelError, UnsupportedError
 from ..graph import Graph, ModelDef, Shape, Tensor
 from ..passes import DynamicShape, lower, specialize
-from .labels import Labels
+from .label_lists import Labels
 from .pixels import Scaling, layout_of, stored_affine, stores_pixels
 from .settings import Settings
 from .task_graph import Builder

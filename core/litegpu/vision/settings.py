@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..tflite.source import ModelSource
-from .labels import Labels, read_labels
+from .label_lists import Labels, read_labels
 from .pixels import Scaling
 
 KINDS = ("classification", "embedding", "detection", "segmentation", "landmarks")

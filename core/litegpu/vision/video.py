@@ -16,7 +16,7 @@ from PIL import Image, ImageSequence
 from ..errors import InputError
 from .intake import as_frame, with_seconds
 from .media import VIDEO_SUFFIXES, opened_stream, pyav, stated_seconds
-from .pictures import opened_picture, picture_suffixes, read_picture, upright_rgb
+from .photos import opened_picture, picture_suffixes, read_picture, upright_rgb
 
 Frames = Iterator[tuple[np.ndarray, float]]
 

@@ -10,7 +10,7 @@ from ...errors import InputError
 from ...options import Options
 from ...runtime.report import Report
 from ...verify.subject import device_json, device_text
-from ...vision.labels import read_labels
+from ...vision.label_lists import read_labels
 from ...vision.settings import KINDS, Settings
 from .. import arguments, terminal
 from ..answering import Answerer
