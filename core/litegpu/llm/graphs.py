@@ -8,43 +8,20 @@ from typing import Any
 import numpy as np
 
 from ..api.conversion import TensorSpec
-from ..graph import Graph, ModelDef, Node, Shape, Tensor, constant
-from ..ops import OPS
+from ..graph import ModelDef, Tensor
+from ..passes.sketch import Sketch
 from ..tflite import write_model
-from ..tflite.attributes import default_attrs
 
 # Far enough down that its exponential is 0, and with room left in a half for the score that is added to it.
 _MASKED = -30000.0
 
 
-class _Sketch:
-    def __init__(self) -> None:
-        self._inputs: list[Tensor] = []
-        self._nodes: list[Node] = []
-
-    def input(self, name: str, shape: Shape, dtype: Any) -> Tensor:
-        self._inputs.append(Tensor(name, shape, np.dtype(dtype)))
-        return self._inputs[-1]
-
+class _Sketch(Sketch):
     def __call__(self, op: str, *operands: Any, dtype: Any = None, **attrs: Any) -> Tensor:
-        return self.several(op, operands, [dtype], attrs)[0]
-
-    def several(self, op: str, operands: Sequence[Any], dtypes: Sequence[Any], attrs: dict[str, Any]) -> list[Tensor]:
-        """Python's numbers become constants. An output without a type has the first operand's."""
-        inputs = [x if isinstance(x, Tensor) else constant(x, _narrow(x)) for x in operands]
-        types = [np.dtype(dtype or inputs[0].dtype) for dtype in dtypes]
-        node = Node(op, list(inputs), [Tensor("", (), dtype) for dtype in types], default_attrs(op) | attrs)
-        shapes = enumerate(zip(OPS[op].infer(node), types, strict=True))
-        node.outputs = [Tensor(f"{op}_{len(self._nodes)}_{n}", tuple(shape), dtype) for n, (shape, dtype) in shapes]
-        self._nodes.append(node)
-        return node.outputs
+        return self.ops(op, operands, [dtype], **attrs)[0]
 
     def model(self, *outputs: Tensor) -> bytes:
-        return write_model(ModelDef([Graph(self._nodes, self._inputs, list(outputs), "main")]))
-
-
-def _narrow(value: Any) -> type:
-    return np.float32 if np.asarray(value).dtype.kind == "f" else np.int32
+        return write_model(ModelDef([self.graph(*outputs)]))
 
 
 def mask_model(spec: TensorSpec, length: int, ring: int = 0, window: int = 0) -> bytes:
@@ -102,7 +79,7 @@ def draw_model(logits: TensorSpec, suppressed: Sequence[int], top_k: int) -> byt
     settings = g.input("settings", (3,), np.float32)
     coldness, floor, uniform = (g("SLICE", settings, [at], [1]) for at in range(3))
     if top_k:
-        scores, ids = g.several("TOPK_V2", [scores, top_k], [None, np.int32], {})
+        scores, ids = g.ops("TOPK_V2", [scores, top_k], [None, np.int32])
 
     def folded(op: str, values: Tensor) -> Tensor:
         return g(op, values, [0], keep_dims=True)

@@ -7,42 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Graph, Node, Origin, Shape, Tensor, constant
-from ..ops import OPS
+from ..graph import Graph, Tensor
 from ..ops.frames import REGION_FIELDS, FrameLayout
-from ..passes.remove_dead_nodes import remove_dead_nodes
-from ..tflite.attributes import default_attrs
-
-# In reports, the subgraph of the operators that no file holds.
-ADDED = -1
+from ..passes.sketch import Sketch
 
 
-class Builder:
+class Builder(Sketch):
     """Every graph's first inputs are a frame's bytes, its layout, and `regions` regions of it."""
 
     def __init__(self, regions: int = 1) -> None:
-        self._inputs: list[Tensor] = []
-        self._nodes: list[Node] = []
+        super().__init__()
         self.frame = self.input("frame", (4,), np.uint8)
         self.layout = self.input("layout", (len(FrameLayout._fields),), np.int32)
         self.regions = self.input("regions", (regions, REGION_FIELDS))
-
-    def input(self, name: str, shape: Shape, dtype: Any = np.float32) -> Tensor:
-        self._inputs.append(Tensor(name, shape, np.dtype(dtype)))
-        return self._inputs[-1]
-
-    def ops(self, name: str, inputs: Sequence[Any], outputs: Sequence[Any], /, **attrs: Any) -> list[Tensor]:
-        """An input is a tensor, or a value that becomes a constant. An output is a type, or a tensor to take after."""
-        tensors = [each if isinstance(each, Tensor) else _constant(each) for each in inputs]
-        # Places in a frame are too large for halves, and these tensors too small to matter.
-        made = [t if isinstance(t, Tensor) else Tensor(name.lower(), (), np.dtype(t), needs_fp32=True) for t in outputs]
-        origins = (Origin(ADDED, len(self._nodes), name),)
-        node = Node(name, list(tensors), made, default_attrs(name) | attrs, origins=origins)
-        node.outputs = [
-            tensor.like(shape=tuple(shape)) for tensor, shape in zip(made, OPS[name].infer(node), strict=True)
-        ]
-        self._nodes.append(node)
-        return node.outputs
 
     def op(self, name: str, /, *inputs: Any, dtype: Any = np.float32, **attrs: Any) -> Tensor:
         return self.ops(name, inputs, [dtype], **attrs)[0]
@@ -77,11 +54,3 @@ class Builder:
             origins = tuple(origin._replace(subgraph=origin.subgraph + first_subgraph) for origin in node.origins)
             self._nodes.append(node.like(inputs=inputs, outputs=outputs, origins=origins))
         return [known.get(tensor, tensor) for tensor in graph.outputs]
-
-    def graph(self, *outputs: Tensor) -> Graph:
-        return remove_dead_nodes(Graph(self._nodes, self._inputs, list(outputs), "task"))
-
-
-def _constant(value: Any) -> Tensor:
-    array = np.asarray(value)
-    return constant(array, {"f": np.float32, "i": np.int32}.get(array.dtype.kind))
