@@ -32,7 +32,7 @@ def replaced(frame: np.ndarray, result: vision.Result) -> Image.Image:
 try:
     with vision.load(args.model, kind="segmentation", soft=True) as task:
         frames, ahead = itertools.tee(vision.read_video(args.video))
-        results = zip(frames, task.map(frame for frame, _ in ahead), strict=True)
+        results = zip(frames, task.map(ahead), strict=True)
         vision.write_video(args.output, ((replaced(frame, result), seconds) for (frame, seconds), result in results))
 except litegpu.Error as error:
     sys.exit(f"error: {error}")
