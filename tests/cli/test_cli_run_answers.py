@@ -106,6 +106,11 @@ def test_sound_is_resampled_and_windowed(cli):
     cli("run", "bare.tflite", "tone.wav").assert_refused("--sample-rate")
     assert cli("run", "bare.tflite", "tone.wav", "--sample-rate", 8000, "-o", "r.npy").code == 0
     assert np.load("r.npy").shape == (3, 1, 2)
+    whole = Path("tone.wav").read_bytes()
+    Path("cut.wav").write_bytes(whole[: len(whole) // 2])
+    cli("run", "tones.tflite", "cut.wav").assert_refused("cut short")
+    Path("piped.wav").write_bytes(whole[:4] + bytes([255] * 4) + whole[8:40] + bytes([255] * 4) + whole[44:])
+    assert cli("run", "tones.tflite", "piped.wav", "--json").json["results"][0]["frames"] == result["frames"]
     cli("run", "finder.tflite", "tone.wav").assert_refused("sound", "takes pictures")
     cli("run", "tones.tflite", "tone.wav", "-o", "r.png").assert_refused("nothing can be drawn", ".csv")
     b = GraphBuilder()

@@ -47,6 +47,7 @@ class Windows:
 
     def _pieces(self, path: Path) -> Iterator[np.ndarray]:
         with opened_stream(path, "audio") as stream:
+            _refuse_cut_wave(path)
             resampler = pyav(f"read {path}").AudioResampler("flt", None, self.rate)
             for frame in itertools.chain(stream.container.decode(stream), [None]):
                 for piece in resampler.resample(frame):
@@ -64,6 +65,15 @@ class Windows:
         shape = _shape(spec, self.length)
         planar = self.channels > 1 and shape[-1] == self.length
         return (samples.T if planar else samples).astype(spec.dtype).reshape(shape)
+
+
+def _refuse_cut_wave(path: Path) -> None:
+    """FFmpeg takes what is there. Some writers count the header, and one to a pipe claims 2 GB or more."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    stated, size = int.from_bytes(start[4:], "little"), path.stat().st_size
+    if start[:4] == b"RIFF" and size + 64 < stated < 0x7FFF0000:
+        raise InputError(f"cannot read {path}: it is cut short, after {size:,} of {stated + 8:,} bytes")
 
 
 def _shape(spec: TensorSpec, length: int) -> list[int]:
