@@ -110,7 +110,7 @@ def test_sound_is_resampled_and_windowed(cli):
     Path("cut.wav").write_bytes(whole[: len(whole) // 2])
     cli("run", "tones.tflite", "cut.wav").assert_refused("cut short")
     Path("piped.wav").write_bytes(whole[:4] + bytes([255] * 4) + whole[8:40] + bytes([255] * 4) + whole[44:])
-    assert cli("run", "tones.tflite", "piped.wav", "--json").json["results"][0]["frames"] == result["frames"]
+    assert cli("run", "tones.tflite", "piped.wav", "--json").json["results"][0]["top"] == result["top"]
     cli("run", "finder.tflite", "tone.wav").assert_refused("sound", "takes pictures")
     cli("run", "tones.tflite", "tone.wav", "-o", "r.png").assert_refused("nothing can be drawn", ".csv")
     b = GraphBuilder()
