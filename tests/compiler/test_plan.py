@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import litegpu
 from litegpu.compiler import Settings, compile_graph
 from litegpu.compiler.encoding import NotPlainData, decode, encode, fingerprint
 from litegpu.passes import DynamicShape, lower
-from litegpu.plugin import GpuInfo
-from litegpu.testing import GraphBuilder, networks
+from litegpu.plugin import GpuInfo, unregister_backend
+from litegpu.testing import GraphBuilder, networks, register_limited
 from litegpu.testing.cases import CASES, control
 from litegpu.testing.cases.fused import layer_norm
 from litegpu.tflite import read_model
@@ -86,3 +87,16 @@ def test_a_branch_that_the_device_cannot_hold_goes_to_the_host():
     results = control.call(b, "IF", [lambda b, x: x, lambda b, x: b.op("NEG", x)], b.input([True]), wide)
     plan = compile_graph(lower(read_model(b.build(results)).subgraphs[0]), CARD, Settings())
     assert {reason for _, reason in plan.on_cpu} == {"a constant does not fit 32 bits"} and not plan.shaders
+
+
+@pytest.mark.parametrize("step", [2, -1])
+def test_a_folded_view_can_become_a_texture(backend, step):
+    b = GraphBuilder()
+    table, x = b.random(256), b.input(b.random(2, 256 // abs(step)))
+    part = b.op("STRIDED_SLICE", table, [0], [0], [step], begin_mask=1, end_mask=1)
+    name = register_limited(backend, "few", max_storage_buffers=8)
+    try:
+        with litegpu.load(b.build(b.op("ADD", x, part)), backend=name) as model:
+            np.testing.assert_array_equal(model(*b.samples)[0], b.samples[0] + table[::step])
+    finally:
+        unregister_backend(name)

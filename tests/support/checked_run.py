@@ -31,6 +31,8 @@ def run(name, shape):
         model(*inputs)
         if "--once" not in sys.argv:
             list(model.map([tuple(inputs)] * 2))
+            arrays = [x if x.dtype == object else litegpu.to_device(x, backend="checked") for x in inputs]
+            model.on_device(*arrays, out=model.on_device(*arrays))
             model.reset()
     print("ran", name, flush=True)
 

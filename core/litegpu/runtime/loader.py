@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from ..backend.interfaces import BufferView, Dispatch, Job, Texture
 from ..codegen.selectors import grid
 from ..compiler.plan import Batch, Plan, Region, walk
@@ -32,8 +34,9 @@ def load_plan(
     def bound(region: Region) -> BufferView | Texture:
         space, number, offset, size, _ = region
         if space == "texture":
+            texels = np.ascontiguousarray(plan.weights[number].value.array()).reshape(1, -1, 4)
             with context.guard():
-                return holdings.own(context.device.create_texture(plan.weights[number].value.array().reshape(1, -1, 4)))
+                return holdings.own(context.device.create_texture(texels))
         if space == "arena":
             return holdings.arena[number].view(offset, size)
         if space == "variable":
