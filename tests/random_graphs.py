@@ -22,12 +22,13 @@ from reference import LiteRT
 
 import litegpu
 from litegpu.errors import FallbackWarning
+from litegpu.graph import ModelDef
 from litegpu.kernels.toolkit.context import Lowering
 from litegpu.ops import evaluate
 from litegpu.passes import lower
 from litegpu.runtime.engine import start_device
 from litegpu.testing import assert_close
-from litegpu.tflite import read_model
+from litegpu.tflite import read_model, write_model
 
 TOLERANCE = 1e-4
 HALF_TOLERANCE = 2e-2
@@ -168,6 +169,18 @@ def check_chosen_outputs(seed, backend):
         assert_close(model(*example.inputs[0]), [example.want[0][at] for at in chosen], TOLERANCE)
 
 
+def check_folded(seed, backend):
+    """Many of the inputs are constants, so that much of the graph folds."""
+    example, rng = make_example(seed), np.random.default_rng(seed)
+    graph = read_model(example.data).subgraphs[0]
+    values = dict(zip(graph.inputs, example.inputs[0], strict=True))
+    graph = graph.with_nodes(graph.nodes, {t: t.like(data=x) for t, x in values.items() if rng.random() < 0.6})
+    used = {*graph.readers(), *graph.outputs}
+    graph.inputs = [tensor for tensor in values if tensor in used]
+    with _as_another_device(backend, seed), litegpu.load(write_model(ModelDef([graph])), backend=backend) as model:
+        assert_close(model(*map(values.get, graph.inputs)), example.want[0], TOLERANCE)
+
+
 def describe(data):
     graph, names = read_model(data).subgraphs[0], {}
 
@@ -190,6 +203,7 @@ def _attempt(seed, backend, half):
     warnings.simplefilter("ignore", FallbackWarning)
     try:
         check_chosen_outputs(seed, backend)
+        check_folded(seed, backend)
         return check_seed(seed, backend, half), None
     except Exception as error:
         return 0, f"{type(error).__name__}: {error}"[:400]

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from random_graphs import check_chosen_outputs, check_seed, make_example
+from random_graphs import check_chosen_outputs, check_folded, check_seed, make_example
 
 from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
@@ -50,6 +50,11 @@ def test_passes_keep_results_shapes_and_origins(seed):
 def test_a_few_graphs(backend, seed):
     check_chosen_outputs(seed, backend)
     check_seed(seed, backend)
+
+
+@over_seeds(30)
+def test_graphs_that_mostly_fold(backend, seed):
+    check_folded(seed, backend)
 
 
 @pytest.mark.sweep

@@ -88,3 +88,13 @@ def test_the_device_computes_what_is_not_folded(name, backend, monkeypatch):
     with litegpu.load(write_model(model), backend=backend, cpu_fallback=False) as loaded:
         assert_close(run_poisoned(loaded, []), want, quantized=True)
         assert loaded.report.dispatches
+
+
+def test_one_constant_keeps_each_of_its_shapes_on_the_host(backend):
+    b = GraphBuilder()
+    values = b.random(8, 12)
+    table = b.constant(values)
+    flat, tall = (b.op("RESHAPE", table, shape) for shape in ([96], [12, 8]))
+    with litegpu.load(b.build(table, flat, tall, b.op("NEG", b.input(values))), backend=backend) as model:
+        for got, shape in zip(model(values), [(8, 12), (96,), (12, 8)], strict=False):
+            np.testing.assert_array_equal(got, values.reshape(shape), strict=True)

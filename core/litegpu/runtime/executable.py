@@ -105,7 +105,8 @@ def unpack_for_host(plan: Plan, unpacked: MutableMapping[str, np.ndarray]) -> No
             array = unpacked.get(key)
             if array is None:
                 array = unpacked[key] = np.array(tensor.value.array(), order="C")
-            tensor.data, tensor.quant = array, deepcopy(tensor.quant)
+            # A key is the same for every shape.
+            tensor.data, tensor.quant = array.reshape(tensor.shape), deepcopy(tensor.quant)
 
 
 def _read_on_host(steps: Sequence[Step]) -> Iterator[Tensor]:
