@@ -12,6 +12,7 @@ from support.models import dense, expected, sample
 
 import litegpu
 from litegpu.api.inspection import dispatches
+from litegpu.backend.process import finish_deferred
 from litegpu.passes import lower
 from litegpu.runtime.engine import start_device
 from litegpu.runtime.steps import run_graph
@@ -246,3 +247,13 @@ def test_a_process_may_end_with_arrays_alive_and_calls_in_flight(backend):
         print("done")
     """
     assert script(source, backend) == ["done"]
+
+
+def test_a_large_array_is_freed_as_it_is_dropped(backend, nothing_left_over, monkeypatch):
+    monkeypatch.setattr("litegpu.device.arrays._IDLE_BYTES", 16)
+    context = start_device(litegpu.Options(backend=backend))
+    array = litegpu.to_device(X, backend=backend)
+    before = len(context.alive)
+    del array
+    finish_deferred()
+    assert len(context.alive) == before - 1

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,16 +29,18 @@ _idle_lock = new_lock()
 class Lease:
     """A buffer, which goes back to its device's idle ones with the last reference to this."""
 
-    buffer: Buffer
-
     def __init__(self, context: Context, nbytes: int) -> None:
         self._context, size = context, -(-nbytes // 16) * 16
         with _idle_lock:
+            free_idle(context, _IDLE_BYTES)
             # Submissions run in order, so whatever still uses an idle buffer comes before its next use.
             if found := next((buffer for buffer in context.idle[::-1] if buffer.size == size), None):
                 context.idle.remove(found)
             with context.guard():
                 self.buffer = found or context.track(context.device.allocate_shared(size))
+            # A callback in Python would swallow a Ctrl-C that lands in it, so only large buffers have one.
+            dropped = partial(_drop_large, weakref.ref(context)) if size > _IDLE_BYTES // 4 else context.dropped.append
+            context.leased[weakref.ref(self, dropped)] = self.buffer
             self.settle()
 
     def settle(self) -> None:
@@ -50,12 +54,12 @@ class Lease:
             return self.buffer.cuda_place()
         return None
 
-    def __del__(self) -> None:
-        # As Python ends, a plugin's own threads are gone.
-        if hasattr(self, "buffer") and not (context := self._context).forked and not sys.is_finalizing():
-            context.idle.append(self.buffer)
-            if _too_many(context.idle, _IDLE_BYTES):
-                run_when_safe(lambda: free_idle(context, _IDLE_BYTES))
+
+def _drop_large(owner: weakref.ref[Context], lease: weakref.ref[Lease]) -> None:
+    # As Python ends, a plugin's own threads are gone.
+    if (context := owner()) and not context.forked and not sys.is_finalizing():
+        context.dropped.append(lease)
+        run_when_safe(lambda: free_idle(context, _IDLE_BYTES))
 
 
 def _too_many(idle: list[Buffer], nbytes: int) -> bool:
@@ -64,6 +68,8 @@ def _too_many(idle: list[Buffer], nbytes: int) -> bool:
 
 def free_idle(context: Context, keep: int = 0) -> None:
     with _idle_lock:
+        while context.dropped:
+            context.idle.append(context.leased.pop(context.dropped.pop(0)))
         while _too_many(context.idle, keep):
             context.release(context.idle.pop(0), after_work=True)
 

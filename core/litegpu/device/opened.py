@@ -57,6 +57,9 @@ class Context:
         self.alive: set[Resource] = set()
         # The buffers of arrays that are gone, oldest first.
         self.idle: list[Buffer] = []
+        # Those of the other arrays, by weak references to their leases; and the references that have died since.
+        self.leased: dict[object, Buffer] = {}
+        self.dropped: list[object] = []
         # Those of arrays that CUDA has been given.
         self.lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._programs: dict[str, Program] = {}
