@@ -147,7 +147,7 @@ class HostBuffer(Buffer):
 
 
 def shared_buffer(**limits):
-    device = SimpleNamespace(allocate=HostBuffer)
+    device = SimpleNamespace(allocate_constants=HostBuffer)
     context = SimpleNamespace(
         info=info(**limits), device=device, guard=nullcontext, track=lambda each: each, release=HostBuffer.release
     )

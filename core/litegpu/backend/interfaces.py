@@ -166,6 +166,10 @@ class Device(Resource):
         """For a caller's array. If `info.shares_cuda_memory`, the buffer has `cuda_place`."""
         return self.allocate(size)
 
+    def allocate_constants(self, size: int) -> Buffer:
+        """For weights. Several threads write it, each part once and before any job uses it, so no write need wait."""
+        return self.allocate(size)
+
     def create_texture(self, texels: np.ndarray) -> Texture:
         """From float32 or float16 of shape (height, width, 4). Needed if `info.max_textures` is not 0."""
         raise UnsupportedError("this backend has no textures")

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
 from ..backend.interfaces import Buffer, BufferView
 from ..graph import Constant
-from ..graph.values import copy_into
+from ..parallel import Task, in_parallel
 from .opened import Context
-
-# Small constants travel together, since each write waits for the device.
-_WRITE_BYTES = 2 << 20
-# Threads pack this far ahead of the upload, so the host never holds much more of the packed form.
-_AHEAD_BYTES = 16 << 20
-_MOST_THREADS, _WORTH_THREADS = 8, 1 << 20
+from .uploading import upload_tasks
 
 
 @dataclass(eq=False)
@@ -82,22 +73,25 @@ class SharedBufferData:
         return self._known[digest]
 
     def create_buffers(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Packs and uploads what has been added since the last call, a few at a time, and lets go of it.
+        """Packs and uploads what has been added since the last call, and lets go of it.
 
-        `meanwhile` is called once, before anything goes to the device, while threads pack the first few.
+        The calling thread runs `meanwhile` while others do that.
         """
-        waiting = [meanwhile]
+        tasks = (task for chunk in self._chunks if chunk.pending for task in self._create(chunk))
+        # A caller's GL context cannot be entered from other threads.
+        in_parallel(tasks, meanwhile, alone=self._context.info.shares_gl_buffers)
 
-        def write(chunk: _Chunk, start: int, data: np.ndarray) -> None:
-            with self._context.guard():
-                chunk.buffer = chunk.buffer or self._context.track(self._context.device.allocate(chunk.size))
-                chunk.buffer.write(start, data)
+    def _create(self, chunk: _Chunk) -> Iterator[Task]:
+        context = self._context
+        with context.guard():
+            buffer = chunk.buffer = context.track(context.device.allocate_constants(chunk.size))
 
-        for chunk in self._chunks:
-            if chunk.pending:
-                _pack(chunk, partial(write, chunk), partial(_call_once, waiting))
-                chunk.pending = []
-        _call_once(waiting)
+        def send(start: int, data: np.ndarray) -> None:
+            with context.guard():
+                buffer.write(start, data)
+
+        placed, chunk.pending = chunk.pending, []
+        return upload_tasks(placed, chunk.size, send)
 
     def leave(self, user: object = None) -> None:
         for chunk in self._chunks:
@@ -106,54 +100,3 @@ class SharedBufferData:
                 self._context.release(chunk.buffer)
         self._chunks = [chunk for chunk in self._chunks if chunk.users]
         self._known = {digest: view for digest, view in self._known.items() if view.chunk.users}
-
-
-def _call_once(waiting: list[Callable[[], None]]) -> None:
-    while waiting:
-        waiting.pop()()
-
-
-def _pack(chunk: _Chunk, send: Callable[[int, np.ndarray], None], meanwhile: Callable[[], None]) -> None:
-    pieces, blocks, first = chunk.pending, [], 0
-    for position, end in enumerate([offset for offset, _ in pieces[1:]] + [chunk.size], start=1):
-        if end - pieces[first][0] >= _WRITE_BYTES or position == len(pieces):
-            blocks.append((pieces[first][0], end, pieces[first:position]))
-            first = position
-    # Fresh memory costs as much as the packing, so the host's blocks are used again.
-    spare: list[np.ndarray] = []
-
-    def packed(start: int, end: int, inside: list[tuple[int, Constant]], room: np.ndarray) -> np.ndarray:
-        for (offset, value), stop in zip(inside, [*(offset for offset, _ in inside[1:]), end], strict=True):
-            place = room[offset - start : stop - start]
-            copy_into(place[: value.nbytes].view(value.dtype).reshape(value.shape), value.array())
-            place[value.nbytes :] = 0
-        return room
-
-    def room_for(size: int) -> np.ndarray:
-        spare.sort(key=len)
-        fitting = next((at for at, room in enumerate(spare) if len(room) >= size), -1)
-        room = spare.pop(fitting) if spare else None
-        return room if room is not None and fitting >= 0 else np.empty(max(size, 2 * _WRITE_BYTES), np.uint8)
-
-    def write(start: int, end: int, room: np.ndarray) -> None:
-        send(start, room[: end - start])
-        spare.append(room)
-
-    if chunk.size < _WORTH_THREADS:
-        meanwhile()
-        for start, end, inside in blocks:
-            write(start, end, packed(start, end, inside, room_for(end - start)))
-        return
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "litegpu-pack")
-    ahead: deque[tuple[int, int, Future[np.ndarray]]] = deque()
-    try:
-        for start, end, inside in blocks:
-            while ahead and end - ahead[0][0] > _AHEAD_BYTES:
-                meanwhile()
-                write(*ahead[0][:2], ahead.popleft()[2].result())
-            ahead.append((start, end, pool.submit(packed, start, end, inside, room_for(end - start))))
-        meanwhile()
-        for start, end, future in ahead:
-            write(start, end, future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)

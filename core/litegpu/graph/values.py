@@ -20,6 +20,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 RECIPES: dict[str, Callable[..., Any]] = {}
 _SMALL_BYTES = 1 << 16
 _FEW_CALLS = 12
+# A cache line of each column fits the nearest cache. With few rows, a strip is wider, to be worth a call.
+_STRIP_COLUMNS, _STRIP_ELEMENTS = 512, 1 << 15
 # They say where something stands in a file, and have no bearing on a value.
 _LABELS = ("name", "index", "origins")
 
@@ -209,8 +211,19 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> None:
     if source.nbytes <= _SMALL_BYTES or source.strides[-1] <= source.itemsize:
         target[...] = source
         return
-    for start in range(0, source.shape[-1], 64):
-        target[..., start : start + 64] = source[..., start : start + 64]
+    width = max(_STRIP_COLUMNS, _STRIP_ELEMENTS * source.shape[-1] // source.size)
+    for start in range(0, source.shape[-1], width):
+        strip = source[..., start : start + width]
+        target[..., start : start + width] = strip if strip.strides[-1] % 512 else _staggered(strip)
+
+
+def _staggered(strip: np.ndarray) -> np.ndarray:
+    """A copy with its columns an odd number of cache lines apart. At a power of two, they would evict each other."""
+    columns = np.moveaxis(strip, -1, 0)
+    length, line = columns[0].size, 64 // strip.itemsize
+    room = np.empty((len(columns), (-(-length // line) | 1) * line), strip.dtype)[:, :length].reshape(columns.shape)
+    room[...] = columns
+    return np.moveaxis(room, 0, -1)
 
 
 def dense(array: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from io import FileIO
 from pathlib import Path
 
@@ -18,13 +18,13 @@ import numpy as np
 from ..bundles.sections import MAIN, Section, model_named, read_sections
 from ..errors import InputError, ModelError
 from ..graph import ModelDef
+from ..parallel import in_parallel
 from .reader import read_model
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-# Threads read and hash a file in pieces of this size.
+# Threads read and hash a file in pieces of this size, which is that of a huge page.
 _PIECE_BYTES = 2 << 20
-_MOST_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Source:
                 if not stat.S_ISREG(status.st_mode):
                     self._data = file.readall()
                     return None
-                data = np.empty(status.st_size, np.uint8).data
+                data = _room(status.st_size)
                 digest = _digest(data, _reader(file))
         except (OSError, ValueError) as error:
             raise ModelError(f"cannot read {self._path}: {getattr(error, 'strerror', None) or error}") from error
@@ -114,6 +114,13 @@ class Source:
 
     def forget(self) -> None:
         self._data = self._given = None
+
+
+def _room(size: int) -> memoryview:
+    """It starts with a huge page, so that no two threads wait for the same one to be cleared."""
+    whole = np.empty(size + _PIECE_BYTES * (size > _PIECE_BYTES), np.uint8)
+    start = min(-whole.ctypes.data % _PIECE_BYTES, len(whole) - size)
+    return whole[start : start + size].data
 
 
 def _reader(file: FileIO) -> Callable[[memoryview, int], None]:
@@ -138,12 +145,13 @@ def _reader(file: FileIO) -> Callable[[memoryview, int], None]:
 
 def _digest(data: memoryview, fill: Callable[[memoryview, int], None]) -> str:
     """`fill` is given each piece, and where that starts, before it is hashed."""
+    starts = range(0, len(data), _PIECE_BYTES)
+    digests = dict.fromkeys(starts, b"")
 
-    def of_piece(start: int) -> bytes:
+    def take(start: int) -> None:
         piece = data[start : start + _PIECE_BYTES]
         fill(piece, start)
-        return hashlib.sha256(piece).digest()
+        digests[start] = hashlib.sha256(piece).digest()
 
-    starts = range(0, len(data), _PIECE_BYTES)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "litegpu-read") as pool:
-        return hashlib.sha256(b"".join((pool.map if len(starts) > 1 else map)(of_piece, starts))).hexdigest()
+    in_parallel(partial(take, start) for start in starts)
+    return hashlib.sha256(b"".join(digests.values())).hexdigest()

@@ -51,6 +51,16 @@ def _buffer_memory(context: Context) -> Sequence[int]:
     return (own | _MAPPED | _CACHED, own | _MAPPED, own)[0 if info.vendor == "Intel" else 1 :]
 
 
+def _constants_memory(context: Context) -> Sequence[int]:
+    """The window, if it spans all of the card's memory, as it does with a resizable BAR."""
+    kinds = context.physical.memory.memoryTypes
+    heaps = [
+        next((k.heapIndex for k in kinds if k.propertyFlags & flags == flags), None) for flags in (_LOCAL, _WINDOW)
+    ]
+    whole = heaps[0] == heaps[1] and context.physical.info.kind != "integrated"
+    return (*[_WINDOW] * whole, *_buffer_memory(context))
+
+
 def upload_memory(context: Context, size: int) -> Sequence[int]:
     """Preferences for staging that the host only writes. A small window, often 256 MB, is used sparingly."""
     memory = context.physical.memory
@@ -157,25 +167,29 @@ class Courier:
 
 
 class VulkanBuffer(Buffer):
-    def __init__(self, courier: Courier, size: int, exported: int = 0) -> None:
+    def __init__(self, courier: Courier, size: int, exported: int = 0, constant: bool = False) -> None:
         self.size = size
         self._courier = courier
         context = courier.context
         self._handles = Handles(context)
         with self._handles.released_on_error():
-            self.handle, self.memory, properties = _create_buffer(
-                self._handles, size, _buffer_memory(context), exported
-            )
+            preferences = (_constants_memory if constant else _buffer_memory)(context)
+            self.handle, self.memory, properties = _create_buffer(self._handles, size, preferences, exported)
+            mappable = properties & _MAPPED == _MAPPED
+            # No job uses it before it is written, so threads write it side by side.
+            self._unguarded = constant and mappable
             # The host can write `bytes`, and can read them as quickly as it could a staging buffer.
-            self.host_writes = context.physical.info.kind == "integrated" and properties & _MAPPED == _MAPPED
+            self.host_writes = context.physical.info.kind == "integrated" and mappable
             self.host_reads = self.host_writes and (bool(properties & _CACHED) or not _offers(context, HOST_MEMORY[0]))
-            self.bytes = _map(context, self.memory, size) if self.host_writes else _NO_BYTES
+            self.bytes = _map(context, self.memory, size) if self.host_writes or self._unguarded else _NO_BYTES
 
     def write(self, offset: int, data: np.ndarray) -> None:
         if not data.size:
             return
         self.view(offset, data.nbytes)
-        if self.host_writes:
+        if self._unguarded:
+            copy_bytes(self.bytes[offset:], _bytes_of(data))
+        elif self.host_writes:
             with self._courier.context.alone():
                 copy_bytes(self.bytes[offset:], _bytes_of(data))
         else:

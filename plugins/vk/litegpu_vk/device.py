@@ -36,6 +36,9 @@ class VulkanDevice(Device):
     def allocate_shared(self, size: int) -> Buffer:
         return SharedBuffer(self._courier, size) if self.info.shares_cuda_memory else self.allocate(size)
 
+    def allocate_constants(self, size: int) -> Buffer:
+        return VulkanBuffer(self._courier, size, constant=True)
+
     def create_texture(self, texels: np.ndarray) -> Texture:
         return VulkanTexture(self._courier, texels)
 

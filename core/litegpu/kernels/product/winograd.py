@@ -218,5 +218,8 @@ def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: 
 @recipe
 def winograd_filters(weights: np.ndarray, tile: int) -> np.ndarray:
     filters = _matrices(tile)[1]
-    planes = np.kron(filters, filters).astype(np.float32) @ dense(weights).reshape(9, -1)
-    return planes.reshape(len(planes), -1, weights.shape[2])
+    mixing, taps = np.kron(filters, filters).astype(np.float32), dense(weights).reshape(9, -1, weights.shape[2])
+    planes = np.empty((len(mixing), *taps.shape[1:]), np.float32)
+    # A small product for each channel. For a large one BLAS would start threads, which spin and hold up the loader's.
+    np.matmul(mixing, taps.transpose(1, 0, 2), out=planes.transpose(1, 0, 2))
+    return planes

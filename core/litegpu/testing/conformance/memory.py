@@ -11,6 +11,7 @@ from ...backend.interfaces import Job
 from ...descriptors import Access, DataType, GPUImage2DDescriptor, GPUObjectDescriptor, GPUResources
 from ...errors import UnsupportedError
 from ...graph import Constant
+from ...parallel import in_parallel
 from ..compare import assert_close
 from .registry import check, needs, require
 from .rig import POISON, Rig, output, per_index, raw, tensor
@@ -67,6 +68,18 @@ def _shared_with_cuda(rig: Rig) -> None:
         target.wait_for_cuda()
         want[:101] = data[16:117]
     assert_close(rig.contents(target), want, name="a buffer that CUDA copied to")
+
+
+@check("buffers/constants")
+def _constants(rig: Rig) -> None:
+    values, step = rig.random(8, 1024, dtype=np.int32), 4096
+    buffer = rig.own(rig.device.allocate_constants(values.nbytes))
+    writes = (partial(buffer.write, at * step, row) for at, row in enumerate(values))
+    in_parallel(writes, alone=rig.info.shares_gl_buffers)
+    src, dst = tensor(values.ravel()), output(values.size, dtype=np.int32)
+    rig.places[src.view.storage] = buffer.view(0, values.nbytes)
+    rig.run(per_index(values.size, "args.dst.Write(args.src.Read(i), i);", src=src, dst=dst))
+    assert_close(rig.result(dst), values.ravel(), name="a buffer from allocate_constants")
 
 
 @check("buffers/views_of_one_buffer")

@@ -1,0 +1,83 @@
+"""Cuts the packing and uploading of constants into tasks that threads can take side by side."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..graph import Constant, Shape
+from ..graph.values import converted, copy_into
+from ..parallel import Task
+
+# A block stays in its core's cache from packing to upload. Small constants share one, since a write may have to wait.
+_BLOCK_BYTES = 1 << 20
+
+Send = Callable[[int, np.ndarray], None]
+
+
+class _Elements:
+    """A constant's values, made once for all its slabs. Mostly they are a view of the file, and cost nothing."""
+
+    def __init__(self, value: Constant) -> None:
+        self.dtype = value.dtype
+        # The copy into a block converts too.
+        self._source = value.args[0] if value.function is converted else value
+        self._array: np.ndarray | None = None
+        self._lock = threading.Lock()
+
+    def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
+        with self._lock:
+            if self._array is None:
+                self._array = self._source.array()
+        return self._array[index]
+
+
+class _Slab(NamedTuple):
+    start: int
+    elements: _Elements
+    index: tuple[Any, ...]
+
+
+def upload_tasks(placed: Sequence[tuple[int, Constant]], size: int, send: Send) -> Iterator[Task]:
+    """Together they send all `size` bytes: each constant at its offset, and zeros between."""
+    block: list[_Slab] = []
+    for offset, value in placed:
+        elements, itemsize = _Elements(value), value.dtype.itemsize
+        for first, index in _slabs(value.shape, _BLOCK_BYTES // itemsize):
+            start = offset + first * itemsize
+            # Buffers are written in whole words.
+            if block and start - block[0].start > _BLOCK_BYTES // 2 and start % 4 == 0:
+                yield partial(_send_block, block, start, send)
+                block = []
+            block.append(_Slab(start, elements, index))
+    yield partial(_send_block, block, size, send)
+
+
+def _slabs(shape: Shape, most: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    """Runs of at most `most` elements, in order: the number of each one's first, and the index that picks it."""
+    if math.prod(shape) <= most:
+        yield 0, (...,)
+        return
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    inner = math.prod(shape[axis + 1 :])
+    rows = most // inner
+    for number, outer in enumerate(np.ndindex(shape[:axis])):
+        for row in range(0, shape[axis], rows):
+            yield (number * shape[axis] + row) * inner, (*outer, slice(row, row + rows))
+
+
+def _send_block(block: Sequence[_Slab], end: int, send: Send) -> None:
+    start = block[0].start
+    room = np.empty(end - start, np.uint8)
+    with np.errstate(all="ignore"):
+        for slab, stop in zip(block, [*(slab.start for slab in block[1:]), end], strict=True):
+            source, dtype = slab.elements[slab.index], slab.elements.dtype
+            place, nbytes = room[slab.start - start : stop - start], source.size * dtype.itemsize
+            copy_into(place[:nbytes].view(dtype).reshape(source.shape), source)
+            place[nbytes:] = 0
+    send(start, room)
