@@ -40,7 +40,7 @@ class _Elements:
 class _Slab(NamedTuple):
     start: int
     elements: _Elements
-    index: tuple[Any, ...]
+    part: tuple[Any, ...]
 
 
 def upload_tasks(placed: Sequence[tuple[int, Constant]], size: int, send: Send) -> Iterator[Task]:
@@ -76,7 +76,7 @@ def _send_block(block: Sequence[_Slab], end: int, send: Send) -> None:
     room = np.empty(end - start, np.uint8)
     with np.errstate(all="ignore"):
         for slab, stop in zip(block, [*(slab.start for slab in block[1:]), end], strict=True):
-            source, dtype = slab.elements[slab.index], slab.elements.dtype
+            source, dtype = slab.elements[slab.part], slab.elements.dtype
             place, nbytes = room[slab.start - start : stop - start], source.size * dtype.itemsize
             copy_into(place[:nbytes].view(dtype).reshape(source.shape), source)
             place[nbytes:] = 0
