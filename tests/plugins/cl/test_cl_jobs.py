@@ -1,0 +1,74 @@
+"""OpenCL buffers, and jobs that are recorded and replayed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from support.cl_bench import VALUES, chain, raw, run
+
+from litegpu.plugin import (
+    Job,
+)
+
+
+def test_buffers_copy_at_offsets(device, keep):
+    memory, out = keep(device.allocate(64)), np.zeros(6, np.uint8)
+    memory.write(0, np.arange(64, dtype=np.uint8))
+    memory.write(9, np.array([200, 201], np.uint8))
+    memory.write(64, np.zeros(0, np.uint8))
+    memory.read(7, out)
+    assert out.tolist() == [7, 8, 200, 201, 11, 12]
+
+
+def test_dependent_dispatches_replay(device, keep, increment):
+    recording = keep(device.record(chain(device, keep, increment)))
+    for shift in range(3):
+        np.testing.assert_array_equal(run(recording, VALUES + shift), VALUES + shift + 3)
+    times = recording.profile()
+    assert len(times) == 3 and all(time >= 0 for time in times)
+
+
+def test_two_recordings_of_one_job_keep_their_own_results(device, keep, increment):
+    job = chain(device, keep, increment)
+    recordings = [keep(device.record(job)) for _ in range(2)]
+    values = VALUES.copy()
+    for recording in recordings:
+        recording.submit([raw(values)])
+        values += 100
+    for shift, recording in zip((103, 3), reversed(recordings), strict=True):
+        recording.collect([raw(values)])
+        np.testing.assert_array_equal(values, VALUES + shift)
+
+
+def test_empty_jobs_and_short_arrays(device, keep):
+    empty = keep(device.record(Job((), (), ())))
+    empty.run([], [])
+    assert empty.profile() == []
+    view, out = keep(device.allocate(8)).view(0, 8), np.zeros(5, np.uint8)
+    keep(device.record(Job((view,), (), ()))).run([np.arange(5, dtype=np.uint8)], [])
+    keep(device.record(Job((), (), (view,)))).run([], [out])
+    assert out.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_submissions_from_threads_do_not_interleave(device, keep, increment):
+    job = chain(device, keep, increment)
+    recordings = [keep(device.record(job)) for _ in range(8)]
+
+    def work(shift):
+        return all((run(recordings[shift], VALUES + shift) == VALUES + shift + 3).all() for _ in range(10))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_shared_memory_is_staged_only_for_jobs_left_in_flight(device, keep, increment, monkeypatch):
+    from litegpu_cl import dispatch
+
+    staged, staging = [], dispatch.Staging
+    monkeypatch.setattr(dispatch, "Staging", lambda *args: staged.append(args) or staging(*args))
+    recording, out = keep(device.record(chain(device, keep, increment))), np.zeros_like(VALUES)
+    np.testing.assert_array_equal(run(recording), VALUES + 3)
+    assert len(staged) == (device.info.kind != "integrated")
+    recording.submit([raw(VALUES + 1)])
+    recording.collect([raw(out)])
+    np.testing.assert_array_equal(out, VALUES + 4)
+    assert len(staged) == 1
