@@ -34,9 +34,8 @@ left to the CPU if one of its tensors is above the device's buffer limit.
 
 - **Quantised tensors** (int8, uint8, int16) count as float32. The operator computes in floats, and its result is
   rounded and saturated to the output's steps. It is within one step of LiteRT's.
-- **Integers and bools** are exact, and types of up to 32 bits wrap as in C. A `CAST` from a float saturates.
-- **int64** is held in 32 bits. A constant that does not fit sends its node to the CPU. An input or a result that does
-  not fit raises `InputError`.
+- **Integers and bools** are exact, and wrap at their own width as in C. A `CAST` from a float saturates. int64 is
+  computed in pairs of 32-bit words, so it needs nothing of the device.
 - **float64 and strings** have no kernels. Operators that move or compare strings run on the CPU; text counts as UTF-8.
 
 ## Floats

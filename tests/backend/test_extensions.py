@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from delegated import Delegated
 from support import child
@@ -51,6 +52,19 @@ def doubling(register, monkeypatch):
     exec(DOUBLING, scope)
     register("doubling", litegpu_kernels=scope["litegpu_kernels"])
     return scope["twice"]
+
+
+def test_a_kernel_has_int64_as_ints_and_never_gets_a_cut_one(backend, register):
+    def negate(emitter, node):
+        args = {"src": emitter.read(node.input(0)), "dst": emitter.write(node.output)}
+        emitter.emit("negate", "args.dst.Write4(-args.src.Read4(0), 0);", args, 1, 1)
+
+    register("negating", litegpu_kernels=lambda: {"NEG": negate})
+    b = GraphBuilder()
+    with litegpu.load(b.build(b.op("NEG", b.input(np.array([1, -2, 0, 2**31 - 1])))), backend=backend) as model:
+        assert_close(model(*b.samples), [-b.samples[0]])
+        with pytest.raises(litegpu.InputError, match="32 bits"):
+            model(b.samples[0] + 1)
 
 
 def test_a_kernel_for_a_custom_operator(backend, doubling):

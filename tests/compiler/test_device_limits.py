@@ -1,6 +1,5 @@
 """Models that pass a device's limits are split or fall back, and are never cut short."""
 
-import numpy as np
 import pytest
 from reference import run_litert
 from support import models
@@ -62,26 +61,30 @@ def test_a_view_above_the_limit_falls_back(tiny, reader):
     assert model.report.cpu_ops[0].op == "BROADCAST_TO" and model.report.gpu_ops[0].op == "FULLY_CONNECTED"
 
 
-def test_a_loop_that_is_refused_half_way_runs_on_the_cpu(backend):
+def test_a_loop_that_is_refused_half_way_runs_on_the_cpu(tiny):
     def body(b, count, limit, value):
-        return [b.op("ADD", count, 1), limit, b.constant(np.array([2**40], np.int64))]
+        return [b.op("ADD", count, 1), limit, b.constant(b.random(LIMIT))]
 
     b = GraphBuilder()
     before = models.layer(b, b.input(models.sample()))
-    start = b.constant(np.array([1], np.int64))
+    start = b.constant(b.random(LIMIT))
     loop = control.call(b, "WHILE", [control.counts_to_limit, body], b.constant(0), b.input(2), start)
-    model = checked(backend, b, loop[2], before)
+    model = checked(tiny, b, loop[2], before)
     assert "WHILE" in [op.op for op in model.report.cpu_ops]
 
 
-def test_a_variable_is_never_split_between_the_device_and_the_host(backend):
+def test_a_variable_is_never_split_between_the_device_and_the_host(tiny):
+    def assigning(b, large):
+        control.assign(b, "total", b.op("SLICE", large, [0], [1]))
+        return large
+
     b = GraphBuilder()
-    x = b.input(np.array([1], np.int64))
-    control.initialize(b, total=b.constant(np.array([0], np.int64)))
+    x = b.input(b.random(1))
+    control.initialize(b, total=b.constant(b.random(1)))
     old = b.op("ADD", control.read(b, "total", x), x)
-    control.assign(b, "total", b.constant(np.array([2**40], np.int64)))
-    with pytest.raises(litegpu.UnsupportedError, match="32 bits"):
-        litegpu.load(b.build(old), backend=backend)
+    large = control.call(b, "IF", [assigning, assigning], b.input([True]), b.input(b.random(LIMIT)))
+    with pytest.raises(litegpu.UnsupportedError, match="is on the GPU, but IF"):
+        litegpu.load(b.build(old, large), backend=tiny)
 
 
 @pytest.mark.sweep

@@ -83,10 +83,12 @@ def test_a_graph_s_digest_covers_its_weights_options_and_wiring():
 
 def test_a_branch_that_the_device_cannot_hold_goes_to_the_host():
     b = GraphBuilder()
-    wide = b.constant(np.array([2**40], np.int64))
-    results = control.call(b, "IF", [lambda b, x: x, lambda b, x: b.op("NEG", x)], b.input([True]), wide)
-    plan = compile_graph(lower(read_model(b.build(results)).subgraphs[0]), CARD, Settings())
-    assert {reason for _, reason in plan.on_cpu} == {"a constant does not fit 32 bits"} and not plan.shaders
+    large = b.constant(b.random(2048))
+    results = control.call(b, "IF", [lambda b, x: x, lambda b, x: b.op("NEG", x)], b.input([True]), large)
+    plan = compile_graph(
+        lower(read_model(b.build(results)).subgraphs[0]), replace(CARD, max_buffer_bytes=4096), Settings()
+    )
+    assert plan.on_cpu and all("limit" in reason for _, reason in plan.on_cpu) and not plan.shaders
 
 
 @pytest.mark.parametrize("step", [2, -1])

@@ -189,17 +189,10 @@ FAULTS = {
     "division": (lambda b, x: b.op("DIV", 7, x), [2, -3], [[2, 0]], "division by zero"),
     "modulo": (lambda b, x: b.op("FLOOR_MOD", 7, x), [2, -3], [[0, 1]], "division by zero"),
     "power": (lambda b, x: b.op("POW", 3, x), [0, 4], [[1, -1]], "negative power"),
-    "int64_input": (lambda b, x: b.op("MAXIMUM", x, long(1)), long([INT32.max]), [[2**31], [-(2**40)]], "32 bits"),
-    "int64_add": (lambda b, x: b.op("ADD", x, long(5)), long([INT32.max - 5]), [[INT32.max - 4]], "32 bits"),
-    "int64_sub": (lambda b, x: b.op("SUB", x, long(5)), long([INT32.min + 5]), [[INT32.min + 4]], "32 bits"),
-    "int64_mul": (lambda b, x: b.op("MUL", x, x), long([46340]), [[46341], [65536], [INT32.min]], "32 bits"),
-    "int64_abs": (lambda b, x: b.op("ABS", x), long([-INT32.max]), [[INT32.min]], "32 bits"),
-    "int64_neg": (lambda b, x: b.op("NEG", x), long([INT32.max]), [[INT32.min]], "32 bits"),
-    "int64_div": (lambda b, x: b.op("FLOOR_DIV", x, long(-1)), long([-INT32.max]), [[INT32.min]], "32 bits"),
-    "int64_pow": (lambda b, x: b.op("POW", long(-2), x), long([31]), [[32], [33], [500]], "32 bits"),
-    "int64_shift": (lambda b, x: b.op("STABLEHLO_SHIFT_LEFT", long(1), x), long([30]), [[31], [40]], "32 bits"),
-    "int64_cast": (lambda b, x: b.op("CAST", x, dtype=np.int64), [-(2.0**31)], [[2.0**31], [np.nan]], "32 bits"),
-    "int64_scatter": (lambda b, x: b.op("SCATTER_ND", [[1], [1]], x, [2]), long([2**30, 9]), [[2**30] * 2], "32 bits"),
+    "long_index": (lambda b, x: b.op("GATHER", _table(b, 5, 4), x), long([4]), [[2**32 + 1], [-(2**32)]], "0 to 4"),
+    "long_start": (lambda b, x: b.op("SLICE", _table(b, 5), x, long([2])), long([3]), [[2**32]], "outside"),
+    "long_division": (lambda b, x: b.op("FLOOR_DIV", long(2**40), x), long([2**32]), [[0]], "division by zero"),
+    "long_power": (lambda b, x: b.op("POW", long(3), x), long([2**31]), [[-(2**32)]], "negative power"),
 }
 
 
@@ -213,11 +206,3 @@ def test_bad_values_raise_and_the_next_call_works(name, backend):
             with pytest.raises(litegpu.InputError, match=message):
                 model(np.array(bad, b.samples[0].dtype), *b.samples[1:])
             assert_close(run_poisoned(model, b.samples), on_host(b, outputs), 1e-6)
-
-
-def test_int64_constant_beyond_32_bits_runs_on_the_cpu(backend):
-    b = GraphBuilder()
-    data = b.build(b.op("ADD", b.input(long([1, -2])), long(2**40)))
-    with litegpu.load(data, backend=backend) as model:
-        assert model(*b.samples)[0].tolist() == [2**40 + 1, 2**40 - 2]
-        assert [op.op for op in model.report.cpu_ops] == ["ADD"]

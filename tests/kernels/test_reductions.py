@@ -123,23 +123,6 @@ def test_large_with_the_groups_of_a_real_gpu(name, shaped):
     check(*large(name), shaped, LARGE_LIMIT)
 
 
-@pytest.mark.parametrize(
-    ("name", "fits", "too_large"),
-    [
-        ("SUM", [2**30, -5, 2**30], [2**30, 5, 2**30]),
-        ("CUMSUM", [-(2**30), 5, -(2**30)], [-(2**30), -5, -(2**30)]),
-        ("REDUCE_PROD", [2**20, 2**20, 0], [2**20, -(2**10), 3]),
-    ],
-)
-def test_int64_never_wraps(name, fits, too_large, backend):
-    b = GraphBuilder()
-    data = b.build(b.op(name, b.input(np.array(fits, np.int64)), 0))
-    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
-        with pytest.raises(litegpu.InputError, match="32 bits"):
-            model(np.array(too_large, np.int64))
-        assert_close(model(*b.samples), judge(data, b.samples, 1)[0])
-
-
 def test_half_precision_does_not_shuffle_a_ranking(backend):
     b = GraphBuilder()
     # The scores differ by less than halves can tell apart.

@@ -107,7 +107,7 @@ class Function:
     def _through_host(self, spec: TensorSpec, value: Any) -> Any:
         self._runner.notes.add(
             f"a CUDA tensor for input {spec.key!r} went through the host; only on_device avoids that, on NVIDIA with "
-            "Vulkan, for a contiguous tensor of the input's own type with 8 or 32 bits"
+            "Vulkan, for a contiguous tensor of the input's own type that has 8 or 32 bits or is int64"
         )
         return value
 

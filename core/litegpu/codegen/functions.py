@@ -40,3 +40,17 @@ define_function("""
       b = clamp(b, -65504.0f, 65504.0f);
       return uvec4(pack_half2(a.x, a.y), pack_half2(a.z, a.w), pack_half2(b.x, b.y), pack_half2(b.z, b.w));
     }""")
+
+# Between an int64, which `descriptors.LONG` describes, and the other types.
+define_function("ivec4 long_of(int a) { return ivec4(a, a >> 31, 0, 0); }")
+define_function("int long_to_int(ivec4 a) { return a.y == a.x >> 31 ? a.x : (a.y >> 31) ^ 2147483647; }")
+# The high word's size says how many bits to drop. They count as one low bit, so that it is rounded only once.
+define_function("""
+    float long_to_float(ivec4 a) {
+      if (a.y == a.x >> 31) return float(a.x);
+      uint by = uint(max((floatBitsToInt(float(a.y ^ (a.y >> 31))) >> 23) - 125, 1));
+      bool whole = by >= 32u;
+      uint kept = whole ? uint(a.y) : (uint(a.y) << ((32u - by) & 31u)) | (uint(a.x) >> (by & 31u));
+      uint dropped = whole ? uint(a.x) : uint(a.x) << ((32u - by) & 31u);
+      return float(int(kept | min(dropped, 1u))) * intBitsToFloat((127 + int(min(by, 32u))) << 23);
+    }""")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
-from ..descriptors import Access, DataType, Storage, View
+from ..descriptors import Access, Storage, View
 from ..errors import UnsupportedError
 from ..graph import Graph, Node, Tensor
-from ..kernels.toolkit.context import Lowering
+from ..kernels.toolkit.context import Lowering, lanes_for, stored_type
 from ..kernels.toolkit.expression import emit_copy_to
 from ..kernels.toolkit.registry import MOVABLE, Unsupported
 from ..kernels.toolkit.template import ceil_div, fill, suffix
@@ -59,7 +59,7 @@ class DeviceState:
             if ctx.batch.flag is None or not working.size:
                 emit_copy_to(self._ctx, working, view)
                 continue
-            lanes = 1 if working.size % 4 else 4
+            lanes = lanes_for(working.dtype, working.size)
             threads = ctx.threads_for(working.size // lanes)
             code = fill(_COMMIT, threads=threads, lanes=lanes, size=working.size, suffix=suffix(lanes))
             state, flag = ctx.write(ctx.alias(working, working.shape, view)), replace(ctx.flag(), access=Access.READ)
@@ -78,7 +78,7 @@ class DeviceState:
         return self._ctx.alias(like, like.shape, self._ctx.view(working) if working else View.whole(stored))
 
     def _stored(self, node: Node, value: Tensor) -> Storage:
-        key, stored = node.attrs["variable"], DataType.FLOAT32 if value.dtype.kind == "f" else DataType.INT32
+        key, stored = node.attrs["variable"], stored_type(value.dtype)
         wanted = Variable(key, value.size, stored.dtype, node.attrs.get("initial"))
         storage, known = self.variables.setdefault(key, (Storage(key, value.size, stored, mutable=True), wanted))
         if (known.size, known.dtype) != (wanted.size, wanted.dtype):

@@ -4,10 +4,11 @@ from .addressing import Layout
 from .base import GPUObjectDescriptor, SelectorError
 from .buffer import BufferDescriptor
 from .linear import LinearStorageType, TensorLinearDescriptor
-from .resources import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, GPUResources, MemoryType
+from .resources import LONG, Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, GPUResources, MemoryType
 from .tensor import Storage, TensorDescriptor, View
 
 __all__ = [
+    "LONG",
     "Access",
     "BufferDescriptor",
     "DataType",

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import Error
 from ..graph import Constant
-from .resources import Access, GPUResources
+from .resources import LONG, Access, GPUResources
 
 
 class SelectorError(Error):
@@ -66,11 +66,15 @@ def convert(value: str, have: str, template_args: Sequence[str], lanes: int) -> 
     """`value` as the type that a call such as `Read<float>` asks for."""
     if not template_args:
         return value
-    if len(template_args) != 1 or template_args[0] not in ("float", "int", "uint"):
+    if len(template_args) != 1 or template_args[0] not in ("float", "int", "uint", LONG):
         raise SelectorError(f"<{', '.join(template_args)}> is not one of <float>, <int> and <uint>")
     want = template_args[0]
     if want == have:
         return value
+    if want == LONG:
+        return f"long_of({value})"
+    if have == LONG:
+        return f"long_to_float({value})" if want == "float" else f"{want}(long_to_int({value}))"
     if lanes == 1:
         return f"{want}({value})"
     return f"{vector_of(want)}({', '.join(f'{want}({value}.{lane})' for lane in 'xyzw')})"

@@ -8,6 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+# What a kernel holds one int64 in: the low word is its x, the high one its y, and the rest means nothing.
+LONG = "ivec4"
+
 
 class Access(Flag):
     READ = 1
@@ -21,7 +24,7 @@ class MemoryType(Enum):
 
 
 class DataType(Enum):
-    """How values lie in memory. A dialect meets only the first four: bytes are read out of 32-bit words."""
+    """How values lie in memory. A dialect meets only the first four: the others are made of 32-bit words."""
 
     FLOAT32 = "float32"
     FLOAT16 = "float16"
@@ -29,6 +32,7 @@ class DataType(Enum):
     UINT32 = "uint32"
     INT8 = "int8"
     UINT8 = "uint8"
+    INT64 = "int64"
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -37,7 +41,7 @@ class DataType(Enum):
     @cached_property
     def scalar(self) -> str:
         """The kernel language's type for one such value, once it is read."""
-        return "float" if self.dtype.kind == "f" else "uint" if self is DataType.UINT32 else "int"
+        return "float" if self.dtype.kind == "f" else {"uint32": "uint", "int64": LONG}.get(self.value, "int")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from ..graph import Constant, Shape
 from .addressing import Layout, flat_index
 from .base import GPUObjectDescriptor, SelectorError, convert, vector_of
-from .resources import Access, DataType, GPUBufferDescriptor, GPUResources
+from .resources import LONG, Access, DataType, GPUBufferDescriptor, GPUResources
 
 HALF_MAX = "65504.0f"
 
@@ -57,12 +57,14 @@ class TensorDescriptor(GPUObjectDescriptor):
     from a row-major index that is a multiple of 4; with coordinates, they lie in one row. `ReadHalf8(i)`
     gives eight as packed halves. All work on any layout, in one access where it allows. `Length()` is
     the number of elements, and `Dim<axis>()` the size of an axis.
+
+    An int64 moves alone. Read as an int, it stops at the ends of that range, so a bad index stays a bad one.
     """
 
     view: View
     shape: Shape
     logical_type: np.dtype
-    # "float" or "int": what the kernel reads and writes, whatever is stored.
+    # "float", "int" or LONG: what the kernel reads and writes, whatever is stored.
     compute_type: str
     access: Access = Access.READ
     # Values in each element of the bound buffer.
@@ -74,12 +76,14 @@ class TensorDescriptor(GPUObjectDescriptor):
 
     def for_selectors(self, selectors: Set[str]) -> TensorDescriptor:
         used, layout = selectors - {"Length", "Dim"}, self.view.layout
+        if LONG in (self.compute_type, self.storage_type.scalar):
+            return replace(self, lanes=1)
         if used == {"ReadHalf8"} and self.storage_type is DataType.FLOAT16 and layout.aligned(8):
             return replace(self, lanes=8)
         return replace(self, lanes=4 if not used & {"Read", "Write"} and layout.aligned(4) else 1)
 
     def get_gpu_resources(self) -> GPUResources:
-        if self.storage_type.dtype.itemsize == 1:
+        if self.storage_type.dtype.itemsize in (1, 8):
             buffer = GPUBufferDescriptor(DataType.INT32, self.access, 1)
         elif self.lanes == 8:
             buffer = GPUBufferDescriptor(DataType.UINT32, self.access, 4)
@@ -105,6 +109,10 @@ class TensorDescriptor(GPUObjectDescriptor):
             self._allow(selector, Access.READ)
             if selector == "ReadHalf8":
                 return self._read_half8(args)
+            if selector == "Read4" and self.storage_type is DataType.INT64:
+                (wanted,) = template_args or [self.compute_type]
+                values = [convert(self._load(self._address(args, lane)), LONG, [wanted], 1) for lane in range(4)]
+                return f"{vector_of(wanted)}({', '.join(values)})"
             value, lanes = (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
             return convert(value, self.storage_type.scalar, template_args or [self.compute_type], lanes)
         if selector in ("Write", "Write4"):
@@ -122,6 +130,8 @@ class TensorDescriptor(GPUObjectDescriptor):
         return layout.address(self.shape, [f"{flat_index(self.shape, coordinates)} + {step}"])
 
     def _load(self, address: str) -> str:
+        if self.storage_type is DataType.INT64:
+            return f"ivec4(READ_BUFFER(@buffer, ({address}) * 2), READ_BUFFER(@buffer, ({address}) * 2 + 1), 0, 0)"
         if self.storage_type.dtype.itemsize == 1:
             return f"pick_{self.storage_type.value}(READ_BUFFER(@buffer, ({address}) >> 2), {address})"
         return f"READ_BUFFER(@buffer, {address})"
@@ -144,6 +154,9 @@ class TensorDescriptor(GPUObjectDescriptor):
         if self.storage_type.dtype.itemsize < 4:
             raise SelectorError("a thread must own whole 32-bit words: halves are written 4-wide, bytes never")
         value = convert(value, self.compute_type, [self.storage_type.scalar], 1)
+        if self.storage_type is DataType.INT64:
+            words = [f"WRITE_BUFFER(@buffer, ({address}) * 2 + {k}, both_words.{c});" for k, c in enumerate("xy")]
+            return f"{{ {LONG} both_words = {value}; {' '.join(words)} }}"
         return f"WRITE_BUFFER(@buffer, {address}, {value})"
 
     def _write4(self, args: Sequence[str]) -> str:

@@ -16,7 +16,6 @@ from ..backend.interfaces import Buffer
 from ..backend.process import fork_error, new_lock, run_when_safe
 from ..errors import Error, InputError, UnsupportedError
 from ..graph import Shape
-from ..kernels.toolkit.context import fits_int32
 from . import dlpack
 from .opened import Context
 
@@ -228,13 +227,13 @@ def refill(array: DeviceArray, contents: Contents) -> DeviceArray:
 
 
 def upload(context: Context, array: np.ndarray, halves: bool = False) -> Contents:
-    """In the type that kernels read, unless that would change a value. With `halves`, float16 stays as it is."""
+    """In the type that kernels read. With `halves`, float16 stays as it is."""
     if context.listed is None or not array.size or array.dtype == object:
         return Contents(array.copy(), array.dtype)
     wire = array.dtype
     if wire == np.float16 and not halves:
         wire = np.dtype(np.float32)
-    elif wire.kind in "iu" and wire.itemsize in (2, 8) and fits_int32(array):
+    elif wire.kind in "iu" and wire.itemsize == 2:
         wire = np.dtype(np.int32)
     return Contents(_written(context, array.astype(wire, copy=False)), wire)
 
@@ -250,7 +249,7 @@ def _written(context: Context, array: np.ndarray) -> Lease:
 def from_cuda(context: Context, value: Any) -> DeviceArray | None:
     """A copy that never left the card. None if there can be none, or kernels could not read it as it is."""
     tensor = dlpack.dense_tensor(value) if context.info.shares_cuda_memory else None
-    if tensor is None or not (tensor.dtype.itemsize in (1, 4) or tensor.dtype == np.complex64):
+    if tensor is None or not (tensor.dtype.itemsize in (1, 4) or tensor.dtype in (np.complex64, np.int64)):
         return None
     nbytes = math.prod(tensor.shape) * tensor.dtype.itemsize
     lease = Lease(context, nbytes)

@@ -6,13 +6,13 @@ import numpy as np
 
 from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
+from ..descriptors import LONG
 from ..graph import Node, Tensor, constant
 from .complex_numbers import float_pairs
-from .elementwise import as_floats
-from .integers import TOO_WIDE, wrapped
+from .integers import wrapped
 from .pad import emit_pad
 from .toolkit.context import Lowering
-from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
+from .toolkit.expression import emit_expression, read_as
 from .toolkit.picking import emit_picked
 from .toolkit.registry import MOVABLE, Unsupported, kernel
 from .toolkit.template import fill
@@ -20,13 +20,11 @@ from .toolkit.viewing import part
 
 _TO_INT32 = "{0} < 2147483648.0f ? int(max({0}, -2147483648.0f)) : 2147483647"
 _TO_UINT32 = "{0} < 4294967296.0f ? int(uint(max({0}, 0.0f))) : -1"
-_BEYOND_INT32 = "is_nan({0}) || {0} >= 2147483648.0f || {0} < -2147483648.0f"
-_OVERFLOW = f"CAST: {TOO_WIDE}; {CHECK_INPUTS}"
 
 
 def _from_float(ctx: Lowering, source: Tensor, output: Tensor) -> None:
     """Towards zero, saturating. As in LiteRT, NaN becomes the largest integer."""
-    target, result_type, failure = output.dtype, "float", None
+    target, result_type = output.dtype, "float"
     if target.kind == "f":
         text = "round_to_float16({0})"
     elif target.kind == "b":
@@ -34,10 +32,11 @@ def _from_float(ctx: Lowering, source: Tensor, output: Tensor) -> None:
     elif target.itemsize < 4:
         low, high = literal(float(np.iinfo(target).min)), literal(float(np.iinfo(target).max))
         text = f"{{0}} < {high} ? trunc(max({{0}}, {low})) : {high}"
+    elif target == np.int64:
+        text, result_type = "long_from_float({0})", LONG
     else:
         text, result_type = _TO_UINT32 if target == np.uint32 else _TO_INT32, "int"
-        failure = Failure(_BEYOND_INT32, _OVERFLOW) if target == np.int64 else None
-    emit_expression(ctx, text, [source], output, result_type=result_type, failure=failure, name="cast")
+    emit_expression(ctx, text, [source], output, result_type=result_type, name="cast")
 
 
 def _from_integer(ctx: Lowering, source: Tensor, output: Tensor) -> None:
@@ -45,11 +44,16 @@ def _from_integer(ctx: Lowering, source: Tensor, output: Tensor) -> None:
     if target.kind == "f":
         text = "float(uint({0}))" if unsigned else "{0}"
         text = f"round_to_float16({text})" if target == np.float16 else text
-        emit_expression(ctx, text, [source if unsigned else as_floats(ctx, source, source.shape)], output, name="cast")
+        operand = source if unsigned else read_as(ctx, source, source.shape, "float")
+        emit_expression(ctx, text, [operand], output, name="cast")
+    elif source.dtype == np.int64:
+        text = "({0}.x | {0}.y) != 0 ? 1 : 0" if target.kind == "b" else wrapped("{0}.x", target)
+        emit_expression(ctx, f"long_of({text})", [source], output, result_type=LONG, name="cast")
+    elif target == np.int64:
+        emit_expression(ctx, "ivec4({0}, 0, 0, 0)", [source], output, name="cast")
     else:
         text = "{0} != 0 ? 1 : 0" if target.kind == "b" else wrapped("{0}", target)
-        failure = Failure("{0} < 0", _OVERFLOW) if unsigned and target == np.int64 else None
-        emit_expression(ctx, text, [source], output, failure=failure, name="cast")
+        emit_expression(ctx, text, [source], output, name="cast")
 
 
 def _convert(ctx: Lowering, source: Tensor, output: Tensor) -> None:
@@ -79,21 +83,33 @@ def cast(ctx: Lowering, node: Node) -> None:
         _convert(ctx, source, output)
 
 
-@kernel("BITCAST", types=MOVABLE - {"bool", "float16", "int64"})
+def _bits(read: str, old: int, new: int, at: str) -> str:
+    """An int that starts with value `at` of `new` bits, where `read` gives value `{0}` of `old` bits."""
+    if new > old:
+        pieces = [f"({fill(read, f'{at} * {new // old} + {i}')} & {2**old - 1})" for i in range(new // old)]
+        return " | ".join(f"({piece} << {i * old})" for i, piece in enumerate(pieces))
+    return f"{fill(read, f'{at} / {old // new}')} >> ({at} % {old // new} * {new})"
+
+
+@kernel("BITCAST", types=MOVABLE - {"bool", "float16"})
 def bitcast(ctx: Lowering, node: Node) -> None:
     source, output = node.input(0), node.output
-    if source.dtype.name not in MOVABLE or source.dtype.itemsize > 4:
+    if source.dtype.name not in MOVABLE:
         raise Unsupported(f"its GPU kernel does not take {source.dtype.name}")
+    if source.dtype == output.dtype:
+        ctx.views[output] = ctx.view(source)
+        return
     # Halves would lose the very bits that are asked for.
     ctx.view(source).storage.may_narrow = False
     args: Arguments = {"src": ctx.read(source), "dst": ctx.write(output)}
     ctx.view(output).storage.may_narrow = False
     old, new = 8 * source.dtype.itemsize, 8 * output.dtype.itemsize
     read = "floatBitsToInt(args.src.Read({0}))" if source.dtype.kind == "f" else "args.src.Read({0})"
-    if new > old:
-        pieces = [f"({fill(read, f'at * {new // old} + {i}')} & {2**old - 1})" for i in range(new // old)]
-        bits = " | ".join(f"({piece} << {i * old})" for i, piece in enumerate(pieces))
+    if old == 64:
+        read = "(({0}) % 2 == 0 ? args.src.Read(({0}) / 2).x : args.src.Read(({0}) / 2).y)"
+    if new == 64:
+        value = f"ivec4({_bits(read, old, 32, '(at * 2)')}, {_bits(read, old, 32, '(at * 2 + 1)')}, 0, 0)"
     else:
-        bits = f"{fill(read, f'at / {old // new}')} >> (at % {old // new} * {new})"
-    value = f"intBitsToFloat({bits})" if output.dtype.kind == "f" else wrapped(bits, output.dtype)
+        bits = _bits(read, min(old, 32), new, "at")
+        value = f"intBitsToFloat({bits})" if output.dtype.kind == "f" else wrapped(bits, output.dtype)
     emit_picked(ctx, "bitcast", f"picked = {value};", args, in_fours=False, reads=max(new // old, 1))

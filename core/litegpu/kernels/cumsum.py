@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors import Layout
 from ..graph import Node, Tensor
 from ..ops.reduce import single_axis
-from .reduce import integer_fold, integer_result, require_constant_axes
+from .integers import wrapped
+from .reduce import require_constant_axes
 from .toolkit.context import Lowering, compute_type
-from .toolkit.parallel_fold import SUM, Fold, Reduction, emit_reduction
+from .toolkit.parallel_fold import Fold, Reduction, emit_reduction, fold_of
 from .toolkit.registry import NUMBERS, kernel
 from .toolkit.teams import Teams
 from .toolkit.template import ceil_div, fill, power_of_two_above
@@ -56,9 +57,8 @@ class _Scan:
     length: int
     exclusive: bool
     fold: Fold
-    # Sets `value_0` from `total`, using `args`.
+    # Sets `value_0` from `total`.
     finish: str
-    args: Arguments
 
     def index(self, row: str, k: str) -> str:
         return self.places.address((self.rows, self.length), [row, k])
@@ -76,7 +76,7 @@ def _emit_carries(ctx: Lowering, scan: _Scan, source: Tensor, parts: int) -> Ten
     emit_reduction(
         ctx, Reduction("cumsum_parts", scan.fold, scalar, 1, _SPAN, load, {"src": ctx.read(source)}, False), totals
     )
-    upper = _Scan(Layout.dense(totals.size), scan.rows, parts, True, scan.fold, "value_0 = total;", {})
+    upper = _Scan(Layout.dense(totals.size), scan.rows, parts, True, scan.fold, "value_0 = total;")
     _emit_scan(ctx, upper, totals, carries)
     return carries
 
@@ -85,10 +85,10 @@ def _emit_scan(ctx: Lowering, scan: _Scan, source: Tensor, output: Tensor) -> No
     parts, span, scalar = ceil_div(scan.length, _SPAN), min(scan.length, _SPAN), compute_type(source.dtype)
     size = min(power_of_two_above(ceil_div(span, 8)), _THREADS)
     teams = Teams(scan.rows * parts, size, _THREADS // size)
-    args = {**scan.args, "src": ctx.read(source), "dst": ctx.write(output)}
+    args: Arguments = {"src": ctx.read(source), "dst": ctx.write(output)}
     if parts > 1:
         args["carries"] = ctx.read(_emit_carries(ctx, scan, source, parts))
-    added = fill(scan.fold.combine, "total", "seen")
+    added, zero = fill(scan.fold.combine, "total", "seen"), f"{scalar}({scan.fold.identity})"
     step = [f"total = {added};", scan.finish]
     code = fill(
         _SCAN,
@@ -98,16 +98,16 @@ def _emit_scan(ctx: Lowering, scan: _Scan, source: Tensor, output: Tensor) -> No
         stretch=teams.turns(span),
         length=scan.length,
         type=scalar,
-        zero=scan.fold.identity,
+        zero=zero,
         index=scan.index("row", "k"),
         added=added,
-        carry="args.carries.Read(team)" if parts > 1 else scan.fold.identity,
+        carry="args.carries.Read(team)" if parts > 1 else zero,
         step="\n".join(reversed(step) if scan.exclusive else step),
     )
     ctx.emit("cumsum", code, args, teams.groups, _THREADS, [SharedArray(scalar, "stretches", _THREADS)])
 
 
-@kernel("CUMSUM", types=NUMBERS, limits="constant axis; int64 sums must fit 32 bits")
+@kernel("CUMSUM", types=NUMBERS, limits="constant axis")
 def cumsum(ctx: Lowering, node: Node) -> None:
     require_constant_axes(node)
     source, axis = node.input(0), single_axis(node)
@@ -117,7 +117,6 @@ def cumsum(ctx: Lowering, node: Node) -> None:
     if places and node.attrs.get("reverse"):
         places = places.sliced((rows, length), (0, length - 1), (rows, length), (1, -1))
     assert places is not None
-    scan = _Scan(places, rows, length, bool(node.attrs.get("exclusive")), SUM, "value_0 = total;", {})
-    if source.dtype.kind != "f":
-        scan = replace(scan, fold=integer_fold(source.dtype), finish=integer_result(ctx, node, scan.args))
+    fold, finish = fold_of("SUM", source.dtype), f"value_0 = {wrapped('total', node.output.dtype)};"
+    scan = _Scan(places, rows, length, bool(node.attrs.get("exclusive")), fold, finish)
     _emit_scan(ctx, scan, source, node.output)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import reduce
 
+from ..descriptors import LONG
 from ..graph import Node, Shape, Tensor
 from ..ops.elementwise import condition_shape
 from .complex_numbers import emit_complex_product
 from .integers import INTEGER_OPS, emit_integer, integer_types
-from .toolkit.context import Lowering
-from .toolkit.expression import Viewed, broadcast, emit_expression, float_literal, hidden
+from .toolkit.context import Lowering, compute_type
+from .toolkit.expression import Viewed, emit_expression, float_literal, hidden, read_as
 from .toolkit.registry import FLOAT, MOVABLE, NUMBERS, kernel
 
 # The functions are in toolkit/float_math.py.
@@ -73,16 +73,24 @@ _COMPARISONS = {
     "NOT_EQUAL": "!=",
 }
 
+_LONG_COMPARISONS = {
+    "EQUAL": "long_equal({0}, {1})",
+    "GREATER": "long_less({1}, {0})",
+    "GREATER_EQUAL": "!long_less({0}, {1})",
+    "LESS": "long_less({0}, {1})",
+    "LESS_EQUAL": "!long_less({1}, {0})",
+    "NOT_EQUAL": "!long_equal({0}, {1})",
+}
+
 _LOGICAL = {"LOGICAL_AND": "min({0}, {1})", "LOGICAL_NOT": "1.0f - {0}", "LOGICAL_OR": "max({0}, {1})"}
 _FURTHER_TYPES = {"MUL": ["complex64"], "STABLEHLO_AND": ["bool"]}
 
-# With the result, and the flag of an overflow, they fit the fewest bindings that a device may have.
+# With the result, they fit the fewest bindings that a device may have.
 _MOST_TERMS = 6
 
 
 def as_floats(ctx: Lowering, tensor: Tensor, shape: Shape) -> Viewed:
-    """Bools and small integers as an operand of floats: only kernels of one type fuse."""
-    return Viewed(replace(ctx.read(broadcast(ctx, tensor, shape)), compute_type="float"))
+    return read_as(ctx, tensor, shape, "float")
 
 
 def _float_expression(node: Node) -> str:
@@ -134,12 +142,12 @@ def gelu(ctx: Lowering, node: Node) -> None:
 
 @kernel(*_COMPARISONS, types=NUMBERS)
 def compare(ctx: Lowering, node: Node) -> None:
-    floats = node.input(0).dtype.kind == "f"
-    test = f"{{0}} {_COMPARISONS[node.op]} {{1}}"
-    if floats:
-        test = ("either_nan({0}, {1}) || " if node.op == "NOT_EQUAL" else "!either_nan({0}, {1}) && ") + test
-    text = f"{test} ? " + ("1.0f : 0.0f" if floats else "1 : 0")
-    result_type = "float" if floats else "int"
+    result_type, test = compute_type(node.input(0).dtype), f"{{0}} {_COMPARISONS[node.op]} {{1}}"
+    if result_type == "float":
+        unordered = "either_nan({0}, {1}) || " if node.op == "NOT_EQUAL" else "!either_nan({0}, {1}) && "
+        text = f"{unordered}{test} ? 1.0f : 0.0f"
+    else:
+        text = f"long_of({_LONG_COMPARISONS[node.op]} ? 1 : 0)" if result_type == LONG else f"{test} ? 1 : 0"
     emit_expression(ctx, text, node.present_inputs, node.output, result_type=result_type, name=node.op.lower())
 
 
@@ -152,8 +160,7 @@ def logical(ctx: Lowering, node: Node) -> None:
 @kernel("SELECT", "SELECT_V2", types=MOVABLE)
 def select(ctx: Lowering, node: Node) -> None:
     condition, choices = ctx.alias(node.input(0), condition_shape(node)), node.present_inputs[1:]
-    if node.output.dtype.kind == "f":
-        flags = as_floats(ctx, condition, node.output.shape)
-        emit_expression(ctx, "{0} != 0.0f ? {1} : {2}", [flags, *choices], node.output, name="select")
-    else:
-        emit_expression(ctx, "{0} != 0 ? {1} : {2}", [condition, *choices], node.output, name="select")
+    value_type = compute_type(node.output.dtype)
+    test = {"float": "{0} != 0.0f", "int": "{0} != 0", LONG: "{0}.x != 0"}[value_type]
+    flags = read_as(ctx, condition, node.output.shape, value_type)
+    emit_expression(ctx, test + " ? {1} : {2}", [flags, *choices], node.output, name="select")

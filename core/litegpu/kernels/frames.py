@@ -129,6 +129,7 @@ def sample_frame(ctx: Lowering, node: Node) -> None:
         limits = np.iinfo(output.dtype)
         ends = (literal(float(end)) for end in (max(limits.min, -(2**30)), min(limits.max, 2**30)))
         stored = f"int(clamp(roundEven(value.{{0}}), {', '.join(ends)}))"
+        stored = f"long_of({stored})" if output.dtype == np.int64 else stored
     where = "item, {0}, pixel" if attrs["planar"] else "item, pixel, {0}"
     writes = [f"args.dst.Write({fill(stored, 'xyzw'[c])}, {fill(where, str(c))});" for c in range(channels)]
     threads, border = ctx.threads_for(items * area), attrs["border"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def find_row(ctx: Lowering, node: Node, args: Arguments, indices: Tensor, limits
     """Statements that declare `row`: the row-major index in `limits` of the `item`th coordinates in `indices`."""
     if not limits:
         return "int row = 0;"
-    args["indices"] = ctx.read(indices)
+    args["indices"] = ctx.read_indices(indices)
     lines, outside, terms = [], [], []
     for axis, limit in enumerate(limits):
         lines.append(f"int index{axis} = args.indices.Read(({item}) * {len(limits)} + {axis});")
@@ -146,7 +147,7 @@ def one_hot(ctx: Lowering, node: Node) -> None:
     indices, axis = node.input(0), one_hot_axis(node)
     outer, inner = math.prod(indices.shape[:axis]), math.prod(indices.shape[axis:])
     before, place, after = digits("at", (outer, node.output.shape[axis], inner))
-    args: Arguments = {"indices": ctx.read(indices, (outer, inner)), "dst": ctx.write(node.output)}
+    args: Arguments = {"indices": ctx.read_indices(indices, (outer, inner)), "dst": ctx.write(node.output)}
     on, off = scalar(ctx, args, "on", node.input(2)), scalar(ctx, args, "off", node.input(3))
     body = f"picked = args.indices.Read({before}, {after}) == {place} ? {on} : {off};"
     emit_picked(ctx, "one_hot", body, args, in_fours=False)
@@ -155,7 +156,7 @@ def one_hot(ctx: Lowering, node: Node) -> None:
 @kernel("BUCKETIZE", types=NUMBERS)
 def bucketize(ctx: Lowering, node: Node) -> None:
     boundaries = np.array(node.attrs.get("boundaries") or (), np.float32)
-    args: Arguments = {"dst": ctx.write(node.output)}
+    args: Arguments = {"dst": replace(ctx.write(node.output), compute_type="int")}
     body, steps = "picked = 0;", boundaries.size.bit_length()
     if steps:
         args.update(src=ctx.read(node.input(0)), boundaries=ctx.read(constant(boundaries)))

@@ -1,9 +1,10 @@
-"""Exact integer arithmetic in 32 bits: narrower types wrap, and an int64 that does not fit is an error."""
+"""Exact integer arithmetic. Each type wraps at its own width."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -12,8 +13,6 @@ from ..graph import Tensor
 from .toolkit.context import Lowering
 from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
 from .toolkit.registry import NUMBERS
-
-TOO_WIDE = "an int64 result does not fit the 32 bits that the GPU holds it in"
 
 # All in unsigned numbers: C leaves signed overflow undefined, and GLSL the division of negative ones.
 define_function("uint int_size(int a) { return uint(max(a, int(0u - uint(a)))); }")
@@ -53,52 +52,50 @@ _WRAP = {
 
 @dataclass(frozen=True)
 class _Rule:
-    # The result's low 32 bits.
+    # The result's low 32 bits, and the result of LONG operands.
     text: str
-    # The result as a float, if it can outgrow 32 bits. One that has is off by a multiple of 2 ** 32.
-    estimate: str = ""
-    # A condition on the second operand, and what is wrong with it then.
+    long: str
+    # A test of the second operand as an int, and what is wrong with it then.
     invalid: tuple[str, str] | None = None
 
 
 # Clang warns of `if ((name == 0))`.
-_BY_ZERO = ("0 == {1}", "integer division by zero")
-_QUOTIENT = "float({0}) / float({1})"
+_BY_ZERO = ("0 == {0}", "integer division by zero")
 _DIFFERENCE = "(uint({0}) - uint({1}))"
 
+
+def _bounded(low: int, high: int) -> _Rule:
+    return _Rule(f"clamp({{0}}, {low}, {high})", f"long_of(clamp(long_to_int({{0}}), {low}, {high}))")
+
+
 _RULES = {
-    "ABS": _Rule("int(int_size({0}))", "abs(float({0}))"),
-    "ADD": _Rule("int(uint({0}) + uint({1}))", "float({0}) + float({1})"),
-    "BITWISE_XOR": _Rule("{0} ^ {1}"),
-    "DIV": _Rule("int_quotient({0}, {1})", _QUOTIENT, _BY_ZERO),
-    "FLOOR_DIV": _Rule("int_floor_div({0}, {1})", _QUOTIENT, _BY_ZERO),
-    "FLOOR_MOD": _Rule("int_floor_mod({0}, {1})", invalid=_BY_ZERO),
-    "MAXIMUM": _Rule("max({0}, {1})"),
-    "MINIMUM": _Rule("min({0}, {1})"),
-    "MUL": _Rule("int(uint({0}) * uint({1}))", "float({0}) * float({1})"),
-    "NEG": _Rule("int(0u - uint({0}))", "-float({0})"),
+    "ABS": _Rule("int(int_size({0}))", "long_size({0})"),
+    "ADD": _Rule("int(uint({0}) + uint({1}))", "long_add({0}, {1})"),
+    "BITWISE_XOR": _Rule("{0} ^ {1}", "{0} ^ {1}"),
+    "DIV": _Rule("int_quotient({0}, {1})", "long_divide({0}, {1}, false)", _BY_ZERO),
+    "FLOOR_DIV": _Rule("int_floor_div({0}, {1})", "long_divide({0}, {1}, true)", _BY_ZERO),
+    "FLOOR_MOD": _Rule("int_floor_mod({0}, {1})", "long_remainder(long_divide({0}, {1}, true))", _BY_ZERO),
+    "MAXIMUM": _Rule("max({0}, {1})", "long_max({0}, {1})"),
+    "MINIMUM": _Rule("min({0}, {1})", "long_min({0}, {1})"),
+    "MUL": _Rule("int(uint({0}) * uint({1}))", "long_multiply({0}, {1})"),
+    "NEG": _Rule("int(0u - uint({0}))", "long_signed({0}, true)"),
     "POW": _Rule(
-        "int_power({0}, {1})",
-        "real_power(float({0}), float({1}))",
-        ("{1} < 0", "an integer cannot be raised to a negative power"),
+        "int_power({0}, {1})", "long_power({0}, {1})", ("{0} < 0", "an integer cannot be raised to a negative power")
     ),
-    "RELU": _Rule("max({0}, 0)"),
-    "RELU6": _Rule("clamp({0}, 0, 6)"),
-    "RELU_0_TO_1": _Rule("clamp({0}, 0, 1)"),
-    "RELU_N1_TO_1": _Rule("clamp({0}, -1, 1)"),
-    "SIGN": _Rule("clamp({0}, -1, 1)"),
-    "SQUARE": _Rule("int(uint({0}) * uint({0}))", "float({0}) * float({0})"),
-    "SQUARED_DIFFERENCE": _Rule(
-        f"int({_DIFFERENCE} * {_DIFFERENCE})", "(float({0}) - float({1})) * (float({0}) - float({1}))"
-    ),
-    "STABLEHLO_CLAMP": _Rule("min(max({1}, {0}), {2})"),
-    "STABLEHLO_REMAINDER": _Rule("int_remainder({0}, {1})", invalid=_BY_ZERO),
+    "RELU": _Rule("max({0}, 0)", "long_max({0}, ivec4(0))"),
+    "RELU6": _bounded(0, 6),
+    "RELU_0_TO_1": _bounded(0, 1),
+    "RELU_N1_TO_1": _bounded(-1, 1),
+    "SIGN": _bounded(-1, 1),
+    "SQUARE": _Rule("int(uint({0}) * uint({0}))", "long_square({0})"),
+    "SQUARED_DIFFERENCE": _Rule(f"int({_DIFFERENCE} * {_DIFFERENCE})", "long_square(long_subtract({0}, {1}))"),
+    "STABLEHLO_CLAMP": _Rule("min(max({1}, {0}), {2})", "long_min(long_max({1}, {0}), {2})"),
+    "STABLEHLO_REMAINDER": _Rule("int_remainder({0}, {1})", "long_remainder(long_divide({0}, {1}, false))", _BY_ZERO),
     "STABLEHLO_SHIFT_LEFT": _Rule(
-        "uint({1}) < 32u ? int(uint({0}) << uint({1} & 31)) : 0",
-        "uint({1}) < 64u ? float({0}) * intBitsToFloat((({1} & 63) + 127) << 23) : 0.0f",
+        "uint({1}) < 32u ? int(uint({0}) << uint({1} & 31)) : 0", "long_shift_left({0}, long_to_int({1}))"
     ),
-    "STABLEHLO_AND": _Rule("{0} & {1}"),
-    "SUB": _Rule(f"int({_DIFFERENCE})", "float({0}) - float({1})"),
+    "STABLEHLO_AND": _Rule("{0} & {1}", "{0} & {1}"),
+    "SUB": _Rule(f"int({_DIFFERENCE})", "long_subtract({0}, {1})"),
 }
 
 INTEGER_OPS = frozenset({*_RULES, "RIGHT_SHIFT"})
@@ -119,24 +116,19 @@ def wrapped(text: str, dtype: np.dtype) -> str:
 
 def _rule(op: str, count: int, dtype: np.dtype) -> _Rule:
     if op == "ADD_N":
-        exact, estimate = (" + ".join(f"{kind}({{{i}}})" for i in range(count)) for kind in ("uint", "float"))
-        return _Rule(f"int({exact})", estimate)
-    if op == "RIGHT_SHIFT" and dtype == np.uint32:
-        return _Rule("int(uint({0}) >> min(uint({1}), 31u))")
+        terms = [f"{{{i}}}" for i in range(count)]
+        return _Rule(f"int(uint({') + uint('.join(terms)}))", reduce("long_add({}, {})".format, terms))
     if op == "RIGHT_SHIFT":
-        return _Rule(f"{{0}} >> clamp({{1}}, 0, {min(8 * dtype.itemsize, 32) - 1})")
+        signed = f"{{0}} >> clamp({{1}}, 0, {min(8 * dtype.itemsize, 32) - 1})"
+        text = "int(uint({0}) >> min(uint({1}), 31u))" if dtype == np.uint32 else signed
+        return _Rule(text, "long_shift_right({0}, clamp(long_to_int({1}), 0, 63))")
     return _RULES[op]
 
 
 def emit_integer(ctx: Lowering, op: str, inputs: Sequence[Tensor], output: Tensor) -> None:
-    rule = _rule(op, len(inputs), output.dtype)
-    problems = []
+    rule, is_long, failure = _rule(op, len(inputs), output.dtype), output.dtype == np.int64, None
     if rule.invalid and (inputs[1].data is None or inputs[1].data.min() <= 0):
-        problems.append(rule.invalid)
-    if rule.estimate and output.dtype == np.int64:
-        problems.append((f"abs(({rule.estimate}) - float({rule.text})) > 1e9f", TOO_WIDE))
-    failure = None
-    if problems:
-        conditions, messages = zip(*problems, strict=True)
-        failure = Failure(" || ".join(conditions), f"{op}: {', or '.join(messages)}; {CHECK_INPUTS}")
-    emit_expression(ctx, wrapped(rule.text, output.dtype), inputs, output, failure=failure, name=op.lower())
+        test, problem = rule.invalid
+        failure = Failure(test.format("long_to_int({1})" if is_long else "{1}"), f"{op}: {problem}; {CHECK_INPUTS}")
+    text = rule.long if is_long else wrapped(rule.text, output.dtype)
+    emit_expression(ctx, text, inputs, output, failure=failure, name=op.lower())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..codegen.kernel import Arguments
 from ..graph import Node, Shape, Tensor
 from ..ops.layout import Margins, paddings
-from .toolkit.context import Lowering
+from .toolkit.context import Lowering, lanes_for
 from .toolkit.expression import broadcast
 from .toolkit.picking import emit_picked, scalar, zero
 from .toolkit.registry import MOVABLE, kernel
@@ -44,7 +44,7 @@ def emit_pad(ctx: Lowering, source: Tensor, margins: Margins, output: Tensor, va
         ctx.views[output] = ctx.view(source)
         return
     axes = _merged_axes(source.shape, margins, mirrored=False)
-    in_fours = all(count % 4 == 0 for count in axes[-1])
+    in_fours = all(lanes_for(source.dtype, count) == 4 for count in axes[-1])
     args: Arguments = {"src": ctx.read(source, tuple(axis[0] for axis in axes)), "dst": ctx.write(output)}
     coordinates, outside = [], []
     for i, (size, before, after) in enumerate(axes):

@@ -7,8 +7,8 @@ from ..descriptors.base import vector_of
 from ..graph import CUSTOM, Node, Tensor
 from ..ops.pool import mediapipe_window
 from ..ops.window import Window, window_2d
-from .toolkit.context import Lowering, compute_type
-from .toolkit.parallel_fold import LARGEST, LARGEST_INT, SUM, Reduction, emit_reduction
+from .toolkit.context import Lowering, compute_type, lanes_for
+from .toolkit.parallel_fold import SUM, Reduction, emit_reduction, fold_of
 from .toolkit.registry import NUMBERS, kernel
 from .toolkit.template import digits, each_lane, fill, suffix
 
@@ -54,7 +54,7 @@ _UNPOOL = """
 
 
 def _lanes(image: Tensor) -> int:
-    return 4 if image.shape[3] % 4 == 0 else 1
+    return lanes_for(image.dtype, image.shape[3])
 
 
 def _geometry(node: Node, window: Window) -> dict[str, str | int]:
@@ -81,7 +81,7 @@ def pool(ctx: Lowering, node: Node) -> None:
     load = fill(_TAP, bounds=bounds, reach=reach, **parts)
     fold, finish = SUM, fill(_AVERAGE, bounds=bounds)
     if node.op == "MAX_POOL_2D":
-        fold, finish = LARGEST if image.dtype.kind == "f" else LARGEST_INT, "value_0 = total;"
+        fold, finish = fold_of("MAX", image.dtype), "value_0 = total;"
     elif node.op == "L2_POOL_2D":
         load += "seen *= seen;"
         finish += "value_0 = sqrt(value_0);"
@@ -90,7 +90,7 @@ def pool(ctx: Lowering, node: Node) -> None:
     emit_reduction(ctx, job, node.output)
 
 
-@kernel(CUSTOM + "MaxPoolingWithArgmax2D", types=NUMBERS)
+@kernel(CUSTOM + "MaxPoolingWithArgmax2D", types=NUMBERS - {"int64"})
 def argmax_pool(ctx: Lowering, node: Node) -> None:
     image, window, (values, positions) = node.input(0), mediapipe_window(node), node.outputs
     lanes, scalar, taps = _lanes(image), compute_type(positions.dtype), window.size[0] * window.size[1]
@@ -107,7 +107,7 @@ def argmax_pool(ctx: Lowering, node: Node) -> None:
     ctx.emit_per_element("argmax_pool", body, args, lanes, reads=0)
 
 
-@kernel(CUSTOM + "MaxUnpooling2D", types=NUMBERS)
+@kernel(CUSTOM + "MaxUnpooling2D", types=NUMBERS - {"int64"})
 def unpool(ctx: Lowering, node: Node) -> None:
     image, positions = node.input(0), node.input(1)
     lanes, scalar = _lanes(image), compute_type(positions.dtype)

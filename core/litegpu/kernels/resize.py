@@ -9,7 +9,7 @@ from ..descriptors import BufferDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Node
 from ..ops.resize import nearest_sources, resize_scale
-from .toolkit.context import Lowering
+from .toolkit.context import Lowering, lanes_for
 from .toolkit.expression import broadcast
 from .toolkit.registry import MOVABLE, kernel
 from .toolkit.template import ceil_div, digits, fill, suffix
@@ -113,7 +113,7 @@ def nearest(ctx: Lowering, node: Node) -> None:
         spaced = ctx.alias(image, (batches, rows, 1, columns, 1, channels))
         ctx.views[node.output] = ctx.view(broadcast(ctx, spaced, (batches, rows, down, columns, across, channels)))
         return
-    lanes = 4 if channels % 4 == 0 else 1
+    lanes = lanes_for(image.dtype, channels)
     batch, y, x, channel = digits("out_index", shape)
     body = f"""
         int y = args.sources.Read({y});

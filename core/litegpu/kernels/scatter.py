@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from ..codegen.kernel import Arguments
-from ..codegen.selectors import literal
 from ..graph import Node, Shape, Tensor, constant
 from .gather import find_row, known_inside
-from .integers import TOO_WIDE, wrapped
+from .integers import wrapped
 from .toolkit.context import Lowering
-from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_expression
-from .toolkit.picking import complain, emit_picked, scalar, zero
+from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_expression, read_as
+from .toolkit.parallel_fold import fold_of
+from .toolkit.picking import emit_picked, number, scalar, zero
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
 from .toolkit.template import digits, fill
 
@@ -23,7 +23,7 @@ _SORTED = """
     int stop = args.starts.Read({row} + 1);
     for (int place = args.starts.Read({row}); place < stop; place++) {
       VALUE update = args.updates.ReadValue(args.order.Read(place), {column});
-      {combine}
+      picked = {combined};
     }
 """
 
@@ -32,32 +32,23 @@ _SEARCHED = """
     for (int place = {start}; place < {stop}; place++) {
       if (args.targets.Read(place) == {row}) {
         VALUE update = args.updates.ReadValue(place, {column});
-        {combine}
+        picked = {combined};
       }
     }
 """
-
-_FLOAT_COMBINE = {"SUM": "picked + update", "PROD": "picked * update"}
-_INT_COMBINE = {"SUM": "int(uint(picked) + uint(update))", "PROD": "int(uint(picked) * uint(update))"}
-_ANY_COMBINE = {"MAX": "max(picked, update)", "MIN": "min(picked, update)", "LAST": "update"}
 
 # More comparisons than this would take seconds, where the CPU takes milliseconds.
 _MOST_SEARCHED = 2**32
 _LIMITS = "with run-time indices, updates times output size is at most 2^32"
 
 
-def _combine(ctx: Lowering, node: Node, args: Arguments, how: str) -> str:
-    dtype = node.output.dtype
-    if how in _ANY_COMBINE or dtype.kind == "b":
-        return f"picked = {_ANY_COMBINE.get(how, _ANY_COMBINE['MAX'])};"
-    if dtype.kind == "f":
-        return f"picked = {_FLOAT_COMBINE[how]};"
-    statement = f"picked = {wrapped(_INT_COMBINE[how], dtype)};"
-    if dtype != np.int64:
-        return statement
-    estimate = f"float(picked) {'+' if how == 'SUM' else '*'} float(update)"
-    overflow = complain(ctx, args, f"{node.op}: {TOO_WIDE}")
-    return f"if (abs({estimate} - float({_INT_COMBINE[how]})) > 1e9f) {overflow}\n{statement}"
+def combined(how: str, dtype: np.dtype) -> str:
+    """What `picked` becomes with `update`. `how` is LAST, or as for `fold_of`."""
+    if how == "LAST":
+        return "update"
+    how = {"SUM": "MAX", "PROD": "MIN"}.get(how, how) if dtype.kind == "b" else how
+    text = fill(fold_of(how, dtype).combine, "picked", "update")
+    return text if how in ("MAX", "MIN") else wrapped(text, dtype)
 
 
 def _emit_scatter(
@@ -75,7 +66,7 @@ def _emit_scatter(
         else:
             first = f"VALUE({initial if isinstance(initial, str) else scalar(ctx, args, 'initial', initial)})"
         args.update(updates=ctx.read(updates, (count, inner)), dst=ctx.write(result))
-        body = fill(template, initial=first, row=row, column=column, combine=_combine(ctx, node, args, how), **parts)
+        body = fill(template, initial=first, row=row, column=column, combined=combined(how, output.dtype), **parts)
         emit_picked(ctx, node.op.lower(), body, args, in_fours, reads=0)
 
     if targets.data is not None:
@@ -90,7 +81,7 @@ def _emit_scatter(
     for start in range(0, count, step):
         stop = min(start + step, count)
         result = output if stop == count else ctx.scratch(output.shape, output.dtype)
-        emit(_SEARCHED, {"targets": ctx.read(targets)}, result, previous, start=start, stop=stop)
+        emit(_SEARCHED, {"targets": ctx.read_indices(targets)}, result, previous, start=start, stop=stop)
         previous = result
 
 
@@ -125,11 +116,9 @@ def sparse_to_dense(ctx: Lowering, node: Node) -> None:
 
 def _neutral(how: str, dtype: np.dtype) -> str:
     if how in ("SUM", "PROD"):
-        return literal(dtype.type(how == "PROD"))
-    if dtype == np.int64:
-        raise Unsupported("the result for an empty segment does not fit 32 bits")
+        return number(dtype.type(how == "PROD"))
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    return literal(limits.min if how == "MAX" else limits.max)
+    return number(dtype.type(limits.min if how == "MAX" else limits.max))
 
 
 def segments(ctx: Lowering, node: Node) -> None:
@@ -138,11 +127,11 @@ def segments(ctx: Lowering, node: Node) -> None:
     if ids.data is None or ids.data.max() >= rows:
         outside = Failure(f"{{0}} >= {rows}", f"{node.op}: an index is outside 0 to {rows - 1}; {CHECK_INPUTS}")
         checked = ctx.scratch(ids.shape, np.int32)
-        emit_expression(ctx, "{0}", [ids], checked, failure=outside, name="segment_ids")
+        emit_expression(ctx, "{0}", [read_as(ctx, ids, ids.shape, "int")], checked, failure=outside, name="segment_ids")
         ids = checked
     _emit_scatter(ctx, node, ids, rows, node.input(0), how, initial)
 
 
 kernel("SEGMENT_SUM", types=NUMBERS)(segments)
 kernel("UNSORTED_SEGMENT_SUM", "UNSORTED_SEGMENT_PROD", types=NUMBERS, limits=_LIMITS)(segments)
-kernel("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN", types=NUMBERS, limits=f"int64 as ids only; {_LIMITS}")(segments)
+kernel("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN", types=NUMBERS, limits=_LIMITS)(segments)

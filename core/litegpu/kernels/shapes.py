@@ -9,7 +9,7 @@ from ..passes.folding import folded
 from .layout import stretch
 from .pad import emit_pad
 from .toolkit.context import Lowering
-from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression
+from .toolkit.expression import CHECK_INPUTS, Failure, emit_expression, read_as
 from .toolkit.registry import MOVABLE, kernel
 
 
@@ -32,8 +32,9 @@ def broadcast_args(ctx: Lowering, node: Node) -> None:
         margins = ((output.size - shape.size, 0),)
         if shape.data is None:
             shapes.append(ctx.scratch(output.shape, output.dtype))
-            emit_pad(ctx, shape, margins, shapes[-1], constant(np.ones((), np.int32)))
+            emit_pad(ctx, shape, margins, shapes[-1], constant(np.ones((), output.dtype)))
         else:
             shapes.append(constant(np.pad(shape.data, margins, constant_values=1)))
     clash = Failure("{0} != {1} && {0} != 1 && {1} != 1", f"BROADCAST_ARGS: the shapes do not fit; {CHECK_INPUTS}")
-    emit_expression(ctx, "{0} == 1 ? {1} : {0}", shapes, output, failure=clash, name="broadcast_args")
+    sizes = [read_as(ctx, shape, output.shape, "int") for shape in shapes]
+    emit_expression(ctx, "{0} == 1 ? {1} : {0}", sizes, output, result_type="int", failure=clash, name="broadcast_args")

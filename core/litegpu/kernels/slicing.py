@@ -11,8 +11,8 @@ from ..descriptors import Access
 from ..graph import Node, Shape
 from ..ops.operands import static_ints
 from ..ops.views import masked, strided_selection
-from .toolkit.context import Lowering
-from .toolkit.picking import complain, emit_picked, scalar, zero
+from .toolkit.context import Lowering, lanes_for
+from .toolkit.picking import complain, emit_picked, index, zero
 from .toolkit.registry import MOVABLE, kernel
 from .toolkit.template import ceil_div, digits, fill, suffix
 
@@ -57,7 +57,7 @@ class _Axis:
 
 def _slice_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
     sizes = enumerate(zip(node.input(0).shape, node.output.shape, strict=True))
-    return [_Axis(size, count, scalar(ctx, args, "begin", node.input(1), axis)) for axis, (size, count) in sizes]
+    return [_Axis(size, count, index(ctx, args, "begin", node.input(1), axis)) for axis, (size, count) in sizes]
 
 
 def _strided_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
@@ -74,9 +74,9 @@ def _strided_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
         elif masked(node, "begin", entry := next(indexing)):
             axes.append(_Axis(size, 1, taken))
         else:
-            begin = scalar(ctx, args, "begin", node.input(1), entry)
-            index = f"({begin} < 0 ? {begin} + {size} : {begin})"
-            axes.append(_Axis(size, 1, f"max({index}, 0)" if strides[entry] > 0 else f"min({index}, {size - 1})"))
+            begin = index(ctx, args, "begin", node.input(1), entry)
+            at = f"({begin} < 0 ? {begin} + {size} : {begin})"
+            axes.append(_Axis(size, 1, f"max({at}, 0)" if strides[entry] > 0 else f"min({at}, {size - 1})"))
     return axes
 
 
@@ -148,13 +148,13 @@ def update_slice(ctx: Lowering, node: Node) -> None:
     args: Arguments = {"update": ctx.read(update, (*update.shape[:rank], inner))}
     # An update that would stick out is moved inside.
     starts = [
-        f"clamp({scalar(ctx, args, 'start', node.input(2), i)}, 0, {source.shape[i] - count})"
+        f"clamp({index(ctx, args, 'start', node.input(2), i)}, 0, {source.shape[i] - count})"
         for i, count in enumerate(update.shape[:rank])
     ]
     if ctx.take_over(source, node.output):
         if source in ctx.half_inputs:
             return _patch_halves(ctx, node, args, starts, inner)
-        lanes = 1 if inner % 4 else 4
+        lanes = lanes_for(source.dtype, inner)
         *outer, within = digits("at", (*update.shape[:rank], inner))
         args["dst"] = ctx.write(node.output, (*source.shape[:rank], inner))
         threads = ctx.threads_for(update.size // lanes)

@@ -10,7 +10,7 @@ from ..codegen.kernel import Arguments
 from ..descriptors import Layout, View
 from ..graph import Node, Tensor, constant
 from ..ops.stablehlo import Slices, filler, reduced_window, slices, spacings
-from .integers import wrapped
+from .scatter import combined
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast, materialise
 from .toolkit.picking import emit_picked, scalar
@@ -36,9 +36,7 @@ _SCATTER = """
     }
 """
 
-_ON_FLOATS = {"ADD": "picked + update", "MUL": "picked * update"}
-_ON_INTS = {"ADD": "int(uint(picked) + uint(update))", "MUL": "int(uint(picked) * uint(update))"}
-_ON_ANY = {None: "update", "MAXIMUM": "max(picked, update)", "MINIMUM": "min(picked, update)"}
+_COMBINED = {None: "LAST", "ADD": "SUM", "MUL": "PROD", "MAXIMUM": "MAX", "MINIMUM": "MIN"}
 _ON_BOOLS = {"ADD": "MAXIMUM", "ANY": "MAXIMUM", "MUL": "MINIMUM", "ALL": "MINIMUM"}
 _REDUCTIONS = {"ADD": "SUM", "MUL": "REDUCE_PROD", "MAXIMUM": "REDUCE_MAX", "MINIMUM": "REDUCE_MIN"}
 # More comparisons than this would take seconds, where the CPU takes milliseconds.
@@ -110,7 +108,7 @@ def gather(ctx: Lowering, node: Node) -> None:
     terms = [["0"] for _ in source.shape]
     args: Arguments = {"src": ctx.read(source), "dst": ctx.write(node.output)}
     if found.started:
-        args["starts"] = ctx.read(_starts(ctx, node, found))
+        args["starts"] = ctx.read_indices(_starts(ctx, node, found))
     for entry, axis in enumerate(found.started):
         terms[axis].append(f"clamp(args.starts.Read({item}, {entry}), 0, {source.shape[axis] - sizes[axis]})")
     for own, axis in found.window_axes.items():
@@ -126,18 +124,7 @@ def _in_fours(operand: Tensor, sliced: Tensor, found: Slices) -> bool:
     return along and operand.shape[-1] % 4 == sliced.shape[-1] % 4 == 0
 
 
-def _combined(how: str | None, dtype: np.dtype) -> str:
-    if how in _ON_ANY:
-        return _ON_ANY[how]
-    if dtype == np.int64:
-        raise Unsupported("an int64 sum or product may not fit 32 bits")
-    assert how is not None
-    return _ON_FLOATS[how] if dtype.kind == "f" else wrapped(_ON_INTS[how], dtype)
-
-
-@kernel(
-    "STABLEHLO_SCATTER", types=NUMBERS, limits="starts times output size is at most 2^32; no int64 sums or products"
-)
+@kernel("STABLEHLO_SCATTER", types=NUMBERS, limits="starts times output size is at most 2^32")
 def scatter(ctx: Lowering, node: Node) -> None:
     source, updates, found = node.input(0), node.input(2), slices(node)
     count = math.prod(found.batch)
@@ -156,7 +143,7 @@ def scatter(ctx: Lowering, node: Node) -> None:
         "dst": ctx.write(node.output),
     }
     if found.started:
-        args["starts"] = ctx.read(_starts(ctx, node, found))
+        args["starts"] = ctx.read_indices(_starts(ctx, node, found))
     starts = {axis: f" - uint(args.starts.Read(item, {entry}))" for entry, axis in enumerate(found.started)}
     places = enumerate(digits("at", source.shape))
     body = fill(
@@ -165,6 +152,6 @@ def scatter(ctx: Lowering, node: Node) -> None:
         offsets="\n".join(f"uint offset{axis} = uint({place}){starts.get(axis, '')};" for axis, place in places),
         inside=" && ".join(f"offset{axis} < {extents.get(axis, 1)}u" for axis in range(source.rank)) or "true",
         coordinates=", ".join(["item", *(f"int(offset{axis})" for axis in extents)]),
-        combined=_combined(_how(node, "combine"), source.dtype),
+        combined=combined(_COMBINED[_how(node, "combine")], source.dtype),
     )
     emit_picked(ctx, "scatter_slices", body, args, source.dtype.kind == "f" and _in_fours(source, updates, found), 0)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..codegen.kernel import Arguments
+from ..descriptors import LONG
 from ..graph import Node, Tensor
 from .reduce import rank_of
 from .toolkit.context import Lowering, compute_type
@@ -18,7 +21,7 @@ _RANK = """
     int position = team % {length};
     int heat = position / {span};
     {type} value_0 = args.src.Read(row, position);
-    int own = {own};
+    {rank_type} own = {own};
     int beaten_by = 0;
     {loop}
     {join}
@@ -32,8 +35,8 @@ _RANK = """
 
 _COMPARE = """
     int rival = heat * {span} + k;
-    int theirs = {theirs};
-    bool wins = theirs > own || (theirs == own && rival < position);
+    {rank_type} theirs = {theirs};
+    bool wins = {above} || ({equal} && rival < position);
     beaten_by += k_exists && rival < {length} && wins ? 1 : 0;
 """
 
@@ -46,11 +49,14 @@ def _emit_heats(ctx: Lowering, source: Tensor, origins: Tensor | None, span: int
     args: Arguments = {
         "src": ctx.read(source, (source.size // length, length)),
         "dst": ctx.write(best[0]),
-        "positions": ctx.write(best[1]),
+        "positions": replace(ctx.write(best[1]), compute_type="int"),
     }
     if origins:
         args["origins"] = ctx.read(origins)
     theirs = rank_of(source, f"args.src.Read(row, min(rival, {length - 1}))")
+    ranks = {"rank_type": "int", "above": "theirs > own", "equal": "theirs == own"}
+    if source.dtype == np.int64:
+        ranks = {"rank_type": LONG, "above": "long_less(own, theirs)", "equal": "long_equal(own, theirs)"}
     code = fill(
         _RANK,
         place=teams.place(),
@@ -58,11 +64,12 @@ def _emit_heats(ctx: Lowering, source: Tensor, origins: Tensor | None, span: int
         span=span,
         type=compute_type(source.dtype),
         own=rank_of(source, "value_0"),
-        loop=teams.share(span, fill(_COMPARE, span=span, theirs=theirs, length=length)),
+        loop=teams.share(span, fill(_COMPARE, span=span, theirs=theirs, length=length, **ranks)),
         join=teams.join("beaten_by", "int", ADD),
         wanted=k,
         kept=best[0].shape[-1],
         origin="args.origins.Read(team)" if origins else "position",
+        **ranks,
     )
     ctx.emit("top_k", code, args, teams.groups, teams.threads, teams.shared)
 

@@ -13,7 +13,6 @@ from ..compiler.plan import Batch
 from ..device.holdings import Holdings
 from ..errors import InputError
 from ..graph import Origin, Tensor
-from ..kernels.toolkit.context import fits_int32
 
 Values = MutableMapping[Tensor, np.ndarray]
 
@@ -90,8 +89,6 @@ class Replay:
         for tensor, wire in self._uploads:
             array = values[tensor]
             if array.dtype != wire:
-                if array.dtype.kind == "i" and not fits_int32(array):
-                    raise InputError(f"{tensor.name!r} has values beyond the 32 bits that a GPU's integers hold")
                 array = array.astype(wire)
             raw.append(array.ravel().view(_BYTE))
         if self._errors:

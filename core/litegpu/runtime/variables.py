@@ -61,10 +61,10 @@ class Variables:
 
     def place(self, key: str) -> Buffer:
         if key not in self._buffers:
+            _, size, dtype, _ = self._on_device[key]
+            nbytes = max(-(-size * dtype.itemsize // 16), 1) * 16
             with self._context.guard():
-                buffer = self._context.track(
-                    self._context.device.allocate(max(-(-self._on_device[key].size // 4), 1) * 16)
-                )
+                buffer = self._context.track(self._context.device.allocate(nbytes))
             try:
                 self._fill(key, buffer)
             except BaseException:
@@ -75,7 +75,7 @@ class Variables:
 
     def _fill(self, key: str, buffer: Buffer, value: np.ndarray | None = None) -> None:
         _, size, dtype, _ = self._on_device[key]
-        values = np.zeros(buffer.size // 4, dtype)
+        values = np.zeros(buffer.size // dtype.itemsize, dtype)
         values[:size] = np.reshape(self._initial.get(key, 0) if value is None else value, -1)
         with self._context.guard():
             buffer.write(0, values)
@@ -87,7 +87,7 @@ class Variables:
         return values
 
     def read(self, key: str) -> np.ndarray:
-        """The current value, as float32 or int32."""
+        """The current value, as float32, int32 or int64."""
         return self._fetch(key).reshape(self.shapes[key]) if key in self._buffers else self.host[key].copy()
 
     def write(self, key: str, value: np.ndarray) -> None:

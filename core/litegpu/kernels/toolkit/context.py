@@ -28,6 +28,7 @@ from ...descriptors import (
 from ...descriptors.base import vector_of
 from ...graph import Constant, Node, Shape, Tensor, recipe
 from ...ops import OPS
+from .plugin_emitter import through_emitter
 from .registry import CPU_ONLY, KERNELS, Build, Unsupported
 from .template import ceil_div, fill, suffix
 
@@ -60,11 +61,17 @@ def _type_name(dtype: np.dtype) -> str:
 
 
 def compute_type(dtype: np.dtype) -> str:
-    return "float" if dtype.kind in "fc" else "int"
+    return stored_type(dtype).scalar
 
 
-def fits_int32(values: np.ndarray) -> bool:
-    return values.itemsize < 8 or not values.size or bool(values.min() >= -(2**31) and values.max() < 2**31)
+def stored_type(dtype: np.dtype) -> DataType:
+    """How the results of kernels lie in memory, unless they become halves."""
+    return DataType.FLOAT32 if dtype.kind in "fc" else DataType.INT64 if dtype == np.int64 else DataType.INT32
+
+
+def lanes_for(dtype: np.dtype, count: int) -> int:
+    """How many of `count` values a thread moves at once."""
+    return 1 if count % 4 or dtype == np.int64 else 4
 
 
 class Lowering:
@@ -117,7 +124,7 @@ class Lowering:
         try:
             for build in self._own_kernels.get(node.op, ()) if outermost else ():
                 try:
-                    return self._attempt(build, node)
+                    return self._attempt(through_emitter(build), node)
                 except Unsupported:
                     pass
             self._attempt(self._builder(node), node)
@@ -161,7 +168,7 @@ class Lowering:
     def view(self, tensor: Tensor) -> View:
         """Where an input lies. A constant, or a value that the host has, is sent to the device."""
         if tensor not in self.views:
-            stored = DataType.FLOAT32 if tensor.dtype.kind in "fc" else DataType.INT32
+            stored = stored_type(tensor.dtype)
             if tensor.value is None:
                 if tensor.dtype.itemsize == 1:
                     stored = DataType.INT8 if tensor.dtype == np.int8 else DataType.UINT8
@@ -176,7 +183,7 @@ class Lowering:
 
     def allocate(self, tensor: Tensor) -> View:
         """Gives an output dense memory of its own."""
-        storage = self._storage(tensor, DataType.FLOAT32 if tensor.dtype.kind in "fc" else DataType.INT32)
+        storage = self._storage(tensor, stored_type(tensor.dtype))
         storage.may_narrow = self.half and tensor.dtype == np.float32 and not tensor.needs_fp32
         self.views[tensor] = View.whole(storage)
         return self.views[tensor]
@@ -191,11 +198,15 @@ class Lowering:
             for tensor in node.present_inputs
             if not tensor.is_constant and self.view(tensor).storage is view.storage
         ]
-        writable = view.storage.data_type.dtype.itemsize == 4 or source in self.half_inputs
-        if len(readers) > 1 or not view.is_whole or not writable:
+        writable = view.storage.data_type.dtype.itemsize >= 4 or source in self.half_inputs
+        if len(readers) > 1 or not view.is_whole or not writable or self.is_narrowed(source):
             return False
         view.storage.mutable, self.views[output] = True, view
         return True
+
+    def is_narrowed(self, tensor: Tensor) -> bool:
+        """Whether it is an int64 that still lies as the narrower integers that it was cast from."""
+        return tensor.dtype == np.int64 and self.view(tensor).storage.data_type is not DataType.INT64
 
     def _storage(self, tensor: Tensor, stored: DataType) -> Storage:
         # Bytes from the host stay bytes, and whatever widens them is checked in its turn.
@@ -207,16 +218,9 @@ class Lowering:
 
     def check_holds(self, tensor: Tensor) -> None:
         """Once this has passed, the tensor can be stored and copied."""
-        count, value = _stored_count(tensor), tensor.value
-        self.check_size(max(ceil_div(count, 4), 1) * 16)
-        self.check_groups(ceil_div(count // (1 if count % 4 else 4), self.threads_for(count // 4)), 1)
-        if (
-            value is not None
-            and value.dtype.kind in "iu"
-            and value.dtype.itemsize == 8
-            and not fits_int32(value.array())
-        ):
-            raise Unsupported("a constant does not fit 32 bits")
+        count = _stored_count(tensor)
+        self.check_size(max(ceil_div(count * stored_type(tensor.dtype).dtype.itemsize, 16), 1) * 16)
+        self.check_groups(ceil_div(count // lanes_for(tensor.dtype, count), self.threads_for(count // 4)), 1)
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self.info.max_buffer_bytes:
@@ -241,6 +245,10 @@ class Lowering:
     def read(self, tensor: Tensor, shape: Shape | None = None) -> TensorDescriptor:
         """`tensor` as an argument, with coordinates in `shape`, any shape of as many elements."""
         return self._descriptor(tensor, self.view(tensor), shape, Access.READ)
+
+    def read_indices(self, tensor: Tensor, shape: Shape | None = None) -> TensorDescriptor:
+        """As `read`, but int64 comes as ints."""
+        return replace(self.read(tensor, shape), compute_type="int")
 
     def write(self, tensor: Tensor, shape: Shape | None = None) -> TensorDescriptor:
         """As `read`. Several kernels may write one tensor, but each element only once."""

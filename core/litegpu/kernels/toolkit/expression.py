@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
-from ...descriptors import TensorDescriptor, TensorLinearDescriptor, View
+from ...descriptors import LONG, TensorDescriptor, TensorLinearDescriptor, View
 from ...descriptors.addressing import digit
 from ...descriptors.base import vector_of
 from ...graph import Shape, Tensor
-from .context import Lowering, fits_int32
+from .context import Lowering
+from .long_math import long_literal
 from .template import fill, suffix
 
 CHECK_INPUTS = "check the model's inputs"
@@ -66,6 +67,9 @@ class Viewed(Operand):
 
     def argument(self) -> TensorDescriptor:
         return self.tensor
+
+    def vectorises(self) -> bool:
+        return self.type != LONG
 
 
 @dataclass
@@ -140,13 +144,14 @@ class _Expression:
             failed = " || ".join(f"({fill(condition, *row)})" for row in rows)
             lines.append(f"if ({failed}) args.{prefix}flag.Write({code}, 0);")
         results = ", ".join(fill(self.text, *row) for row in rows)
-        lines.append(f"value_0 = {vector_of(self.result_type, lanes)}({results});")
+        constructor = "" if self.result_type == LONG else vector_of(self.result_type, lanes)
+        lines.append(f"value_0 = {constructor}({results});")
         return "\n".join(lines), args
 
 
 def materialise(ctx: Lowering, tensor: Tensor) -> View:
     """Makes `tensor` the whole of a dense storage, by a copy if need be."""
-    if not ctx.view(tensor).is_whole:
+    if not ctx.view(tensor).is_whole or ctx.is_narrowed(tensor):
         dense = tensor.like(data=None)
         emit_copy(ctx, tensor, dense)
         ctx.views[tensor] = ctx.views[dense]
@@ -161,11 +166,18 @@ def broadcast(ctx: Lowering, tensor: Tensor, shape: Shape) -> Tensor:
     return ctx.alias(tensor, shape, View(ctx.view(tensor).storage, layout))
 
 
+def read_as(ctx: Lowering, tensor: Tensor, shape: Shape, value_type: str) -> Viewed:
+    """An operand of another type than the tensor's own: only kernels of one type fuse."""
+    return Viewed(replace(ctx.read(broadcast(ctx, tensor, shape)), compute_type=value_type))
+
+
 def _operand(ctx: Lowering, tensor: Tensor, shape: Shape) -> Operand | str:
     value = tensor.value
     if value is not None and value.size == 1 and value.dtype.kind == "f":
         return float_literal(value.array().item())
-    if value is not None and value.size == 1 and fits_int32(value.array()):
+    if value is not None and value.size == 1 and value.dtype == "int64":
+        return long_literal(value.array().item())
+    if value is not None and value.size == 1:
         return literal(value.array().astype("int32").item())
     if value is not None and value.dtype.kind == "f" and value.size == value.shape[-1] == shape[-1]:
         return PerChannel(ctx.linear(value), value.size)
@@ -182,7 +194,7 @@ def emit_expression(
     failure: Failure | None = None,
     name: str = "elementwise",
 ) -> None:
-    """output = `text`, in which `{0}`, `{1}`... are scalars of the inputs: floats, or ints for all the rest.
+    """output = `text`, in which `{0}`, `{1}`... are scalars of the inputs: floats, LONGs, or ints for the rest.
 
     `result_type` is "float" for a whole number that is stored as an integer, so that the kernel can follow
     a producer of floats.
@@ -192,7 +204,7 @@ def emit_expression(
     dst.compute_type = result_type or dst.compute_type
     check = (failure.condition, *ctx.error_flag(failure.message)) if failure else None
     expression = _Expression(text, operands, dst.compute_type, check)
-    lanes = 4 if dst.view.layout.size % 4 == 0 else 1
+    lanes = 1 if dst.view.layout.size % 4 or dst.compute_type == LONG else 4
     body, args = expression.write(lanes, {}, "")
     ctx.emit_per_element(name, body, {**args, "dst": dst}, lanes).inline = expression
 

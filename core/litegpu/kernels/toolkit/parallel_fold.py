@@ -10,9 +10,11 @@ import numpy as np
 
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
+from ...descriptors import LONG
 from ...descriptors.base import vector_of
 from ...graph import Tensor
 from .context import Lowering, compute_type
+from .long_math import long_lanes
 from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
 from .template import ceil_div, fill, suffix
 from .viewing import transpose
@@ -60,7 +62,7 @@ _IN_PART = """
 
 @dataclass(frozen=True)
 class Fold:
-    """`combine` joins `{0}` and `{1}` in any order, and `identity` is a scalar that changes nothing."""
+    """`combine` joins `{0}` and `{1}` in any order, and a value constructed from `identity` changes nothing."""
 
     combine: str
     identity: str
@@ -69,8 +71,26 @@ class Fold:
 SUM = Fold(ADD, "0.0f")
 LARGEST = Fold(MAX, literal(-math.inf))
 SMALLEST = Fold(MIN, literal(math.inf))
-LARGEST_INT = Fold(MAX, literal(-(2**31)))
-SMALLEST_INT = Fold(MIN, literal(2**31 - 1))
+_FOLDS = {
+    "float": {"SUM": SUM, "PROD": Fold("{0} * {1}", "1.0f"), "MAX": LARGEST, "MIN": SMALLEST},
+    "int": {
+        "SUM": Fold("int(uint({0}) + uint({1}))", "0"),
+        "PROD": Fold("int(uint({0}) * uint({1}))", "1"),
+        "MAX": Fold(MAX, literal(-(2**31))),
+        "MIN": Fold(MIN, literal(2**31 - 1)),
+    },
+    LONG: {
+        "SUM": Fold("long_add({0}, {1})", "0"),
+        "PROD": Fold("long_multiply({0}, {1})", long_lanes(1)),
+        "MAX": Fold("long_max({0}, {1})", long_lanes(-(2**63))),
+        "MIN": Fold("long_min({0}, {1})", long_lanes(2**63 - 1)),
+    },
+}
+
+
+def fold_of(how: str, dtype: np.dtype) -> Fold:
+    """`how` is SUM, PROD, MAX or MIN. Sums and products of narrow integers are still to be wrapped."""
+    return _FOLDS[compute_type(dtype)][how]
 
 
 @dataclass(frozen=True)
@@ -155,6 +175,7 @@ def over_axes(
     kept = [axis for axis in range(source.rank) if axis not in axes]
     length = math.prod(source.shape[axis] for axis in axes)
     outputs, scalar = source.size // length, compute_type(source.dtype)
+    wide = wide and scalar != LONG
     rows = transpose(ctx, source, [*kept, *axes])
     layout = ctx.view(rows).layout
     if outputs == 1 or (length > 1 and abs(layout.inner[1]) == 1):

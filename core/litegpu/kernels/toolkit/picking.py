@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...codegen.tokens import replace_words
-from ...descriptors import TensorDescriptor
+from ...descriptors import LONG, TensorDescriptor
 from ...descriptors.base import vector_of
 from ...graph import Tensor
-from .context import Lowering, compute_type, fits_int32
+from .context import Lowering, lanes_for
 from .expression import CHECK_INPUTS
+from .long_math import long_literal
+
+
+def number(value: np.generic) -> str:
+    """A literal of the type that kernels hold `value` in."""
+    if isinstance(value, np.int64):
+        return long_literal(int(value))
+    return literal(value.astype("float32" if value.dtype.kind == "f" else "int32"))
 
 
 def scalar(ctx: Lowering, args: Arguments, name: str, tensor: Tensor, position: int = 0) -> str:
     """An expression for one element of `tensor`, which joins `args` unless that is a literal."""
-    data = tensor.data
-    if data is not None and (data.dtype.kind == "f" or fits_int32(data)):
-        return literal(data.astype("float32" if data.dtype.kind == "f" else "int32").reshape(-1)[position])
+    if tensor.data is not None:
+        return number(tensor.data.reshape(-1)[position])
     args[name] = ctx.read(tensor)
     return f"args.{name}.Read({position})"
 
 
+def index(ctx: Lowering, args: Arguments, name: str, tensor: Tensor, position: int = 0) -> str:
+    """As `scalar`, but an int whatever the tensor's type."""
+    value = scalar(ctx, args, name, tensor, position)
+    return f"long_to_int({value})" if tensor.dtype == np.int64 else value
+
+
 def zero(tensor: Tensor) -> str:
-    return "0.0f" if compute_type(tensor.dtype) == "float" else "0"
+    return number(np.zeros(1, tensor.dtype)[0])
 
 
 def complain(ctx: Lowering, args: Arguments, message: str) -> str:
@@ -39,7 +54,9 @@ def emit_picked(ctx: Lowering, name: str, body: str, args: Arguments, in_fours: 
     """
     dst = args["dst"]
     assert isinstance(dst, TensorDescriptor)
-    lanes = 4 if dst.view.layout.size % 4 == 0 else 1
+    lanes = lanes_for(dst.logical_type, dst.view.layout.size)
+    if dst.compute_type == LONG:
+        body, in_fours = body.replace("VALUE(", "("), False
     value_type = vector_of(dst.compute_type, 4 if in_fours else 1)
     body = replace_words(body, {"VALUE": value_type}).replace(".ReadValue(", ".Read4(" if in_fours else ".Read(")
     targets = ["value_0"] if in_fours or lanes == 1 else [f"value_0.{lane}" for lane in "xyzw"]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 Build = Callable[["Lowering", Node], None]
 
 FLOAT = frozenset({"float32"})
-# Integers and bools are 32-bit ints on the device.
+# Integers and bools are 32-bit ints on the device, and an int64 is two.
 NUMBERS = FLOAT | {"int8", "uint8", "int16", "uint16", "int32", "int64", "bool"}
 # Types that survive being moved, though not all can be computed with.
 MOVABLE = NUMBERS | {"float16", "uint32"}
