@@ -83,10 +83,10 @@ def test_a_capsule_keeps_its_memory_from_being_used_again(sharing):
     array = litegpu.to_device(CudaTensor(X), backend=sharing)
     context, tensor = array._context, dlpack.dense_tensor(array)
     array.close()
-    assert not context.dropped
+    assert not context.pool.dropped
     del tensor
     gc.collect()
-    assert len(context.dropped) == 1
+    assert len(context.pool.dropped) == 1
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.float16, np.uint8, np.bool_])

@@ -250,7 +250,7 @@ def test_a_process_may_end_with_arrays_alive_and_calls_in_flight(backend):
 
 
 def test_a_large_array_is_freed_as_it_is_dropped(backend, nothing_left_over, monkeypatch):
-    monkeypatch.setattr("litegpu.device.arrays._IDLE_BYTES", 16)
+    monkeypatch.setattr("litegpu.device.leases._IDLE_BYTES", 16)
     context = start_device(litegpu.Options(backend=backend))
     array = litegpu.to_device(X, backend=backend)
     before = len(context.alive)

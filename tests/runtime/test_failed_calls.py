@@ -101,3 +101,68 @@ def test_an_out_that_is_found_wrong_late_changes_no_variable(backend):
         with pytest.raises(litegpu.InputError, match=r"out\[1\]"):
             model(GOOD, out=[np.zeros(4, np.float32), np.zeros(9, np.float32)])
         assert (model(GOOD)[0] == 1).all()
+
+
+def patched(b, cache, row):
+    return b.op("DYNAMIC_UPDATE_SLICE", cache, row, [1, 0])
+
+
+def checked_before(b, cache, at):
+    return [patched(b, cache, b.op("GATHER", TABLE, at)), b.op("NEG", at)]
+
+
+def checked_beside(b, cache, at):
+    return [patched(b, cache, TABLE[1:]), b.op("GATHER", TABLE, b.op("ABS", at))]
+
+
+def checked_after(b, cache, at):
+    new = patched(b, cache, TABLE[1:])
+    return [new, b.op("GATHER", new, at)]
+
+
+def written_whole(b, cache, at):
+    return [b.op("ADD", cache, b.op("GATHER", TABLE, at)), b.op("NEG", at)]
+
+
+def updating(define):
+    b = GraphBuilder()
+    return b.build(*define(b, b.input(-TABLE), b.input(GOOD)))
+
+
+@pytest.mark.parametrize("define", [checked_before, checked_beside, checked_after, written_whole])
+def test_an_out_that_is_an_input_keeps_its_values(define, backend):
+    with litegpu.load(updating(define), backend=backend) as model:
+        cache, want = litegpu.to_device(-TABLE, backend=backend), model(-TABLE, GOOD)[0]
+        for told_by in (0, 1):
+            results = model.on_device(cache, BAD, out=[cache, None])
+            for array in (results[told_by], results[1]):
+                with pytest.raises(litegpu.InputError, match="index"):
+                    array.numpy()
+            np.testing.assert_array_equal(cache.numpy(), -TABLE)
+        for at in (BAD, GOOD, *[BAD] * 9):
+            model.on_device(cache, at, out=[cache, None])
+        with pytest.raises(litegpu.InputError, match="index"):
+            cache.numpy()
+        np.testing.assert_array_equal(cache.numpy(), want)
+
+
+def test_so_it_does_where_the_call_itself_raises(backend):
+    b = GraphBuilder()
+    cache, at = b.input(-TABLE), b.input(GOOD)
+    new = patched(b, cache, TABLE[1:])
+    with litegpu.load(b.build(new, b.op("GATHER", shift(b, b.op("NEG", new), 1), at)), backend=backend) as model:
+        array = litegpu.to_device(-TABLE, backend=backend)
+        with pytest.raises(litegpu.InputError, match="index"):
+            model.on_device(array, BAD, out=[array, None])
+        np.testing.assert_array_equal(array.numpy(), -TABLE)
+        model.on_device(array, GOOD, out=[array, None])
+        np.testing.assert_array_equal(array.numpy(), [-TABLE[0], TABLE[1]])
+
+
+@pytest.mark.parametrize("define", [checked_before, checked_beside])
+def test_checks_that_can_come_first_cost_no_copy(define, faults):
+    with litegpu.load(updating(define), backend="faulty") as model:
+        cache, seen = litegpu.to_device(-TABLE, backend="faulty"), []
+        with faults.calling(seen.append):
+            model.on_device(cache, GOOD, out=[cache, None])
+        assert seen.count("submit") == 1

@@ -84,8 +84,9 @@ def arrange(
         if given.keys() != set(range(len(specs))):
             raise InputError(f"the model takes {len(specs)} input(s) but got {len(given)}; they are {wanted}")
         args = [given[position] for position in range(len(specs))]
+    ready = (np.ndarray, DeviceArray) if stay else (np.ndarray,)
     return [
-        value if type(value) is np.ndarray and value.dtype == spec.dtype and value.shape == spec.shape
+        value if type(value) in ready and value.dtype == spec.dtype and value.shape == spec.shape
         else _checked(spec, from_cuda(spec, value) if is_foreign(value) else value, stay)
         for spec, value in zip(specs, args, strict=True)
     ]  # fmt: skip

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import DeviceArray, contents_of, from_cuda
+from ..device.arrays import DeviceArray, from_cuda
 from ..device.cache import Cache
 from ..device.opened import out_of_memory
 from ..errors import Error, InputError, ModelError
@@ -27,7 +27,7 @@ from ..tflite.source import ModelSource, Snapshot, Source
 from .choosing import input_shapes, output_names
 from .conversion import TensorSpec, arrange, check_targets, with_scalings
 from .outline import Interface, ModelFile
-from .placing import check_fit, device_targets
+from .placing import check_fit, check_inputs, device_targets
 
 
 class _Lifetime:
@@ -93,9 +93,7 @@ class Function:
         with self._engine.lock:
             self._engine.check_usable()
             compiled, context = self._prepared(arrays), self._engine.context
-            for spec, array in zip(self.inputs, arrays, strict=True):
-                if isinstance(array, DeviceArray):
-                    contents_of(array, context, f"input {spec.key!r}")
+            check_inputs(self.inputs, arrays, context)
             targets = device_targets(out, len(self.outputs), context)
             return self._runner.execute_on_device(compiled, arrays, targets, partial(check_fit, targets))
 

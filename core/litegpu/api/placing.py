@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import DeviceArray, contents_of, from_cuda, upload
+from ..device.arrays import DeviceArray, all_usable, contents_of, from_cuda, upload
 from ..device.opened import Context, out_of_memory
 from ..errors import InputError
 from ..graph import Tensor
 from ..options import Options
 from ..runtime.engine import resolve_options, start_device
-from .conversion import as_array, is_foreign
+from .conversion import TensorSpec, as_array, is_foreign
 
 
 def to_device(array: Any, device: str | None = None, *, options: Options | None = None, **fields: Any) -> DeviceArray:
@@ -33,11 +33,23 @@ def to_device(array: Any, device: str | None = None, *, options: Options | None 
         raise InputError(f"this cannot be put on {context.entry.id}: {error}") from error
 
 
+def check_inputs(specs: Sequence[TensorSpec], arrays: Sequence[object], context: Context) -> None:
+    if not all_usable(arrays, context):
+        for spec, array in zip(specs, arrays, strict=True):
+            if isinstance(array, DeviceArray):
+                contents_of(array, context, f"input {spec.key!r}")
+
+
 def device_targets(out: Any, count: int, context: Context) -> list[DeviceArray | None]:
     """The arrays given as `out=`; None stands for a new one."""
-    targets = [None] * count if out is None else list(out) if isinstance(out, list | tuple) else [out]
+    if out is None:
+        return [None] * count
+    targets = list(out) if isinstance(out, list | tuple) else [out]
     if len(targets) != count:
         raise InputError(f"out= needs {count} DeviceArray(s) or Nones, one for each output, not {len(targets)}")
+    given = [target for target in targets if isinstance(target, DeviceArray)]
+    if len(set(given)) + len([None for each in targets if each is None]) == count and all_usable(given, context):
+        return targets
     for position, target in enumerate(targets):
         if target is None:
             continue
@@ -51,7 +63,7 @@ def device_targets(out: Any, count: int, context: Context) -> list[DeviceArray |
 
 def check_fit(targets: Sequence[DeviceArray | None], outputs: Sequence[Tensor | np.ndarray]) -> None:
     for position, (target, output) in enumerate(zip(targets, outputs, strict=True)):
-        if target and (target.shape, target.dtype) != (output.shape, output.dtype):
+        if target and (target.shape != output.shape or target.dtype != output.dtype):
             raise InputError(
                 f"out[{position}] must be {output.dtype}{list(output.shape)}, not {target.dtype}{list(target.shape)}"
             )

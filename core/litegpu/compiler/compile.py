@@ -15,6 +15,7 @@ from ..kernels.toolkit.registry import Build
 from ..passes import optimize, specialize
 from ..passes.optional.keep_precision import ranks_floats
 from .fusion import fuse
+from .guarding import guard_updates
 from .host_steps import own
 from .linking import Linker
 from .memory_plan import MemoryPlan, Usage, plan_memory
@@ -36,6 +37,7 @@ class Settings:
     ports: tuple[Port, ...] = ()
     half: bool = False
     # With `half`, an input that is only patched and returned, as a decoder's cache is, comes and goes as halves.
+    # Whatever `half` is, a call that fails may then spoil it.
     half_caches: bool = False
     priority: str = "auto"
     # False leaves out every optional pass and all fusion, to check them against.
@@ -65,6 +67,8 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     _fuse_batches(ctx, cut.drafts.values(), ports.values(), settings.optimized)
     if ctx.half:
         _narrow(cut.drafts.values())
+    for batch, draft in () if settings.half_caches else cut.drafts.items():
+        batch.guarded = guard_updates(draft, info)
 
     places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}
     for number, (storage, _) in enumerate(cut.state.variables.values()):

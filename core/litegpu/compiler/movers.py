@@ -11,10 +11,13 @@ from ..descriptors import DataType, Storage, TensorDescriptor, View
 from ..graph import Tensor
 from ..kernels.toolkit.context import Lowering
 from ..kernels.toolkit.template import ceil_div
+from .guarding import make_conditional
 
 
-def mover(info: GpuInfo, count: int, source: np.dtype, target: np.dtype) -> tuple[Shader, list[bool], int]:
-    """For `count` values: a shader, whether each of its bindings is the target, and its number of groups."""
+def mover(
+    info: GpuInfo, count: int, source: np.dtype, target: np.dtype, only_on_failure: bool = False
+) -> tuple[Shader, list[int], int]:
+    """For `count` values: a shader, what it binds (0 the source, 1 the target, 2 the error flag), and its groups."""
     ctx, words = Lowering(info), np.dtype(np.int32)
 
     def placed(size: int, stored: DataType, dtype: np.dtype) -> Tensor:
@@ -40,6 +43,9 @@ def mover(info: GpuInfo, count: int, source: np.dtype, target: np.dtype) -> tupl
         dst = placed(size, DataType.FLOAT32 if target.kind == "f" else DataType.INT32, target)
     src, dst = (each or placed(size, DataType.INT32, words) for each in (src, dst))
     kernel = ctx.emit_per_element("move", body, {"src": ctx.read(src), "dst": ctx.write(dst)}, lanes)
+    storages = [ctx.views[src].storage, ctx.views[dst].storage, ctx.flag().view.storage]
+    if only_on_failure:
+        make_conditional(kernel, storages[2], on_failure=True)
     shader, descriptors = resolve(kernel, info.max_work_groups)
-    written = [isinstance(each, TensorDescriptor) and each.view == ctx.views[dst] for each in descriptors]
-    return shader, written, kernel.groups
+    roles = [storages.index(each.view.storage) for each in descriptors if isinstance(each, TensorDescriptor)]
+    return shader, roles, kernel.groups

@@ -56,6 +56,8 @@ class Batch:
     # Kernels set `flag` to one more than the position of their complaint in `errors`.
     flag: Region | None
     errors: list[str]
+    # The inputs that kernels write over, but only while `flag` is sure to stay clear.
+    guarded: Sequence[Tensor] = ()
 
 
 @dataclass(eq=False)

@@ -3,121 +3,37 @@
 from __future__ import annotations
 
 import math
-import sys
-import weakref
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..backend.interfaces import Buffer
-from ..backend.process import fork_error, new_lock, run_when_safe
-from ..errors import Error, InputError, UnsupportedError
+from ..backend.process import fork_error
+from ..errors import Error, InputError
 from ..graph import Shape
 from . import dlpack
+from .flights import Pending, wait_for
+from .leases import Lease
 from .opened import Context
-
-# Buffers of dropped arrays are used again, so that a loop finds the recordings of its earlier trips.
-_IDLE_BYTES = 64 << 20
-_IDLE_COUNT = 256
-_idle_lock = new_lock()
-
-
-class Lease:
-    """A buffer, which goes back to its device's idle ones with the last reference to this."""
-
-    def __init__(self, context: Context, nbytes: int) -> None:
-        self._context, size = context, -(-nbytes // 16) * 16
-        with _idle_lock:
-            free_idle(context, _IDLE_BYTES)
-            # Submissions run in order, so whatever still uses an idle buffer comes before its next use.
-            if found := next((buffer for buffer in context.idle[::-1] if buffer.size == size), None):
-                context.idle.remove(found)
-            with context.guard():
-                self.buffer = found or context.track(context.device.allocate_shared(size))
-            # A callback in Python would swallow a Ctrl-C that lands in it, so only large buffers have one.
-            dropped = partial(_drop_large, weakref.ref(context)) if size > _IDLE_BYTES // 4 else context.dropped.append
-            context.leased[weakref.ref(self, dropped)] = self.buffer
-            self.settle()
-
-    def settle(self) -> None:
-        """Comes before any use, since CUDA's work on a buffer that it was lent has no place in that order."""
-        if self.buffer in self._context.lent:
-            with _idle_lock, self._context.guard():
-                self.buffer.wait_for_cuda()
-
-    def cuda_place(self) -> tuple[int, int] | None:
-        with _idle_lock, suppress(UnsupportedError), self._context.guard():
-            return self.buffer.cuda_place()
-        return None
-
-
-def _drop_large(owner: weakref.ref[Context], lease: weakref.ref[Lease]) -> None:
-    # As Python ends, a plugin's own threads are gone.
-    if (context := owner()) and not context.forked and not sys.is_finalizing():
-        context.dropped.append(lease)
-        run_when_safe(lambda: free_idle(context, _IDLE_BYTES))
-
-
-def _too_many(idle: list[Buffer], nbytes: int) -> bool:
-    return len(idle) > _IDLE_COUNT or sum(buffer.size for buffer in idle) > nbytes
-
-
-def free_idle(context: Context, keep: int = 0) -> None:
-    with _idle_lock:
-        while context.dropped:
-            context.idle.append(context.leased.pop(context.dropped.pop(0)))
-        while _too_many(context.idle, keep):
-            context.release(context.idle.pop(0), after_work=True)
-
-
-class Flight:
-    """A submission that nobody may have waited for yet. `land` waits, and raises what went wrong in it."""
-
-    def __init__(self, lock: Any, land: Callable[[], None]) -> None:
-        self.error: Error | None = None
-        self._lock = lock
-        self._land: Callable[[], None] | None = land
-
-    @property
-    def landed(self) -> bool:
-        return self._land is None
-
-    def wait(self) -> None:
-        with self._lock:
-            try:
-                if self._land:
-                    self._land()
-            except Error as error:
-                self.error = error.with_traceback(None)
-            self._land = None
-
-
-def still_open(flights: Iterable[Flight]) -> tuple[Flight, ...]:
-    """Those that may yet fail, up to the first that has."""
-    kept = []
-    for flight in dict.fromkeys(flights):
-        if not flight.landed or flight.error:
-            kept.append(flight)
-        if flight.error:
-            break
-    return tuple(kept)
 
 
 class Contents:
-    """What an array holds at one time: values of type `wire`, once `flights` have run. No GPU or no size, no lease."""
+    """What an array holds: values of type `wire`, once `pending` has run. With no GPU or no size, `host` has them."""
 
-    def __init__(self, memory: Lease | np.ndarray, wire: np.dtype, flights: tuple[Flight, ...] = ()) -> None:
-        self.memory, self.wire, self.flights = memory, wire, flights
+    __slots__ = ("form", "host", "lease", "pending", "wire")
+
+    def __init__(self, memory: Lease | np.ndarray | None, wire: np.dtype, pending: Pending = ()) -> None:
+        self.lease = memory if isinstance(memory, Lease) else None
+        self.host = None if self.lease else memory
+        self.wire, self.pending = wire, pending
+        self.form = (wire, self.lease.buffer.size) if self.lease else None
 
     def wait(self) -> None:
         """For the calls that made it. Raises the first error among them."""
-        for flight in self.flights:
-            flight.wait()
-            if flight.error:
-                raise type(flight.error)(*flight.error.args) from flight.error.__cause__
+        wait_for(self.pending)
+
+
+_NOTHING = Contents(None, np.dtype(np.uint8))
 
 
 class DeviceArray:
@@ -143,25 +59,25 @@ class DeviceArray:
     def numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
         contents = contents_of(self)
+        if contents.lease is None:
+            contents.wait()
+            return np.array(contents.host)
+        contents.lease.settle()
+        count, wire = math.prod(self._shape), contents.wire
+        words = np.empty(-(-count * wire.itemsize // 4), np.int32)
+        # The read is queued behind the calls while they still run.
+        with self._context.pool.copying, self._context.guard():
+            contents.lease.buffer.read(0, words)
         contents.wait()
-        if isinstance(contents.memory, np.ndarray):
-            return contents.memory.copy()
-        contents.memory.settle()
-        count = math.prod(self._shape)
-        words = np.empty(-(-count * contents.wire.itemsize // 4), np.int32)
-        with _idle_lock, self._context.guard():
-            contents.memory.buffer.read(0, words)
+        values = words.view(np.uint8)[: count * wire.itemsize].view(wire).reshape(self._shape)
+        if wire == self._dtype:
+            return values
         with np.errstate(over="ignore"):
-            return (
-                words.view(np.uint8)[: count * contents.wire.itemsize]
-                .view(contents.wire)
-                .reshape(self._shape)
-                .astype(self._dtype, copy=False)
-            )
+            return values.astype(self._dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        memory = contents_of(self).memory
-        place = memory.cuda_place() if isinstance(memory, Lease) else None
+        lease = contents_of(self).lease
+        place = lease.cuda_place() if lease else None
         return (dlpack.CUDA, place[0]) if place else (dlpack.CPU, 0)
 
     def __dlpack__(
@@ -176,10 +92,10 @@ class DeviceArray:
             raise BufferError(f"an array on {self.device} cannot be given to DLPack's device {wanted} in that way")
         if wanted[0] == dlpack.CPU:
             return self.numpy().__dlpack__(**({"max_version": max_version} if max_version else {}))
-        lease = contents.memory if shares else _written(self._context, self.numpy())
-        place = lease.cuda_place() if isinstance(lease, Lease) else None
-        assert isinstance(lease, Lease) and place
-        self._context.lent.add(lease.buffer)
+        lease = contents.lease if shares else _written(self._context, self.numpy())
+        place = lease.cuda_place() if lease else None
+        assert lease and place
+        self._context.pool.lent.add(lease.buffer)
         return dlpack.cuda_capsule(lease, *place, self._shape, self._dtype)
 
     def close(self) -> None:
@@ -221,6 +137,16 @@ def contents_of(array: DeviceArray, context: Context | None = None, name: str = 
     return contents
 
 
+def all_usable(arrays: Iterable[object], context: Context) -> bool:
+    """Whether `contents_of` is sure to take each DeviceArray among them. A decoder has scores of them in every call."""
+    return not [a for a in arrays if isinstance(a, DeviceArray) and (a._context is not context or not a._contents)]
+
+
+def all_contents(arrays: Sequence[object]) -> list[Contents]:
+    """With neither a lease nor values for what is no DeviceArray."""
+    return [a._contents or contents_of(a) if isinstance(a, DeviceArray) else _NOTHING for a in arrays]
+
+
 def refill(array: DeviceArray, contents: Contents) -> DeviceArray:
     array._contents = contents
     return array
@@ -241,7 +167,7 @@ def upload(context: Context, array: np.ndarray, halves: bool = False) -> Content
 def _written(context: Context, array: np.ndarray) -> Lease:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     lease = Lease(context, data.size)
-    with _idle_lock, context.guard():
+    with context.pool.copying, context.guard():
         lease.buffer.write(0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
     return lease
 
@@ -255,6 +181,6 @@ def from_cuda(context: Context, value: Any) -> DeviceArray | None:
     lease = Lease(context, nbytes)
     if (lease.cuda_place() or (None,))[0] != tensor.ordinal:
         return None
-    with _idle_lock, context.guard():
+    with context.pool.copying, context.guard():
         lease.buffer.copy_from_cuda(tensor.address, nbytes)
     return DeviceArray(context, tensor.shape, tensor.dtype, Contents(lease, tensor.dtype))

@@ -24,6 +24,7 @@ from ..kernels.toolkit.registry import Build
 from ..version import __version__
 from .cache import Cache
 from .code_digests import digest_of_object
+from .leases import Pool
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
 
@@ -55,13 +56,7 @@ class Context:
         # Programs that were compiled from source, and that were made from a binary.
         self.compiled = self.restored = 0
         self.alive: set[Resource] = set()
-        # The buffers of arrays that are gone, oldest first.
-        self.idle: list[Buffer] = []
-        # Those of the other arrays, by weak references to their leases; and the references that have died since.
-        self.leased: dict[object, Buffer] = {}
-        self.dropped: list[object] = []
-        # Those of arrays that CUDA has been given.
-        self.lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self.pool = Pool()
         self._programs: dict[str, Program] = {}
         self._users: Counter[str] = Counter()
         # Never held during a compile, so that other models can load and close meanwhile.

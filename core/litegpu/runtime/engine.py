@@ -16,9 +16,9 @@ from ..backend.interfaces import BufferView
 from ..backend.process import check_not_forked, fork_error, held_here, new_lock, run_when_safe
 from ..compiler import Plan, Settings
 from ..compiler.ports import Port
-from ..device.arrays import free_idle
 from ..device.cache import Cache, serialize
 from ..device.holdings import Holdings, Traffic
+from ..device.leases import free_idle
 from ..device.opened import CompileError, Context, open_context, out_of_memory
 from ..device.processor import HostContext
 from ..device.shared_buffer import SharedBufferData

@@ -80,6 +80,10 @@ class Executable:
         made._replays, made.replays = replays, list(replays.values())
         return made
 
+    def rest(self) -> None:
+        for replay in self.replays:
+            replay.rest()
+
     def interpret(self, values: Values, replays: Mapping[Batch, Replay]) -> None:
         # As on the device, assignments count only once the call has not failed.
         state = dict(self._variables.host)

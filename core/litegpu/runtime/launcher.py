@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from ..backend.process import new_lock
 from ..compiler.plan import Batch
-from ..device.arrays import Flight
+from ..device.flights import Flight
 from ..device.holdings import Holdings
 from .replay import Replay, Values
 
@@ -16,7 +16,7 @@ from .replay import Replay, Values
 _DEPTH = 4
 _KEYS_KEPT = 16
 
-Replays = dict[Batch, Replay]
+Replays = Mapping[Batch, Replay]
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Launcher:
         busy = slots and slots[0].flight and not slots[0].flight.landed
         slot = _Slot(record()) if not slots or (busy and len(slots) < _DEPTH) else slots.pop(0)
         slots.append(slot)
-        if slot.flight:
+        if slot.flight and not slot.flight.landed:
             slot.flight.wait()
         return slot
 

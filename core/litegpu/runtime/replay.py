@@ -38,13 +38,21 @@ class DispatchInfo:
 
 
 class Replay:
-    def __init__(self, holdings: Holdings, batch: Batch, job: Job, dispatches: list[DispatchInfo]) -> None:
+    """Of a download in `lengths`, only that many values come."""
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        batch: Batch,
+        job: Job,
+        dispatches: list[DispatchInfo],
+        lengths: Mapping[Tensor, int] | None = None,
+    ) -> None:
         self._holdings, self._context = holdings, holdings.context
         self.job, self.dispatches = job, dispatches
         self._uploads = [(each.tensor, each.wire) for each in batch.uploads]
         self._downloads = [(each.tensor, each.wire) for each in batch.downloads]
-        # Of what comes down. Less than the whole tensor may.
-        self.shapes = {tensor: tensor.shape for tensor, _ in self._downloads}
+        self._shapes = {t: (lengths[t],) if lengths and t in lengths else t.shape for t, _ in self._downloads}
         self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
         if sum(view.size for view in job.uploads + job.downloads) <= _STAGED_AT_LOAD:
@@ -71,13 +79,17 @@ class Replay:
 
     def submit(self, recording: Recording, values: Values) -> None:
         payload = self._payload(values)
-        with self._context.guard():
+        try:
             recording.submit(payload)
+        except Exception as error:
+            raise self._context.failure(error)  # noqa: B904
 
     def collect(self, recording: Recording, values: Values) -> None:
         raw = self._landing(values, {})
-        with self._context.guard():
+        try:
             recording.collect(raw)
+        except Exception as error:
+            raise self._context.failure(error)  # noqa: B904
         self._settle(values, raw)
 
     def profile(self) -> list[float]:
@@ -104,7 +116,7 @@ class Replay:
         for tensor, wire in self._downloads:
             array = targets.get(tensor)
             if array is None or array.dtype != wire:
-                array = np.empty(self.shapes[tensor], wire)
+                array = np.empty(self._shapes[tensor], wire)
             values[tensor] = array
             # A subclass such as np.matrix may not flatten.
             raw.append(np.asarray(array).ravel().view(_BYTE))

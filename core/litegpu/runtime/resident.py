@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from itertools import chain, count, pairwise
 
 import numpy as np
 
-from ..backend.interfaces import Buffer, BufferView, Dispatch, Job
+from ..backend.interfaces import Buffer, Dispatch, Job
 from ..codegen.selectors import grid
 from ..compiler.movers import mover
-from ..compiler.plan import Batch, Region, Transfer
-from ..device.arrays import Contents, DeviceArray, Flight, Lease, contents_of, refill, still_open, upload
+from ..compiler.plan import Batch
+from ..device.arrays import Contents, DeviceArray, all_contents, contents_of, refill, upload
 from ..device.cache import Cache
+from ..device.flights import Flight, still_open
 from ..device.holdings import Holdings
-from ..graph import Tensor
+from ..device.leases import Lease
 from .executable import Executable
 from .launcher import Launcher, Replays
+from .redirecting import redirected
 from .replay import Replay
+from .routing import Move, Routing
 from .steps import value_of
 
 Given = Sequence[np.ndarray | DeviceArray]
 Targets = Sequence[DeviceArray | None]
+
+_ROUTINGS_KEPT = 64
 
 
 def to_host(holdings: Holdings, array: np.ndarray | DeviceArray) -> np.ndarray:
@@ -40,149 +44,95 @@ def from_host(holdings: Holdings, array: np.ndarray) -> Contents:
 
 
 def _nbytes(contents: Contents, count: int) -> int:
-    return count * contents.wire.itemsize if isinstance(contents.memory, Lease) else 0
+    return count * contents.wire.itemsize if contents.lease else 0
 
 
-def deliver(
-    holdings: Holdings, results: Sequence[tuple[Tensor | np.ndarray, Contents]], out: Targets
-) -> list[DeviceArray]:
+def deliver(holdings: Holdings, results: Sequence[np.ndarray], out: Targets) -> list[DeviceArray]:
+    made = [from_host(holdings, result) for result in results]
     return [
         refill(target, contents) if target else DeviceArray(holdings.context, like.shape, like.dtype, contents)
-        for (like, contents), target in zip(results, out, strict=True)
+        for like, contents, target in zip(results, made, out, strict=True)
     ]
 
 
 class Resident:
-    def __init__(self, executable: Executable, cache: Cache) -> None:
-        self._executable, self._holdings, self._cache = executable, executable.holdings, cache
+    """See `Routing` for `careful`."""
+
+    def __init__(self, executable: Executable, cache: Cache, careful: bool) -> None:
+        self._executable, self._holdings, self._cache, self._careful = executable, executable.holdings, cache, careful
         self._launcher = Launcher(executable.holdings)
         executable.before_close.append(self._launcher.close)
-        self._batches = dict(executable.batches)
-        self._read_on_host = on_host = executable.read_on_host()
-        self._uploads = {t.tensor: t for batch in self._batches for t in batch.uploads}
-        downloads = [t for batch in self._batches for t in batch.downloads]
-        outputs = set(executable.graph.outputs) - on_host
-        self._downloads = {t.tensor: t for t in downloads if t.tensor in outputs and t.region.space == "arena"}
-        self._results = {transfer.region.block for transfer in self._downloads.values()}
-        self._waits = not executable.is_one_batch or len(downloads) > len(self._downloads)
+        self._routings: dict[Hashable, Routing] = {}
 
     def run(self, inputs: Given, out: Targets) -> list[DeviceArray]:
         """The caller has checked shapes, types and devices."""
-        graph, holdings = self._executable.graph, self._holdings
-        held = {t: contents_of(a) for t, a in zip(graph.inputs, inputs, strict=True) if isinstance(a, DeviceArray)}
-        flights = [flight for contents in held.values() for flight in contents.flights]
-        uses = Counter(contents.memory for contents in held.values() if isinstance(contents.memory, Lease))
-        offered = [contents_of(target).memory if target else None for target in out]
-        # An input that is also an `out` may be written over, unless it is read as another input too.
-        given_up = {memory for memory in offered if isinstance(memory, Lease) and uses[memory] == 1}
-
-        for memory in [*uses, *offered] if holdings.context.lent else ():
-            if isinstance(memory, Lease):
-                memory.settle()
-
-        values: dict[Tensor, np.ndarray] = {}
-        leases: dict[int, Lease] = {}
-        for tensor, array in zip(graph.inputs, inputs, strict=True):
-            transfer, contents = self._uploads.get(tensor), held.get(tensor)
-            lease = contents.memory if contents else None
-            if (
-                not (contents and isinstance(lease, Lease))
-                or tensor in self._read_on_host
-                or (transfer and transfer.wire != contents.wire)
-            ):
-                values[tensor] = to_host(holdings, array)
-            elif transfer:
-                if (transfer.overwritten or transfer.region.block in self._results) and lease not in given_up:
-                    lease = self._moved(lease, tensor.size, contents.wire, contents.wire, flights)
-                leases[transfer.region.block] = lease
-        placed = frozenset(tensor for tensor in held if tensor not in values)
-
-        for tensor, memory in zip(graph.outputs, offered, strict=True):
-            if (transfer := self._downloads.get(tensor)) and transfer.region.block not in leases:
-                size = -(-transfer.region.size // 16) * 16
-                # Any other `out` gets a new buffer in place of its own, which costs no copy.
-                fits = isinstance(memory, Lease) and memory not in uses and memory.buffer.size == size
-                leases[transfer.region.block] = (
-                    memory if fits and isinstance(memory, Lease) else Lease(holdings.context, size)
-                )
-
-        buffers = {block: lease.buffer for block, lease in leases.items()}
-        key = placed, tuple(buffers.items())
-        if self._waits:
-            self._executable.interpret(values, self._launcher.idle(key, lambda: self._bound(buffers, placed)))
-        else:
-            flights.append(self._launcher.start(key, lambda: self._bound(buffers, placed), values))
-
-        results: list[Contents] = []
-        # No two arrays share a buffer.
-        taken = set(uses) - given_up
-        for tensor in graph.outputs:
-            if transfer := self._downloads.get(tensor):
-                contents = Contents(leases[transfer.region.block], transfer.wire)
-            elif tensor in placed:
-                contents = Contents(held[tensor].memory, held[tensor].wire)
-            else:
-                results.append(from_host(holdings, value_of(tensor, values)))
-                continue
-            assert isinstance(contents.memory, Lease)
-            wire = _kept_as(tensor.dtype, contents.wire)
-            if contents.memory in taken or wire != contents.wire:
-                contents = Contents(self._moved(contents.memory, tensor.size, contents.wire, wire, flights), wire)
-            assert isinstance(contents.memory, Lease)
-            taken.add(contents.memory)
-            results.append(contents)
-        pending = still_open(flights)
-        for contents in results:
-            contents.flights = pending
-        return deliver(holdings, list(zip(graph.outputs, results, strict=True)), out)
-
-    def _bound(self, buffers: Mapping[int, Buffer], placed: frozenset[Tensor]) -> Replays:
-        def view(region: Region, own: BufferView) -> BufferView:
-            return buffers[region.block].view(0, region.size) if region.block in buffers else own
-
-        def kept(
-            transfers: list[Transfer], views: Sequence[BufferView], gone: Mapping[Tensor, Transfer] | frozenset[Tensor]
-        ) -> tuple[list[Transfer], tuple[BufferView, ...]]:
-            pairs = [(t, view(t.region, own)) for t, own in zip(transfers, views, strict=False) if t.tensor not in gone]
-            # The error flag comes last.
-            return [t for t, _ in pairs], (*(own for _, own in pairs), *views[len(transfers) :])
-
-        replays = {}
-        for batch, replay in self._batches.items():
-            dispatches = tuple(
-                replace(each, bindings=tuple(map(view, launch.bindings, each.bindings)))  # type: ignore[arg-type]
-                if any(region.block in buffers for region in launch.bindings)
-                else each
-                for launch, each in zip(batch.launches, replay.job.dispatches, strict=True)
-            )
-            uploads, up = kept(batch.uploads, replay.job.uploads, placed)
-            downloads, down = kept(batch.downloads, replay.job.downloads, self._downloads)
-            rest = replace(batch, uploads=uploads, downloads=downloads)
-            replays[batch] = Replay(self._holdings, rest, Job(up, dispatches, down), replay.dispatches)
-        return replays
-
-    def _moved(self, source: Lease, count: int, wire: np.dtype, wanted: np.dtype, flights: list[Flight]) -> Lease:
         holdings, context = self._holdings, self._holdings.context
-        target = Lease(context, count * wanted.itemsize)
-        buffers = source.buffer, target.buffer
+        held = all_contents([*inputs, *out])
+        leases = [contents.lease for contents in held]
+        routing = self._routing(held, leases)
+        for lease in leases if context.pool.lent else ():
+            if lease:
+                lease.settle()
+        values = {tensor: to_host(holdings, inputs[at]) for tensor, at in routing.from_host}
+        leases += [Lease(context, size) for size in routing.new_sizes]
+        buffers = tuple([lease.buffer if lease else None for lease in leases])
 
         def record() -> Replays:
-            shader, written, groups = mover(context.info, count, wire, wanted)
-            with context.guard():
-                text = context.device.dialect.program(shader)
-            if text not in holdings.programs:
-                holdings.programs |= context.acquire_programs({text: shader}, self._cache)
-            views = tuple(buffers[side].view(0, buffers[side].size) for side in written)
-            dispatch = Dispatch(holdings.programs[text], views, grid(groups, context.info.max_work_groups), False)
+            blocks = {block: buffers[number] for block, number in routing.blocks.items()}
+            return redirected(self._executable, blocks, routing.staying).batches  # type: ignore[arg-type]
+
+        flights = [self._move(routing.before, buffers)] if routing.before else []
+        if routing.waits:
+            self._executable.interpret(values, self._launcher.idle((routing, buffers), record))
+        else:
+            flights.append(self._launcher.start((routing, buffers), record, values))
+        if routing.after:
+            flights.append(self._move(routing.after, buffers))
+
+        earlier = still_open(chain.from_iterable(dict.fromkeys([each.pending for each in held[: len(inputs)]])))
+        pending = [earlier + tuple([(flight, keeps_values) for flight in flights]) for keeps_values in (False, True)]
+        results = []
+        for at, target, (tensor, number, wire, keeps_values) in zip(count(len(inputs)), out, routing.results):
+            contents = held[at]
+            if number is None:
+                contents = from_host(holdings, value_of(tensor, values))
+            elif contents.lease is not leases[number] or contents.wire != wire:
+                contents = Contents(leases[number], wire)
+            contents.pending = pending[keeps_values]
+            results.append(
+                refill(target, contents) if target else DeviceArray(context, tensor.shape, tensor.dtype, contents)
+            )
+        return results
+
+    def _routing(self, held: Sequence[Contents], leases: Sequence[Lease | None]) -> Routing:
+        # A buffer that several arrays have takes the last one's number.
+        numbers = dict(zip(leases, count()))
+        key = tuple([contents.form for contents in held]), tuple(map(numbers.__getitem__, leases))
+        if (routing := self._routings.get(key)) is None:
+            if len(self._routings) == _ROUTINGS_KEPT:
+                self._routings.clear()
+            routing = self._routings[key] = Routing(self._executable, *key, self._careful)
+        return routing
+
+    def _move(self, moves: Sequence[Move], buffers: Sequence[Buffer | None]) -> Flight:
+        def record() -> Replays:
+            waits = [False, *(first.only_on_failure != then.only_on_failure for first, then in pairwise(moves))]
+            job = Job((), tuple(map(self._dispatch, moves, ends, waits)), ())
             batch = Batch([], [], [], None, [])
-            return {batch: Replay(holdings, batch, Job((), (dispatch,), ()), [])}
+            return {batch: Replay(self._holdings, batch, job, [])}
 
-        flights.append(self._launcher.start((*buffers, count, wire, wanted), record, {}))
-        return target
+        ends = tuple([(buffers[move.source], buffers[move.target]) for move in moves])
+        return self._launcher.start((*moves, ends), record, {})
 
-
-def _kept_as(dtype: np.dtype, wire: np.dtype) -> np.dtype:
-    """As models take their inputs: bytes packed, and all else in words."""
-    if dtype.itemsize == 1:
-        return dtype
-    return np.dtype(np.float32 if dtype.kind == "f" else np.int32) if wire.itemsize == 1 else wire
+    def _dispatch(self, move: Move, ends: Sequence[Buffer | None], barrier: bool) -> Dispatch:
+        holdings, context = self._holdings, self._holdings.context
+        shader, roles, groups = mover(context.info, move.length, move.wire, move.wanted, move.only_on_failure)
+        with context.guard():
+            text = context.device.dialect.program(shader)
+        if text not in holdings.programs:
+            holdings.programs |= context.acquire_programs({text: shader}, self._cache)
+        views = [buffer.view(0, buffer.size) for buffer in ends if buffer]
+        # The error flag is a batch's last download.
+        views += self._executable.replays[0].job.downloads[-1:] if move.only_on_failure else ()
+        bindings = tuple(views[role] for role in roles)
+        return Dispatch(holdings.programs[text], bindings, grid(groups, context.info.max_work_groups), barrier)

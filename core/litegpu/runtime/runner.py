@@ -17,7 +17,7 @@ from .engine import Engine
 from .executable import Arrays, Executable
 from .plan_cache import KeyedGraph
 from .report import Report, combine, op_reports
-from .resident import Given, Resident, Targets, deliver, from_host, to_host
+from .resident import Given, Resident, Targets, deliver, to_host
 from .stages import Staged
 
 # Each keeps an arena and a recording; weights are shared. More are kept while their arenas are small in all.
@@ -127,11 +127,11 @@ class Runner:
             if isinstance(compiled, Staged):
                 idle = Holdings(engine.context, engine.constants, engine.traffic)
                 results = self._run_staged(compiled, [to_host(idle, array) for array in inputs], check)
-                return deliver(idle, [(result, from_host(idle, result)) for result in results], out)
+                return deliver(idle, results, out)
             check(compiled.graph.outputs)
             if compiled not in self._resident:
                 self._resident = {each: kept for each, kept in self._resident.items() if not each.closed}
-                self._resident[compiled] = Resident(compiled, engine.cache)
+                self._resident[compiled] = Resident(compiled, engine.cache, careful=not engine.half_caches)
             return self._resident[compiled].run(inputs, out)
         except MemoryError as error:
             raise out_of_memory(error) from error

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ..device.arrays import DeviceArray, Lease, contents_of
+from ..device.arrays import DeviceArray, contents_of
 from ..graph import Graph
 from ..options import Options
 from ..runtime.engine import Engine, memory_needed
 from ..runtime.executable import Executable
 from ..runtime.pipeline import pipelined
-from ..runtime.prefixes import with_prefixes
+from ..runtime.redirecting import redirected
 from ..runtime.report import Report
 from ..runtime.runner import Runner
 
@@ -48,8 +48,7 @@ class _Sizes:
         if room != self._room:
             self._room = room
             self._keep(0)
-            for replay in whole.replays:
-                replay.rest()
+            whole.rest()
         return whole
 
     def prepare(self, inputs: Inputs) -> Executable:
@@ -59,8 +58,9 @@ class _Sizes:
         if isinstance(frame, DeviceArray):
             whole, contents = self.whole(nbytes), contents_of(frame, self.runner.engine.context, "the frame")
             contents.wait()
-            if isinstance(contents.memory, Lease) and whole.graph.inputs[0] not in whole.read_on_host():
-                buffer = contents.memory.buffer
+            if contents.lease and whole.graph.inputs[0] not in whole.read_on_host():
+                contents.lease.settle()
+                buffer = contents.lease.buffer
             else:
                 inputs[0] = frame.numpy().reshape(-1)
         key = nbytes, width * height, buffer
@@ -69,14 +69,15 @@ class _Sizes:
             source, mask = whole.graph.inputs[0], {whole.graph.outputs[0]: -(-width * height // 4)}
             lengths = {source: nbytes} | (mask if self._gives_mask else {})
             self._keep(_SIZES_KEPT - 1)
-            self._cuts[key] = with_prefixes(whole, lengths, {source: buffer} if buffer else {})
+            uploads = [each for batch in whole.batches for each in batch.uploads if each.tensor is source]
+            blocks = {each.region.block: buffer for each in uploads if buffer}
+            self._cuts[key] = redirected(whole, blocks, [source] if buffer else [], lengths)
         self._cuts.move_to_end(key)
         return self._cuts[key]
 
     def _keep(self, count: int) -> None:
         while len(self._cuts) > count:
-            for replay in self._cuts.popitem(last=False)[1].replays:
-                replay.rest()
+            self._cuts.popitem(last=False)[1].rest()
 
     def forget(self) -> None:
         self._cuts.clear()

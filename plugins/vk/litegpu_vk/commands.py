@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from .api import NULL, check, fetch, new, vk
@@ -24,6 +25,12 @@ COMPUTE = Stage(
 )
 ANY_WORK = Stage(*(a | b for a, b in zip(TRANSFER, COMPUTE, strict=True)))
 HOST = Stage(vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_ACCESS_HOST_READ_BIT, 0)
+_BEGIN = new("CommandBufferBeginInfo")
+
+
+@cache
+def _memory_barrier(before: Stage, after: Stage) -> Any:
+    return new("MemoryBarrier", srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
 
 
 class Commands:
@@ -34,15 +41,16 @@ class Commands:
         self._pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queue_family)
         request = new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self.handle = fetch("CommandBuffer", vk.vkAllocateCommandBuffers, context.device, request)
+        self._batch = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=[self.handle])
 
     def begin(self) -> None:
         """Starts afresh, with a barrier against all earlier submissions."""
         check(vk.vkResetCommandPool(self._context.device, self._pool, 0), "record commands")
-        check(vk.vkBeginCommandBuffer(self.handle, new("CommandBufferBeginInfo")), "record commands")
+        check(vk.vkBeginCommandBuffer(self.handle, _BEGIN), "record commands")
         self.barrier(ANY_WORK, ANY_WORK)
 
     def barrier(self, before: Stage, after: Stage) -> None:
-        memory = new("MemoryBarrier", srcAccessMask=before.writes, dstAccessMask=after.reads | after.writes)
+        memory = _memory_barrier(before, after)
         vk.vkCmdPipelineBarrier(self.handle, before.mask, after.mask, 0, 1, memory, 0, NULL, 0, NULL)
 
     def copy(self, source: Any, source_offset: int, target: Any, target_offset: int, size: int) -> None:
@@ -51,4 +59,4 @@ class Commands:
     def finish(self) -> Any:
         """The batch to submit, any number of times."""
         check(vk.vkEndCommandBuffer(self.handle), "record commands")
-        return new("SubmitInfo", commandBufferCount=1, pCommandBuffers=[self.handle])
+        return self._batch
