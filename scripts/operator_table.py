@@ -67,8 +67,6 @@ reads it, and the rest of the graph is compiled for that value.
 ## On the CPU
 
 {on_cpu}
-
-The usual form of an SSD's post-processing, with one class a box and without `use_regular_nms`, runs on the GPU.
 """
 
 _GROUPS = {
@@ -92,6 +90,7 @@ _REWRITTEN = {
     "STABLEHLO_MULTIPLY": (KERNELS["MUL"].types, "runs as `MUL`"),
     "STABLEHLO_REDUCE_WINDOW": (KERNELS["REDUCE_WINDOW"].types, "runs as `STABLEHLO_PAD` and `REDUCE_WINDOW`"),
     "VAR_HANDLE": (MOVABLE, "resolved when the model is loaded"),
+    "WHERE": (MOVABLE, "the host reads the number of results"),
     "WHILE": (MOVABLE, "the host reads the condition on each trip"),
     CUSTOM + "Convolution2DTransposeBias": (KERNELS["TRANSPOSE_CONV"].types, "runs as `TRANSPOSE_CONV`"),
 }

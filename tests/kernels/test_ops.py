@@ -20,12 +20,8 @@ from litegpu.tflite import read_model
 FP32_LIMIT = 1e-5
 FP16_LIMIT = 2e-2
 
-# Their work is serial, or the shape of their result depends on the data.
-CPU_BY_NATURE = {"WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "TFLite_Detection_PostProcess"}
-# With one class a box and one suppression, an SSD's post-processing runs on the GPU.
-USUAL_DETECTIONS = {
-    f"detection_{each}" for each in ("fast", "without_background", "of_computed_scores", "of_most_boxes")
-}
+# The shape of its result depends on all of the data.
+CPU_BY_NATURE = {"UNIQUE"}
 
 # One or two of each family of kernels that reads or writes halves.
 FP16_SAMPLE = {
@@ -43,7 +39,7 @@ SHARED_CASES = [
 SHARED_FAULTS = [
     *("cache_update_by_hlo_scatter", "constant_feature_before_dense", "divide_by_constant_zero", "hadamard_rotation"),
     *("hlo_gather_rows", "l2_normalise_nan", "log_with_epsilon", "nearest_same_size_shifts", "round_by_adding"),
-    "spectrum_of_8192",
+    *("spectrum_of_8192", "detection_regular_nms", "soft_nms_then_gather"),
 ]
 
 
@@ -59,7 +55,7 @@ def operators(name):
 
 def check_case(name, backend, tolerance, **options):
     data, inputs, graph = made(name)
-    on_cpu = set() if name in USUAL_DETECTIONS else operators(name) & CPU_BY_NATURE
+    on_cpu = operators(name) & CPU_BY_NATURE
     # State shows only in later calls.
     calls = 4 if any(node.op == "ASSIGN_VARIABLE" for node in lower(graph).walk()) else 1
     quantized = [tensor.quant is not None for tensor in graph.outputs]

@@ -106,16 +106,19 @@ def test_what_the_device_cannot_run_is_left_with_its_reason(backend):
     wide = b.op("CAST", b.op("ABS", x), dtype=np.float64)
     where = b.op("WHERE", b.op("LESS", x, 0.0, dtype=bool), shape=(1, 2), dtype=np.int64)
     words = b.op("GATHER", b.constant([b"no", b"yes"]), b.input([1, 0, 1]), shape=(3,))
-    data = b.build(wide, b.op("CAST", where, dtype=np.float32), words)
+    unique = b.op(
+        "UNIQUE", b.op("RESHAPE", x, [-1]), shape=[(1,), (12,)], dtype=[np.float32, np.int32], idx_out_type=np.int32
+    )
+    data = b.build(wide, b.op("CAST", where, dtype=np.float32), words, *unique)
     model = Delegated(data, backend=backend)
     for sign in (1, -1):
         inputs = [b.samples[0] * sign, b.samples[1]]
         for got, want in zip(model(inputs), run_litert(data, inputs), strict=True):
             np.testing.assert_array_equal(got, want, strict=True)
     reasons = {op.op: op.reason for op in model.delegate.report.cpu_ops}
-    assert reasons.keys() == {"CAST", "WHERE", "GATHER"}
-    assert "float64" in reasons["CAST"] and "data" in reasons["WHERE"] and "strings" in reasons["GATHER"]
-    assert listed(model.delegate.report.gpu_ops) == [("ABS", 0), ("LESS", 2), ("CAST", 5)]
+    assert reasons.keys() == {"CAST", "UNIQUE", "GATHER"}
+    assert "float64" in reasons["CAST"] and "data" in reasons["UNIQUE"] and "strings" in reasons["GATHER"]
+    assert listed(model.delegate.report.gpu_ops) == [("ABS", 0), ("LESS", 2), ("WHERE", 3), ("RESHAPE", 5), ("CAST", 7)]
 
 
 @one_backend

@@ -60,7 +60,7 @@ def test_every_model(path, backend, shared):
     data = (shared / path).read_bytes()
     model = Delegated(data, backend=backend)
     check_model(path, data, model, shared)
-    assert set(model.left) <= {"TFLite_Detection_PostProcess"}
+    assert not model.left
 
 
 @pytest.mark.sweep

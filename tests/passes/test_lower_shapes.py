@@ -176,14 +176,14 @@ def test_old_stages_are_closed():
     assert sorted(map(id, programs.closed)) == sorted(map(id, programs.made))
 
 
-def test_where_runs_on_the_host():
+def test_where_is_compiled_once_for_each_count():
     b = GraphBuilder()
     x = b.input(b.random(3, 2))
     found = b.op("WHERE", b.op("GREATER", x, 0.0, dtype=bool), dtype=np.int64, shape=(1, 2))
     data = b.build(b.op("NEG", b.op("GATHER_ND", x, found)))
     masks = [[1, 1, -1, -1, 1, -1], [-1, 1, 1, -1, -1, 1], [1] * 6]
     stages, programs = staged(data, [[np.float32(mask).reshape(3, 2)] for mask in masks])
-    assert [node.op for node in stages.host_nodes] == ["WHERE"]
+    assert not stages.host_nodes
     assert len(programs.made) == 3
 
 

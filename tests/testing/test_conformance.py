@@ -27,7 +27,7 @@ FRAME_OPERATORS = ["operators/frame_*", "operators/boxes_*", "operators/regions_
 QUICK_GROUPS = [group for group in GROUPS if group != "operators"]
 # Nothing else may be missing on any driver that the tests run on.
 OPTIONAL = {"language/subgroups", "language/matrices", "dispatch/binaries"}
-CPU_BY_NATURE = {"WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "TFLite_Detection_PostProcess"}
+CPU_BY_NATURE = {"UNIQUE"}
 
 
 def conforms(backend, select):

@@ -1,34 +1,21 @@
-"""Box decoding, and greedy suppression in one work group."""
+"""From a detector's head to its best boxes: decoding, and the tables of what suppression has chosen."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ..backend.shader import SharedArray
-from ..codegen.functions import define_function
 from ..codegen.kernel import Arguments
-from ..graph import Node, Tensor
+from ..codegen.selectors import literal
+from ..graph import Node, Tensor, constant
+from ..ops.detection import POSTPROCESS, DetectionOptions, detection_options
+from .suppression import Picks, Rule, emit_greedy, nothing_found
 from .toolkit.context import Lowering
-from .toolkit.registry import NUMBERS, Unsupported, kernel
-from .toolkit.template import ceil_div, fill, power_of_two_above
+from .toolkit.registry import NUMBERS, kernel
+from .toolkit.template import ceil_div, fill
+from .toolkit.viewing import part
 
-# The best score is found in two steps, of which the second looks at this many.
-_FINALISTS = 16
 _BLEND_THREADS = 64
-# Each thread keeps the state of its boxes in private memory.
-_MOST_BOXES_A_THREAD = 1024
-
-define_function("""
-    float box_overlap(vec4 a, vec4 b) {
-      float area_a = (a.z - a.x) * (a.w - a.y);
-      float area_b = (b.z - b.x) * (b.w - b.y);
-      float both = max(min(a.z, b.z) - max(a.x, b.x), 0.0f) * max(min(a.w, b.w) - max(a.y, b.y), 0.0f);
-      return area_a > 0.0f && area_b > 0.0f ? both / (area_a + area_b - both) : 0.0f;
-    }""")
-define_function("""
-    bool box_beats(float score, int box, float best, int winner) {
-      return box >= 0 && (winner < 0 || score > best || (score == best && box < winner));
-    }""")
 
 _DECODE = """
     int box = out_index / {columns};
@@ -42,81 +29,50 @@ _DECODE = """
     if (column < 4) value_0 += column < 2 ? -reach : reach;
 """
 
-_CORNERS = "vec4(args.src.Read({0}, 0), args.src.Read({0}, 1), args.src.Read({0}, 2), args.src.Read({0}, 3))"
-
-# A box's owner is the slot of the box that suppressed it, -1 while it is in the running, and -2 if it never was.
-_SUPPRESS = """
-    int owner[{each}];
-    float score[{each}];
-    {unroll} for (int i = 0; i < {each}; i++) {
-      int box = i * {threads} + LOCAL_ID;
-      score[i] = args.scores.Read(min(box, {last}));
-      owner[i] = box <= {last} && score[i] >= {threshold} ? -1 : -2;
-    }
-    int count = 0;
-    for (int slot = 0; slot < {most} && count == slot; slot++) {
-      float best = 0.0f;
-      int winner = -1;
-      {unroll} for (int i = 0; i < {each}; i++) {
-        if (owner[i] == -1 && (winner < 0 || score[i] > best)) {
-          best = score[i];
-          winner = i * {threads} + LOCAL_ID;
-        }
-      }
-      heat_scores[LOCAL_ID] = best;
-      heat_boxes[LOCAL_ID] = winner;
-      BARRIER;
-      if (LOCAL_ID < {finalists}) {
-        for (int i = LOCAL_ID; i < {threads}; i += {finalists}) {
-          if (box_beats(heat_scores[i], heat_boxes[i], best, winner)) {
-            best = heat_scores[i];
-            winner = heat_boxes[i];
-          }
-        }
-        final_scores[LOCAL_ID] = best;
-        final_boxes[LOCAL_ID] = winner;
-      }
-      BARRIER;
-      for (int i = 0; i < {finalists}; i++) {
-        if (box_beats(final_scores[i], final_boxes[i], best, winner)) {
-          best = final_scores[i];
-          winner = final_boxes[i];
-        }
-      }
-      if (winner >= 0) {
-        count++;
-        vec4 corners = {winner_corners};
-        int label = {winner_class};
-        {unroll} for (int i = 0; i < {each}; i++) {
-          int box = min(i * {threads} + LOCAL_ID, {last});
-          bool covered = box_overlap(corners, {box_corners}) > {overlap} && {rivals};
-          if (owner[i] == -1 && (covered || box == winner)) owner[i] = slot;
-        }
-        if (LOCAL_ID == 0) {
-          args.labels.Write(float(label), slot);
-          args.best.Write(best, slot);
-        }
-        {after_each}
-      }
-    }
-    if (LOCAL_ID == 0) args.count.Write(float(count), 0);
-    for (int slot = count + LOCAL_ID; slot < {most}; slot += {threads}) {
-      args.labels.Write(0.0f, slot);
-      args.best.Write(0.0f, slot);
-    }
-    {after_all}
+# Each of these sets `box`, `label` and `score` for the slot, of which `found` are used.
+_ONE_CLASS = """
+    int box = args.picks.Read(slot);
+    int label = {label};
+    float score = args.best.Read(slot);
+    bool used = slot < found;
+"""
+_SEVERAL_CLASSES = """
+    int box = args.picks.Read(slot / {each});
+    int label = args.classes.Read(box, min(slot % {each}, {kept} - 1));
+    float score = args.best.Read(box, label);
+    bool used = slot / {each} < found && slot % {each} < {kept};
+"""
+_BEST_OF_ALL_CLASSES = """
+    found = min(found, {kept});
+    int place = args.order.Read(min(slot, {kept} - 1));
+    int box = args.picks.Read(place);
+    int label = place / {each};
+    float score = args.best.Read(place);
+    bool used = slot < found;
 """
 
-_COPY_ROW = """
-    for (int c = LOCAL_ID; c < {columns}; c += {threads}) args.rows.Write(args.src.Read(winner, c), slot, c);
-"""
-_CLEAR_ROWS = """
-    for (int i = count * {columns} + LOCAL_ID; i < {most} * {columns}; i += {threads}) args.rows.Write(0.0f, i);
-"""
-_WRITE_OWNERS = """
-    {unroll} for (int i = 0; i < {each}; i++) {
-      if (i * {threads} + LOCAL_ID <= {last}) args.owners.Write(owner[i], i * {threads} + LOCAL_ID);
+_LABEL = """
+    int slot = GROUP_ID * {threads} + LOCAL_ID;
+    if (slot < {slots}) {
+      int found = args.counts.Read(0);
+      {find}
+      args.labels.Write(used ? float(label) : 0.0f, slot);
+      args.scores.Write(used ? score : 0.0f, slot);
+      if (slot == 0) args.count.Write(float(found), 0);
     }
+"""
+
+_ROW = """
+    int slot = out_index / {columns};
+    int found = args.counts.Read(0);
+    {find}
+    value_0 = used ? args.src.Read(box, out_index % {columns}) : 0.0f;
+"""
+
+# Scores as ints, so that an unused place is below any.
+_RANKS = """
+    value_0 = float_rank(args.best.Read(out_index));
+    if (out_index % {each} >= args.counts.Read(out_index / {each})) value_0 = {least};
 """
 
 # A work group for each value of each row.
@@ -152,46 +108,95 @@ def decode_boxes(ctx: Lowering, node: Node) -> None:
     ctx.emit_per_element("decode_boxes", fill(_DECODE, columns=encodings.shape[1], size=size, **scales), args, reads=4)
 
 
+def _rule(threshold: float, overlap: float, rivals: str = "true") -> Rule:
+    struck = f"box == winner || (overlap > {literal(float(overlap))} && {rivals})"
+    return Rule(f"score[i] >= {literal(float(threshold))}", struck)
+
+
+def _describe(ctx: Lowering, node: Node, find: str, args: Arguments, boxes: Tensor | None) -> None:
+    """Writes the node's rows, classes, scores and count. Without `boxes`, the rows are left to the caller."""
+    rows, labels, scores, count = node.outputs
+    written = {"labels": ctx.write(labels), "scores": ctx.write(scores), "count": ctx.write(count)}
+    threads = ctx.threads_for(labels.size)
+    code = fill(_LABEL, threads=threads, slots=labels.size, find=find)
+    ctx.emit("label_boxes", code, args | written, ceil_div(labels.size, threads), threads)
+    if boxes:
+        args = args | {"src": ctx.read(boxes), "dst": ctx.write(rows)}
+        ctx.emit_per_element("pick_boxes", fill(_ROW, columns=rows.shape[-1], find=find), args, reads=4)
+
+
+def _reading(ctx: Lowering, **tensors: Tensor) -> Arguments:
+    return {name: ctx.read(tensor) for name, tensor in tensors.items()}
+
+
 @kernel("SUPPRESS_BOXES", types=NUMBERS)
 def suppress_boxes(ctx: Lowering, node: Node) -> None:
-    """Each trip picks the best box that is left and strikes out those that it covers, so nothing is sorted."""
     boxes, scores, classes, attrs = node.input(0), node.input(1), node.optional(2), node.attrs
-    (count, columns), (rows, labels, best, found) = boxes.shape, node.outputs
-    threads = max(min(power_of_two_above(count), 512, ctx.info.max_work_group_size), _FINALISTS)
-    each = ceil_div(count, threads)
-    if each > _MOST_BOXES_A_THREAD:
-        raise Unsupported(f"it has more than {threads * _MOST_BOXES_A_THREAD} boxes")
-    ctx.check_trips((attrs["most"] + 1) * (2 * each + threads // _FINALISTS + _FINALISTS + 8))
-    args: Arguments = {"src": ctx.read(boxes), "scores": ctx.read(scores)}
-    args |= {"labels": ctx.write(labels), "best": ctx.write(best), "count": ctx.write(found)}
-    if classes is not None:
-        args["classes"] = ctx.read(classes)
-    owners = ctx.scratch((count,), np.int32) if attrs["weighted"] else None
-    args |= {"owners": ctx.write(owners)} if owners else {"rows": ctx.write(rows)}
-    sizes: dict[str, int | str] = {"threads": threads, "each": each, "last": count - 1, "columns": columns}
-    sizes |= {"most": attrs["most"], "unroll": "UNROLL" if each <= 16 else ""}
-    code = fill(
-        _SUPPRESS,
-        threshold=float(attrs["threshold"]),
-        overlap=float(attrs["overlap"]),
-        finalists=_FINALISTS,
-        winner_corners=fill(_CORNERS, "winner"),
-        box_corners=fill(_CORNERS, "box"),
-        winner_class="args.classes.Read(winner)" if classes else "0",
-        rivals="args.classes.Read(box) == label" if classes and attrs["by_class"] else "true",
-        after_each="" if owners else fill(_COPY_ROW, **sizes),
-        after_all=fill(_WRITE_OWNERS if owners else _CLEAR_ROWS, **sizes),
-        **sizes,
-    )
-    rounds, kinds = {"heat": threads, "final": _FINALISTS}, {"scores": "float", "boxes": "int"}
-    shared = [SharedArray(kinds[kind], f"{name}_{kind}", rounds[name]) for name in rounds for kind in kinds]
-    ctx.emit("suppress_boxes", code, args, 1, threads, shared)
+    rule, picks = _rule(attrs["threshold"], attrs["overlap"]), Picks.scratch(ctx, 1, attrs["most"])
+    if classes and attrs["by_class"]:
+        rule = _rule(attrs["threshold"], attrs["overlap"], "args.classes.Read(box) == args.classes.Read(winner)")
+        rule.args = _reading(ctx, classes=classes)
+    owners = ctx.scratch(scores.shape, np.int32) if attrs["weighted"] else None
+    emit_greedy(ctx, boxes, scores, rule, picks, owners)
+    args = _reading(ctx, picks=picks.boxes, best=picks.scores, counts=picks.counts)
+    args |= _reading(ctx, classes=classes) if classes else {}
+    find = fill(_ONE_CLASS, label="args.classes.Read(box)" if classes else "0")
+    _describe(ctx, node, find, args, None if owners else boxes)
     if owners:
-        _blend(ctx, boxes, scores, owners, rows)
+        code = fill(_BLEND, boxes=boxes.shape[0], columns=boxes.shape[1], threads=_BLEND_THREADS)
+        args = _reading(ctx, src=boxes, scores=scores, owners=owners) | {"rows": ctx.write(node.outputs[0])}
+        shared = [SharedArray("float", name, _BLEND_THREADS) for name in ("totals", "weights")]
+        ctx.emit("blend_boxes", code, args, node.outputs[0].size, _BLEND_THREADS, shared)
 
 
-def _blend(ctx: Lowering, boxes: Tensor, scores: Tensor, owners: Tensor, rows: Tensor) -> None:
-    code = fill(_BLEND, boxes=boxes.shape[0], columns=boxes.shape[1], threads=_BLEND_THREADS)
-    args: Arguments = {"src": ctx.read(boxes), "scores": ctx.read(scores), "owners": ctx.read(owners)}
-    shared = [SharedArray("float", name, _BLEND_THREADS) for name in ("totals", "weights")]
-    ctx.emit("blend_boxes", code, args | {"rows": ctx.write(rows)}, rows.size, _BLEND_THREADS, shared)
+def _top(ctx: Lowering, values: Tensor, kept: int) -> Tensor:
+    """The places of the largest values of each row, of which the earlier wins a tie."""
+    shape = (*values.shape[:-1], kept)
+    places = ctx.scratch(shape, np.int32)
+    if kept == 1:
+        ctx.lower(Node("ARG_MAX", [values, constant(-1, np.int32)], [places]))
+    else:
+        ctx.lower(Node("TOPK_V2", [values, constant(kept, np.int32)], [ctx.scratch(shape, values.dtype), places]))
+    return places
+
+
+def _by_best_class(ctx: Lowering, options: DetectionOptions, boxes: Tensor, scores: Tensor) -> tuple[str, Arguments]:
+    """One suppression, by each anchor's best score; a survivor then reports its best classes."""
+    best, picks = ctx.scratch(scores.shape[:1]), Picks.scratch(ctx, 1, options.max_detections)
+    ctx.lower(Node("REDUCE_MAX", [scores, constant([1], np.int32)], [best], {"keep_dims": False}))
+    kept = min(options.max_classes_per_detection, options.num_classes)
+    classes = _top(ctx, scores, kept)
+    emit_greedy(ctx, boxes, best, _rule(options.nms_score_threshold, options.nms_iou_threshold), picks)
+    if options.max_classes_per_detection == 1:
+        args = _reading(ctx, picks=picks.boxes, counts=picks.counts, classes=classes, best=picks.scores)
+        return fill(_ONE_CLASS, label="args.classes.Read(box)"), args
+    args = _reading(ctx, picks=picks.boxes, counts=picks.counts, classes=classes, best=scores)
+    return fill(_SEVERAL_CLASSES, each=options.max_classes_per_detection, kept=kept), args
+
+
+def _by_class(ctx: Lowering, options: DetectionOptions, boxes: Tensor, scores: Tensor) -> tuple[str, Arguments]:
+    """One suppression for each class, side by side; the best survivors of all are kept."""
+    each = min(options.detections_per_class, options.max_detections, boxes.shape[0])
+    picks = Picks.scratch(ctx, options.num_classes, each)
+    emit_greedy(ctx, boxes, scores, _rule(options.nms_score_threshold, options.nms_iou_threshold), picks)
+    ranks, total = ctx.scratch((picks.boxes.size,), np.int32), ctx.scratch((), np.int32)
+    args = _reading(ctx, best=picks.scores, counts=picks.counts) | {"dst": ctx.write(ranks)}
+    ctx.emit_per_element("rank_boxes", fill(_RANKS, each=each, least=-(2**31)), args, reads=2)
+    ctx.lower(Node("SUM", [picks.counts, constant([0], np.int32)], [total], {"keep_dims": False}))
+    kept = min(options.max_detections, ranks.size)
+    args = _reading(ctx, picks=picks.boxes, best=picks.scores, counts=total, order=_top(ctx, ranks, kept))
+    return fill(_BEST_OF_ALL_CLASSES, each=each, kept=kept), args
+
+
+@kernel(POSTPROCESS, limits="either mode", takes_empty=True)
+def postprocess(ctx: Lowering, node: Node) -> None:
+    (encodings, logits, anchors), options = node.present_inputs, detection_options(bytes(node.attrs["custom_options"]))
+    if not anchors.size or not options.slots:
+        return nothing_found(ctx, node)
+    # A background class comes first.
+    scores = part(ctx, logits, logits.shape[1:], 1, logits.shape[2] - options.num_classes, options.num_classes)
+    boxes, scales = ctx.scratch(anchors.shape), (options.y_scale, options.x_scale, options.h_scale, options.w_scale)
+    encodings = part(ctx, encodings, encodings.shape[1:], 1, 0, 4)
+    ctx.lower(Node("DECODE_BOXES", [encodings, anchors], [boxes], {"scales": scales, "exponential": True}))
+    find, args = (_by_class if options.use_regular_nms else _by_best_class)(ctx, options, boxes, scores)
+    _describe(ctx, node, find, args, boxes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -156,7 +155,7 @@ def one_hot(ctx: Lowering, node: Node) -> None:
 @kernel("BUCKETIZE", types=NUMBERS)
 def bucketize(ctx: Lowering, node: Node) -> None:
     boundaries = np.array(node.attrs.get("boundaries") or (), np.float32)
-    args: Arguments = {"dst": replace(ctx.write(node.output), compute_type="int")}
+    args: Arguments = {"dst": ctx.write_indices(node.output)}
     body, steps = "picked = 0;", boundaries.size.bit_length()
     if steps:
         args.update(src=ctx.read(node.input(0)), boundaries=ctx.read(constant(boundaries)))

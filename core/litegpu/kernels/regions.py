@@ -114,7 +114,9 @@ _MERGE = """
     if (LOCAL_ID == 0) {
       for (int later = {first_to_check}; later < {all}; later++) {
         for (int earlier = 0; earlier < later; earlier++) {
-          if (kept[earlier] == 1 && box_overlap(boxes[earlier], boxes[later]) > overlap) kept[{loser}] = 0;
+          if (kept[earlier] == 1 && box_overlap(boxes[earlier], boxes[later], UNKNOWN_ZERO) > overlap) {
+            kept[{loser}] = 0;
+          }
         }
       }
       int count = 0;

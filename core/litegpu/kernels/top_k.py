@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..codegen.kernel import Arguments
@@ -49,7 +47,7 @@ def _emit_heats(ctx: Lowering, source: Tensor, origins: Tensor | None, span: int
     args: Arguments = {
         "src": ctx.read(source, (source.size // length, length)),
         "dst": ctx.write(best[0]),
-        "positions": replace(ctx.write(best[1]), compute_type="int"),
+        "positions": ctx.write_indices(best[1]),
     }
     if origins:
         args["origins"] = ctx.read(origins)

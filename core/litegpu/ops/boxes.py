@@ -1,4 +1,4 @@
-"""From a detector's head to its best boxes. No file holds these operators: passes and `litegpu.vision` add them.
+"""From a detector's head to its best boxes. No file holds these operators: `litegpu.vision` adds them.
 
 Values come in pairs, one for each axis of the picture, in whichever order the model has them.
 """

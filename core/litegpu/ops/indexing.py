@@ -265,6 +265,17 @@ def _where(node: Node, condition: np.ndarray) -> np.ndarray:
     return np.argwhere(condition)
 
 
+def _infer_find_true(node: Node) -> list[Shape]:
+    returns(node, INTEGER)
+    return [(int(static(node, 1)), node.input(0).rank)]
+
+
+@op("FIND_TRUE", infer=_infer_find_true, inputs=2)
+def _find_true(node: Node, flags: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """A WHERE that is told how many of its flags are true. No file holds it."""
+    return np.argwhere(flags)
+
+
 def _infer_unique(node: Node) -> list[Shape]:
     x = node.input(0)
     returns(node, common_type(NUMBER, x), INTEGER)

@@ -25,7 +25,7 @@ from .steps import run_graph
 _KEPT_CALLS = 8
 # Sizes, axes and paddings are few. More values are data, which would need a new stage in every call.
 _MOST_PINNED_VALUES = 16
-_SHAPED_BY_DATA = {"WHERE", "UNIQUE"}
+_SHAPED_BY_DATA = {"UNIQUE"}
 
 Values = dict[Tensor, np.ndarray]
 

@@ -254,6 +254,10 @@ class Lowering:
         """As `read`. Several kernels may write one tensor, but each element only once."""
         return self._descriptor(tensor, self.views.get(tensor) or self.allocate(tensor), shape, Access.WRITE)
 
+    def write_indices(self, tensor: Tensor, shape: Shape | None = None) -> TensorDescriptor:
+        """As `write`, but it takes ints for int64."""
+        return replace(self.write(tensor, shape), compute_type="int")
+
     def _descriptor(self, tensor: Tensor, view: View, shape: Shape | None, access: Access) -> TensorDescriptor:
         if shape is None:
             shape = (*tensor.shape, 2) if tensor.dtype.kind == "c" else tensor.shape

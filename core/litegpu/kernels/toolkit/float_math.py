@@ -63,6 +63,20 @@ define_function("""
       if (is_finite(a) && is_infinite(rough)) return intBitsToFloat(floatBitsToInt(rough) - 1);
       return roundEven(rough) * b == a ? roundEven(rough) : rough;
     }""")
+# Rounded as a CPU does, for positive operands: the remainder of the mantissas corrects a GPU's last bits.
+define_function("""
+    float nearest_quotient(float a, float b) {
+      int top = (floatBitsToInt(a) & 8388607) | 8388608;
+      int bottom = (floatBitsToInt(b) & 8388607) | 8388608;
+      int shift = top < bottom ? 24 : 23;
+      int twos = (floatBitsToInt(a) >> 23) - (floatBitsToInt(b) >> 23) + 149 - shift;
+      if (twos < 0 || twos > 252 || !is_finite(a) || !is_finite(b)) return a / b;
+      int digits = int(float(top) * float(1 << shift) / float(bottom));
+      int rest = int((uint(top) << uint(shift)) - uint(digits) * uint(bottom));
+      int steps = int(roundEven(float(rest) / float(bottom)));
+      rest = 2 * (rest - steps * bottom);
+      return intBitsToFloat((twos << 23) + digits + steps + (rest > bottom ? 1 : rest < -bottom ? -1 : 0));
+    }""")
 define_function("""
     float small_power(float x, int count) {
       float result = (count & 16) != 0 ? x : 1.0f;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -40,8 +39,7 @@ class _Emitter:
         return ctx.read(narrow, shape)
 
     def write(self, tensor: Tensor, shape: Shape | None = None) -> TensorDescriptor:
-        descriptor = self._ctx.write(tensor, shape)
-        return replace(descriptor, compute_type="int") if tensor.dtype == np.int64 else descriptor
+        return (self._ctx.write_indices if tensor.dtype == np.int64 else self._ctx.write)(tensor, shape)
 
 
 def through_emitter(build: Build) -> Build:

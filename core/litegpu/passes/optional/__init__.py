@@ -22,7 +22,6 @@ from .open_concatenations import open_concatenations
 from .remove_no_ops import remove_no_ops
 from .remove_roundings import remove_roundings
 from .sink_transposes import sink_transposes
-from .split_detection import split_detection
 
 
 def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
@@ -49,7 +48,6 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
         partial(fuse_attention, info=info),
         merge_projections,
         partial(fuse_squeeze_excite, info=info),
-        split_detection,
     ]
     graph = graph.with_nodes([_with_optimized_subgraphs(node, info, half) for node in graph.nodes])
     for optional_pass in passes:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...ops import OPS
+from ...ops.detection import POSTPROCESS
 from ...ops.warping import CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS
 from ..families import ELEMENTWISE
 
@@ -35,6 +36,8 @@ _PLAIN = {"ABS", "ADD", "ADD_N", "CAST", "CEIL", "DIV", "FLOOR", "MEAN", "MUL", 
 _SENSITIVE = {"CEIL", "COS", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "IF", "LOG", "RFFT2D", "ROUND", "RSQRT", "SIN", "WHILE"}
 # Their operands are places in an image.
 _SENSITIVE |= {CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS}
+# They rank scores, and compare overlaps.
+_SENSITIVE |= {"DECODE_BOXES", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", POSTPROCESS, "SUPPRESS_BOXES"}
 _PERIODIC = {"COS", "FLOOR_MOD", "SIN"}
 _PRODUCTS = {"BATCH_MATMUL", "FULLY_CONNECTED"}
 
@@ -99,7 +102,7 @@ def _is_sensitive(node: Node) -> bool:
     if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
         integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
         return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
-    return node.op in _SENSITIVE or node.op in ("DECODE_BOXES", "SUPPRESS_BOXES")
+    return node.op in _SENSITIVE
 
 
 def _has_extreme_constant(node: Node) -> bool:

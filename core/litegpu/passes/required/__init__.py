@@ -7,6 +7,7 @@ from ..remove_dead_nodes import remove_dead_nodes
 from .check_graph import check_graph
 from .check_support import check_support
 from .compute_in_float import compute_in_float
+from .count_before_where import count_before_where
 from .inline_composites import inline_composites
 from .resolve_handles import resolve_handles
 from .rewrite_recurrent import rewrite_recurrent
@@ -32,6 +33,7 @@ def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
     nodes = [n.like(subgraphs=tuple(map(_lower, n.subgraphs))) if n.subgraphs else n for n in graph.nodes]
     graph = rewrite_transpose_bias(graph.with_nodes(nodes))
     graph = rewrite_recurrent(graph)
+    graph = count_before_where(graph)
     graph = thread_variables(graph, expose_variables)
     graph = thread_host_state(graph)
     graph = compute_in_float(graph)
