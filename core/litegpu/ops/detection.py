@@ -201,8 +201,8 @@ def _soft_suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: 
     chosen, kept_scores, count = np.zeros(limit, np.int32), np.zeros(limit, np.float32), 0
     # Each entry: negated score, box, and how many chosen boxes have already lowered the score.
     queue = sorted((-scores[box], box, 0) for box in np.flatnonzero(scores > min_score))
-    limit = min(limit, len(queue))
-    while queue and count < limit:
+    most = min(int(limit), len(queue))
+    while queue and count < most:
         negated, box, seen = heapq.heappop(queue)
         shared = overlaps(boxes[box], boxes[chosen[seen:count]])
         if (shared >= max_overlap).any():
