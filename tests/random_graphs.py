@@ -17,6 +17,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+from random_graph_sizes import check_other_sizes
 from random_graph_steps import draft_graph
 from reference import LiteRT
 
@@ -169,6 +170,15 @@ def check_chosen_outputs(seed, backend):
         assert_close(model(*example.inputs[0]), [example.want[0][at] for at in chosen], TOLERANCE)
 
 
+def check_run_time_sizes(seed, backend, half=False):
+    """Returns how many other sizes the graph has run at."""
+    example = make_example(seed, half)
+    options = litegpu.Options(backend=backend, precision_loss_allowed=half)
+    tolerance, is_fit = HALF_TOLERANCE if half else TOLERANCE, partial(_is_well_conditioned, half=half)
+    with _as_another_device(backend, seed), _with_any_variant(seed):
+        return check_other_sizes(example.data, example.inputs[0], options, seed, tolerance, is_fit)
+
+
 def check_folded(seed, backend):
     """Many of the inputs are constants, so that much of the graph folds."""
     example, rng = make_example(seed), np.random.default_rng(seed)
@@ -204,6 +214,7 @@ def _attempt(seed, backend, half):
     try:
         check_chosen_outputs(seed, backend)
         check_folded(seed, backend)
+        check_run_time_sizes(seed, backend, half)
         return check_seed(seed, backend, half), None
     except Exception as error:
         return 0, f"{type(error).__name__}: {error}"[:400]

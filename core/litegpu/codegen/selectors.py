@@ -9,19 +9,25 @@ from functools import partial
 
 import numpy as np
 
+from ..backend.info import GpuInfo
 from ..backend.shader import Binding, Repeat, Shader, spell, words_in
 from ..descriptors import GPUObjectDescriptor, SelectorError
+from ..graph.sizes import Size, baked, is_tracing
 from .functions import functions_for
-from .kernel import Kernel, Looped, Text
+from .kernel import Kernel, Looped, Text, within_binding_limits
+from .size_reads import SizeTable, roomy
 from .tokens import rewrite_calls
 
 _SELECTOR = re.compile(r"args(?<!\wargs)\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
 _SCALAR = re.compile(r"args(?<!\wargs)\.(\w+)")
 _RESOURCE = re.compile(r"@(\w+)")
+_SIZES = "run_time_sizes"
 
 
 def literal(value: int | float | np.generic) -> str:
     """A number in the kernel language, exact as an int32 or float32."""
+    if type(value) is Size:
+        return str(value)
     if not isinstance(value, float | np.floating):
         number = int(value)
         return "(-2147483647 - 1)" if number == -(2**31) else f"({number})" if number < 0 else str(number)
@@ -59,8 +65,10 @@ def grid(groups: int, limit: int) -> tuple[int, int]:
     return -(-groups // rows), rows
 
 
-def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjectDescriptor]]:
-    """The kernel's shader, and the descriptor behind each of its bindings."""
+def resolve(
+    kernel: Kernel, max_work_groups: int, info: GpuInfo | None = None
+) -> tuple[Shader, list[GPUObjectDescriptor]]:
+    """The kernel's shader, and the descriptor behind each of its bindings. Run-time sizes need `info`."""
     pieces, arguments = kernel.compose(), kernel.arguments
     used = selectors_used(pieces)
     objects = {
@@ -88,6 +96,12 @@ def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjec
         return _SCALAR.sub(partial(scalar, text.scope), code)
 
     outline = _with_group_id(_outline(pieces, resolved), kernel.groups, max_work_groups)
+    shared = kernel.shared
+    if info and is_tracing():
+        table, shared = SizeTable(), roomy(shared, info)
+        has_room = within_binding_limits({**objects, _SIZES: table}, info)
+        outline = _rewritten(outline, table.read_in if has_room else baked)
+        outline, objects[_SIZES] = (table.declarations(_SIZES), *outline) if table.sizes else outline, table
     body = spell(outline)
     if not any(isinstance(piece, Repeat) for piece in outline):
         outline = ()
@@ -100,7 +114,7 @@ def resolve(kernel: Kernel, max_work_groups: int) -> tuple[Shader, list[GPUObjec
             if f"{name}_{local}" in named:
                 bindings.append(Binding(f"{name}_{local}", resource))  # type: ignore[arg-type]
                 descriptors.append(descriptor)
-    return Shader(tuple(bindings), kernel.shared, functions_for(named), body, kernel.threads, outline), descriptors
+    return Shader(tuple(bindings), shared, functions_for(named), body, int(kernel.threads), outline), descriptors
 
 
 def _outline(pieces: Sequence[Text | Looped], resolved: Callable[[Text], str]) -> tuple[str | Repeat, ...]:
@@ -112,9 +126,18 @@ def _outline(pieces: Sequence[Text | Looped], resolved: Callable[[Text], str]) -
     )
 
 
+def _rewritten(outline: Sequence[str | Repeat], change: Callable[[str], str]) -> tuple[str | Repeat, ...]:
+    return tuple(
+        change(piece)
+        if isinstance(piece, str)
+        else Repeat(piece.counter, int(piece.count), _rewritten(piece.body, change))
+        for piece in outline
+    )
+
+
 def _with_group_id(outline: tuple[str | Repeat, ...], groups: int, limit: int) -> tuple[str | Repeat, ...]:
-    columns, rows = grid(groups, limit)
-    if rows == 1:
+    if groups <= limit:
         return ("int GROUP_ID = GROUP_X;\nint UNKNOWN_ZERO = GROUP_Y;\n", *outline)
+    columns, rows = grid(groups, limit)
     start = f"int GROUP_ID = GROUP_Y * {columns} + GROUP_X;\nint UNKNOWN_ZERO = GROUP_Y / {rows};\n"
     return (f"{start}if (GROUP_ID < {groups}) {{\n", *outline, "\n}")

@@ -14,6 +14,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from ..graph.sizes import baked
+
 _DIRECTIVE = re.compile(r"\$(inplace_update|store|input_stage|staged_value|repeat|end)((?::\w+)*)\$")
 _COMMENT = re.compile(r"//.*")
 
@@ -56,7 +58,7 @@ def parse(code: str) -> Body:
     levels: list[list[str | Epilogue | StagedValue | Block]] = [[first]]
     opened: list[Block] = []
     for name, words, text in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        _, *args = words.split(":")
+        _, *args = baked(words).split(":")
         if name == "end":
             block = replace(opened.pop(), body=tuple(levels.pop()))
             levels[-1].append(block)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..backend.info import GpuInfo
 from ..codegen.selectors import selectors_used
 from ..descriptors import Access, DataType, Storage, TensorDescriptor
 from ..graph import Graph, Origin, Shape, Tensor
+from ..graph.sizes import current, tracing
 from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.registry import Build
 from ..passes import optimize, specialize
@@ -31,6 +32,8 @@ class Settings:
 
     # Of the inputs; None for those that the graph has.
     shapes: tuple[Shape, ...] | None = None
+    # For each axis of each input: 0 to bake its size, or else a number that those of one run-time size share.
+    varying: tuple[Shape, ...] = ()
     # Of the variables that earlier plans have met.
     variable_shapes: Mapping[str, Shape] = field(default_factory=dict)
     # The inputs and outputs that lie in the caller's device memory.
@@ -57,6 +60,15 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
 
     Raises DynamicShape if a shape depends on the data.
     """
+    if not settings.varying:
+        return _compile(graph, info, settings)
+    with tracing() as trace:
+        shapes = map(trace.input, range(len(graph.inputs)), settings.shapes or (), settings.varying)
+        plan = _compile(graph, info, replace(settings, shapes=tuple(shapes)))
+    return replace(plan, formulas=list(trace.rows))
+
+
+def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     variable_shapes = dict(settings.variable_shapes)
     graph, ctx = _prepared(graph, info, settings, variable_shapes)
     if settings.half and settings.half_caches and info.fp16_storage:
@@ -76,7 +88,9 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     # Kernels keep the file's order, at the price of barriers, only if that is asked for and needs less memory.
     timelines = [Timeline(steps, cut.drafts, side_by_side=True)]
     timelines += [Timeline(steps, cut.drafts, side_by_side=False)] if settings.priority == "min_memory_usage" else []
-    timeline, usages, memory = min((_placed(each, places, info) for each in timelines), key=lambda it: it[2].nbytes)
+    timeline, usages, memory = min(
+        (_placed(each, places, info) for each in timelines), key=lambda it: current(it[2].nbytes)
+    )
     blocks: list[Block] = []
     for (storage, usage), (buffer, offset) in zip(usages.items(), memory.places, strict=True):
         places[storage] = Region("arena", buffer, offset, usage.size, len(blocks))
@@ -102,6 +116,7 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
         on_gpu=sorted(cut.on_gpu - cut.on_cpu.keys()),
         on_cpu=sorted(cut.on_cpu.items()),
         offered=ctx.offered,
+        sizes=linker.sizes,
     )
 
 

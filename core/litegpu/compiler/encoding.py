@@ -21,6 +21,7 @@ import numpy as np
 from ..backend.shader import Binding, Repeat, Shader, SharedArray
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from ..graph import Constant, Graph, Node, Origin, Quantization, Tensor
+from ..graph.sizes import Size
 from ..graph.values import RECIPES, digest_of
 from . import plan
 
@@ -87,6 +88,8 @@ class _Writer:
 
     def _parts(self, value: Any) -> tuple[Any, ...]:
         kind = type(value)
+        if kind is Size:
+            return "size", value.row
         if kind in _FIELDS:
             return kind.__name__, *(getattr(value, name) for name in _FIELDS[kind])
         if kind in (list, tuple, dict):
@@ -143,6 +146,7 @@ def decode(data: bytes, backing: Sequence[np.ndarray] = ()) -> Any:
         "list": lambda *items: list(items),
         "tuple": lambda *items: items,
         "dict": lambda *items: dict(items),
+        "size": Size,
         "dtype": np.dtype,
         "bytes": base64.b64decode,
         "constant": lambda name, *rest: Constant(RECIPES[name], *rest),

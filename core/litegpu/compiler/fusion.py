@@ -17,6 +17,7 @@ from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from ..codegen.kernel import Kernel, within_binding_limits
 from ..codegen.transformer import Hazards, KernelGraph, NodeTransformation, TransformStatus
 from ..descriptors import Storage, TensorDescriptor, View
+from ..graph.sizes import varies
 from ..kernels.product.blocked import STAGED, Blocking
 from ..kernels.product.chains import Chained, ranked_pairs
 from ..kernels.product.costs import Size
@@ -47,7 +48,9 @@ def _without(kernel: Kernel, name: str) -> Kernel:
 
 def _is_stageable(kernel: Kernel) -> bool:
     product = kernel.product if isinstance(kernel, OpenProduct) and kernel.variant is None else None
-    return product is not None and product.plain and product.batches == 1 and product.depth % 4 == 0
+    if product is None or varies(product.depth, product.columns):
+        return False
+    return product.plain and product.batches == 1 and product.depth % 4 == 0
 
 
 class SettleProducts(NodeTransformation):
@@ -120,7 +123,12 @@ class SettleProducts(NodeTransformation):
         """A product of constant weights over the very rows that `head` makes, and the argument that those are."""
         first = head.product
         # A chain holds its input and its output at once.
-        if first.batches > 1 or first.lanes != 4 or self._ctx.priority == "min_memory_usage":
+        if (
+            varies(first.depth, first.columns)
+            or first.batches > 1
+            or first.lanes != 4
+            or self._ctx.priority == "min_memory_usage"
+        ):
             return None
         touched = head.reads + head.writes + (producer.reads if producer else [])
         for view, name in {**head.held, _view(head, "dst"): "dst"}.items():

@@ -8,8 +8,10 @@ from ..backend.info import GpuInfo
 from ..backend.shader import Binding, Shader
 from ..codegen.kernel import Kernel
 from ..codegen.selectors import resolve
+from ..codegen.size_reads import SizeTable
 from ..descriptors import GPUImage2DDescriptor, GPUObjectDescriptor, Storage, TensorDescriptor
 from ..graph import Constant, Tensor
+from ..graph.sizes import current, larger
 from ..kernels.toolkit.context import Draft
 from .plan import Batch, Launch, Region, Transfer, Weight
 from .schedule import barriers
@@ -24,16 +26,21 @@ class Linker:
         self.weights: list[Weight] = []
         self._info, self._places = info, places
         self._numbers: dict[str, int] = {}
+        self.sizes: list[int] = []
+        self._tables: dict[str, Region] = {}
+        # What is apart now is apart at all sizes.
+        self._places_now = {s: r._replace(offset=current(r.offset), size=current(r.size)) for s, r in places.items()}
 
     def fill(self, batch: Batch, draft: Draft, kernels: Sequence[Kernel]) -> None:
         batch.uploads = [self._transfer(tensor, storage) for tensor, storage in draft.uploads.items() if tensor.size]
-        for parts, barrier in zip(submissions(kernels, self._info), barriers(kernels, self._places), strict=True):
+        waits = barriers(kernels, self._places_now)
+        for parts, barrier in zip(submissions(kernels, self._info), waits, strict=True):
             batch.launches += [self._launch(part, barrier and not at, flush) for at, (part, flush) in enumerate(parts)]
         batch.downloads = [self._transfer(tensor, storage) for tensor, storage in draft.downloads.items()]
         batch.flag = self._places[draft.flag]._replace(size=4) if draft.flag else None
 
     def _launch(self, kernel: Kernel, barrier: bool, flush: bool) -> Launch:
-        shader, descriptors = resolve(kernel, self._info.max_work_groups)
+        shader, descriptors = resolve(kernel, self._info.max_work_groups, self._info)
         bindings = tuple(map(self._bind, shader.bindings, descriptors))
         number, origins = self.shaders.setdefault(shader, len(self.shaders)), tuple(sorted(set(kernel.origins)))
         return Launch(number, bindings, kernel.groups, barrier, kernel.name, origins, kernel.choice, flush)
@@ -42,7 +49,14 @@ class Linker:
         number = self._numbers.setdefault(value.key, len(self.weights))
         if number == len(self.weights):
             self.weights.append(Weight(value.key, value))
-        return Region("weight", number, 0, max(-(-value.nbytes // 16), 1) * 16)
+        return Region("weight", number, 0, larger(-(-value.nbytes // 16), 1) * 16)
+
+    def _table(self, sizes: list[int]) -> Region:
+        key = repr(sizes)
+        if key not in self._tables:
+            self._tables[key] = Region("sizes", 0, 4 * len(self.sizes), 4 * (len(sizes) + -len(sizes) % 4))
+            self.sizes += sizes + [0] * (-len(sizes) % max(self._info.offset_alignment // 4, 4))
+        return self._tables[key]
 
     def _place(self, storage: Storage) -> Region:
         return self._weight(storage.value) if storage.value else self._places[storage]
@@ -50,6 +64,8 @@ class Linker:
     def _bind(self, binding: Binding, descriptor: GPUObjectDescriptor) -> Region:
         if isinstance(descriptor, TensorDescriptor):
             return self._place(descriptor.view.storage)
+        if isinstance(descriptor, SizeTable):
+            return self._table(descriptor.sizes)
         assert descriptor.value is not None
         region = self._weight(descriptor.value)
         return region._replace(space="texture") if isinstance(binding.resource, GPUImage2DDescriptor) else region

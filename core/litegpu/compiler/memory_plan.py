@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import UnsupportedError
+from ..graph.sizes import current, larger, varies
+
 _REPAIRS = 12
 
 
@@ -36,6 +39,9 @@ class MemoryPlan:
 
 def plan_memory(usages: Sequence[Usage], alignment: int, buffer_limit: int) -> MemoryPlan:
     """Tries several greedy orders and keeps the smallest result."""
+    if varies(*(usage.size for usage in usages)):
+        now = plan_memory([usage._replace(size=current(usage.size)) for usage in usages], alignment, buffer_limit)
+        return _stretched(now, usages, alignment, buffer_limit)
     usages = [usage._replace(size=-(-usage.size // alignment) * alignment) for usage in usages]
     span = -(-buffer_limit // alignment) * alignment
     changes = np.zeros(max((usage.last for usage in usages), default=0) + 2, np.int64)
@@ -71,6 +77,21 @@ def plan_memory(usages: Sequence[Usage], alignment: int, buffer_limit: int) -> M
         plan = attempt(order)
         best = min(best, plan, key=lambda each: each.nbytes)
     return best
+
+
+def _stretched(now: MemoryPlan, usages: Sequence[Usage], alignment: int, buffer_limit: int) -> MemoryPlan:
+    """For run-time sizes: each lies above all that it lies above now, so no two overlap that do not now."""
+    starts = [(*place, True, i) for i, place in enumerate(now.places)]
+    ends = [(buffer, offset + current(usages[i].size), False, i) for buffer, offset, _, i in starts]
+    places, tops = list(now.places), [0] * len(now.buffer_sizes)
+    for buffer, _, is_start, i in sorted(starts + ends):
+        if is_start:
+            places[i] = buffer, tops[buffer]
+        else:
+            tops[buffer] = larger(tops[buffer], places[i][1] + -(-usages[i].size // alignment) * alignment)
+    if any(top > -(-buffer_limit // alignment) * alignment for top in tops):
+        raise UnsupportedError("a buffer of the arena would be above the device's limit")
+    return MemoryPlan(places, tops, now.peak)
 
 
 def _orders(usages: Sequence[Usage], breadth: np.ndarray) -> Iterator[list[int]]:

@@ -10,12 +10,13 @@ import numpy as np
 
 from ..backend.shader import Shader
 from ..graph import Constant, Node, Origin, Shape, Tensor
+from ..graph.sizes import Formula
 
 
 class Region(NamedTuple):
-    """Bytes of number `number` of the plan's arena buffers, weights or variables, or of the caller's ports."""
+    """Bytes of one of the plan's arena buffers, weights or variables, of its sizes, or of the caller's ports."""
 
-    space: Literal["arena", "weight", "texture", "variable", "port"]
+    space: Literal["arena", "weight", "texture", "variable", "port", "sizes"]
     number: int
     offset: int
     size: int
@@ -151,6 +152,10 @@ class Plan:
     on_cpu: list[tuple[Origin, str]]
     # The names of the variants that tuning may choose among, by key.
     offered: dict[str, tuple[str, ...]]
+    # The tables from which kernels read run-time sizes, as one buffer holds them.
+    sizes: Sequence[int] = ()
+    # If there are any, a number anywhere above may be a row of these, and the plan must be bound before it is loaded.
+    formulas: Sequence[Formula] = ()
 
 
 def walk(steps: Sequence[Step]) -> Iterator[Step]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..graph import Shape
+from ..graph.sizes import is_one, is_same
 
 # (size, stride), both in elements.
 Run = tuple[int, int]
@@ -23,11 +24,15 @@ class Layout:
     runs: tuple[Run, ...]
     offset: int = 0
 
+    def __hash__(self) -> int:
+        # Hashing a run-time size would bake it.
+        return len(self.runs)
+
     @staticmethod
     def of(runs: Iterable[Run], offset: int = 0) -> Layout:
         merged: list[Run] = []
         for size, stride in runs:
-            if size == 1:
+            if is_one(size):
                 continue
             if merged and merged[-1][1] == size * stride:
                 size *= merged.pop()[0]
@@ -65,12 +70,13 @@ class Layout:
         axes: list[list[Run]] = []
         for wanted in reversed(shape):
             axis: list[Run] = []
-            while wanted > 1:
+            while left and wanted and not is_one(wanted):
                 size, stride = left.pop()
-                if size % wanted == 0 and size > wanted:
+                if size % wanted == 0 and not is_one(size // wanted):
                     left.append((size // wanted, stride * wanted))
-                    size = wanted
-                elif wanted % size:
+                    axis.insert(0, (wanted, stride))
+                    break
+                if wanted % size:
                     return None
                 axis.insert(0, (size, stride))
                 wanted //= size
@@ -82,16 +88,19 @@ class Layout:
         return None if axes is None else Layout.of([run for axis in order for run in axes[axis]], self.offset)
 
     def broadcast(self, shape: Shape, target: Shape) -> Layout | None:
-        if math.prod(shape) == math.prod(target):
+        if is_same(math.prod(shape), math.prod(target)):
             return self
         shape = (1,) * (len(target) - len(shape)) + shape
         axes = self.by_axis(shape)
         if axes is None:
             return None
-        runs = [axis if have == want else [(want, 0)] for axis, have, want in zip(axes, shape, target, strict=True)]
+        runs = [
+            axis if not is_one(have) and have == want else [(want, 0)]
+            for axis, have, want in zip(axes, shape, target, strict=True)
+        ]
         return Layout.of([run for axis in runs for run in axis], self.offset)
 
-    def sliced(self, shape: Shape, starts: Sequence[int], counts: Shape, steps: Sequence[int]) -> Layout | None:
+    def sliced(self, shape: Shape, starts: Sequence[int], counts: Sequence[int], steps: Sequence[int]) -> Layout | None:
         axes = self.by_axis(shape)
         if axes is None:
             return None
@@ -127,9 +136,9 @@ def flat_index(shape: Shape, coordinates: Sequence[str]) -> str:
 
 def digit(index: str, below: int, size: int | None) -> str:
     """index / below % size, for an index that is not negative. Unsigned division takes fewer instructions."""
-    if below == 1 and size is None:
+    if is_one(below) and size is None:
         return f"({index})"
-    return f"int(uint({index})" + (f" / {below}u" if below > 1 else "") + (f" % {size}u" if size else "") + ")"
+    return f"int(uint({index})" + ("" if is_one(below) else f" / {below}u") + (f" % {size}u" if size else "") + ")"
 
 
 def _terms(runs: Sequence[Run], index: str) -> list[str]:
@@ -137,5 +146,5 @@ def _terms(runs: Sequence[Run], index: str) -> list[str]:
     for position, (size, stride) in enumerate(runs):
         value = digit(index, math.prod(size for size, _ in runs[position + 1 :]), size if position else None)
         if stride:
-            terms.append(value if stride == 1 else f"{value} * {stride}")
+            terms.append(value if is_one(stride) else f"{value} * {stride}")
     return terms

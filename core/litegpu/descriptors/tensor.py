@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..graph import Constant, Shape
+from ..graph.sizes import larger
 from .addressing import Layout, flat_index
 from .base import GPUObjectDescriptor, SelectorError, convert, vector_of
 from .resources import LONG, Access, DataType, GPUBufferDescriptor, GPUResources
@@ -32,7 +33,7 @@ class Storage:
     @property
     def nbytes(self) -> int:
         # Whole 16-byte vectors, so that any element size can bind it.
-        return max(-(-self.size * self.data_type.dtype.itemsize // 16), 1) * 16
+        return larger(-(-self.size * self.data_type.dtype.itemsize // 16), 1) * 16
 
 
 @dataclass(frozen=True)

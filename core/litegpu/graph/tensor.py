@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from .values import Constant, LazyArray, Shape
+from .sizes import varies
+from .values import Constant, LazyArray, Shape, listed
 
 T = TypeVar("T")
 
@@ -102,5 +103,8 @@ class Tensor:
 
 
 def constant(value: Any, dtype: Any = None, name: str = "constant") -> Tensor:
+    if isinstance(value, tuple | list) and varies(*value):
+        shape, dtype = (len(value),), np.dtype(dtype or np.int64)
+        value = Constant(listed, shape, dtype, shape, dtype, *value)
     made = value.astype(dtype or value.dtype) if isinstance(value, Constant) else Constant.of(np.asarray(value, dtype))
     return Tensor(name, made.shape, made.dtype, data=made)

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .sizes import is_tracing, varies
+
 Shape = tuple[int, ...]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -112,6 +114,12 @@ class Constant:
             step._key = hashlib.sha256(text.encode()).hexdigest()[:32]
         assert self._key is not None
         return self._key
+
+    @property
+    def varies(self) -> bool:
+        """It depends on a run-time size. Then it is made for each size, and looking at it now would bake that."""
+        steps = self.lineage(lambda constant: False) if is_tracing() else ()
+        return any(varies(step.size, *step.args) for step in steps)
 
     @property
     def unarranged(self) -> Constant:
@@ -233,6 +241,19 @@ def dense(array: np.ndarray) -> np.ndarray:
 @recipe
 def given(array: np.ndarray) -> np.ndarray:
     return np.require(array, requirements="A")
+
+
+@recipe
+def listed(shape: Shape, dtype: np.dtype, *sizes: int) -> np.ndarray:
+    """A few integers, of which some may be run-time sizes."""
+    return np.array([int(size) for size in sizes], np.int64).astype(dtype).reshape(shape)
+
+
+def listed_sizes(value: Constant | None) -> tuple[int, ...]:
+    """Those of a constant that `listed` makes; none for any other."""
+    while value is not None and value.function is reshaped:
+        value = value.args[0]
+    return value.args[2:] if value is not None and value.function is listed else ()
 
 
 @recipe

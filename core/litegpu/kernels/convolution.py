@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import Node, Shape, Tensor, constant
+from ..graph.sizes import typical, varies
 from ..ops.convolution import transposed_window, window_3d
 from ..ops.window import Window, window_2d
 from .product import Product, emit_matmul, emit_product
@@ -33,7 +34,8 @@ def _read_tap(
         stride, dilation, before = window.stride[axis], window.dilation[axis], window.before[axis]
         lines.append(f"int p{axis} = {positions[axis]} * {stride} + {taps[axis]} * ({dilation}) - ({before});")
         reach = (window.size[axis] - 1) * dilation
-        if min(reach, 0) < before or (window.output[axis] - 1) * stride + max(reach, 0) - before >= extent:
+        beyond = (window.output[axis] - 1) * stride + max(reach, 0) - before - extent
+        if varies(before, beyond) or min(reach, 0) < before or beyond >= 0:
             inside.append(f"uint(p{axis}) < {extent}u")
             clamped.append(f"clamp(p{axis}, 0, {extent - 1})")
         else:
@@ -125,7 +127,7 @@ def convolution(ctx: Lowering, node: Node) -> None:
         b = ctx.alias(weights, (1, weights.size // units, units))
     else:
         window, groups = window_2d(node), image.shape[3] // weights.shape[3]
-        work = node.output.size * weights.size // units
+        work = typical(node.output.size * weights.size // units)
         if groups == 1 and image.shape[3] % 4 and weights.is_constant and work >= _WORTH_WIDENING:
             image, weights, window = _widened(ctx, image, weights, window)
         shape = (groups, units // groups, weights.size // units)

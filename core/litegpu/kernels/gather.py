@@ -53,17 +53,17 @@ def find_row(ctx: Lowering, node: Node, args: Arguments, indices: Tensor, limits
 
 
 def known_inside(indices: Tensor, limits: Shape) -> bool:
-    if indices.data is None or not limits:
+    if indices.value is None or indices.value.varies or not limits:
         return not limits
-    coordinates = indices.data.reshape(-1, len(limits))
-    return bool(((coordinates >= 0) & (coordinates < limits)).all())
+    columns = indices.value.array().reshape(-1, len(limits)).T
+    return all(not c.size or 0 <= int(c.min()) <= int(c.max()) < n for c, n in zip(columns, limits, strict=True))
 
 
 def _evenly_spaced(ctx: Lowering, source: Tensor, shape: Shape, indices: Tensor) -> View | None:
     """What `indices` take of the middle axis of `shape`, if they are constant and step evenly along each axis."""
-    if indices.data is None or not known_inside(indices, shape[1:2]):
+    if not known_inside(indices, shape[1:2]):
         return None
-    values, view = indices.data.astype(np.int64), ctx.view(source)
+    values, view = indices.known.array().astype(np.int64), ctx.view(source)
     steps = [np.unique(np.diff(values, axis=axis)) for axis in range(values.ndim)]
     axes = view.layout.by_axis(shape)
     if axes is None or len(axes[1]) > 1 or any(step.size > 1 for step in steps):

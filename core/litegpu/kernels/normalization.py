@@ -6,12 +6,13 @@ import math
 
 from ..codegen.selectors import literal
 from ..graph import Node
+from ..graph.sizes import varies
 from ..ops.reduce import L2_EPSILON
 from .toolkit.context import Lowering
 from .toolkit.parallel_fold import SUM, Reduction, emit_reduction
 from .toolkit.registry import kernel
 from .toolkit.rows import Statistic, emit_rows
-from .toolkit.template import fill
+from .toolkit.template import as_float, fill
 
 _NEIGHBOUR = """
     int channel = out_index % {channels};
@@ -28,9 +29,12 @@ _DAMP = "value_0 = args.src.Read(out_index) * real_power({bias} + {alpha} * tota
 def normalize(ctx: Lowering, node: Node) -> None:
     source, attrs = node.input(0), node.attrs
     length = math.prod(source.shape[axis] for axis in attrs["axes"])
-    spread = f"inversesqrt({{0}} * {literal(attrs['gain'] / length)} + {literal(float(attrs['epsilon']))})"
+    share = (
+        f"({literal(float(attrs['gain']))} / float({length}))" if varies(length) else literal(attrs["gain"] / length)
+    )
+    spread = f"inversesqrt({{0}} * {share} + {literal(float(attrs['epsilon']))})"
     if attrs["centred"]:
-        mean = Statistic(SUM, finish=f"{{0}} / {literal(float(length))}")
+        mean = Statistic(SUM, finish=f"{{0}} / {as_float(length)}")
         statistics, result = [mean, Statistic(SUM, "({0} - {1}) * ({0} - {1})", spread)], "({0} - {1}) * {2}"
     else:
         statistics, result = [Statistic(SUM, "{0} * {0}", spread)], "{0} * {1}"

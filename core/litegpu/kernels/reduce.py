@@ -8,12 +8,13 @@ from ..codegen.functions import define_function
 from ..codegen.selectors import literal
 from ..descriptors import LONG
 from ..graph import Node, Tensor
+from ..graph.sizes import is_one
 from ..ops.reduce import reduced_axes, single_axis
 from .integers import wrapped
 from .toolkit.context import Lowering, compute_type
 from .toolkit.parallel_fold import Fold, Reduction, emit_reduction, fold_of, over_axes
 from .toolkit.registry import NUMBERS, Unsupported, kernel
-from .toolkit.template import fill
+from .toolkit.template import as_float, fill
 
 # An integer mean is kept as a quotient and a remainder, since its sum may need 64 bits.
 define_function("""
@@ -68,7 +69,7 @@ def reduce(ctx: Lowering, node: Node) -> None:
     source, axes, name = node.input(0), reduced_axes(node), node.op.lower()
     count = source.size // node.output.size
     job: Reduction
-    if count == 1:
+    if is_one(count):
         ctx.views[node.output] = ctx.view(source)
         return
     how, value_type = _HOW[node.op], compute_type(source.dtype)
@@ -84,7 +85,7 @@ def reduce(ctx: Lowering, node: Node) -> None:
         elif node.op == "MEAN" and value_type == LONG:
             job = replace(job, finish=f"value_0 = long_divide(total, long_of({count}), false);")
         elif node.op == "MEAN":
-            job = replace(job, finish=f"value_0 = total / {literal(float(count))};")
+            job = replace(job, finish=f"value_0 = total / {as_float(count)};")
     emit_reduction(ctx, job, node.output)
 
 

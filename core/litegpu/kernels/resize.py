@@ -7,8 +7,9 @@ import numpy as np
 from ..codegen.kernel import Arguments
 from ..descriptors import BufferDescriptor
 from ..descriptors.base import vector_of
-from ..graph import Node
-from ..ops.resize import nearest_sources, resize_scale
+from ..graph import Constant, Node, recipe
+from ..graph.sizes import divides, varies
+from ..ops.resize import nearest_sources, resize_scale, scale_bits
 from .toolkit.context import Lowering, lanes_for
 from .toolkit.expression import broadcast
 from .toolkit.registry import MOVABLE, kernel
@@ -55,12 +56,13 @@ _STRIP_ROWS = 4
 
 def _between(node: Node, axis: int, index: str) -> str:
     old, new = node.input(0).shape[axis], node.output.shape[axis]
+    bits = scale_bits(node, old, new)
     return fill(
         _BETWEEN,
         axis="y" if axis == 1 else "x",
         index=index,
         centre=0.5 if node.attrs.get("half_pixel_centers") else 0.0,
-        scale=float(resize_scale(node, old, new)),
+        scale=f"intBitsToFloat({bits})" if varies(bits) else float(resize_scale(node, old, new)),
         last=old - 1,
     )
 
@@ -100,15 +102,28 @@ def bilinear(ctx: Lowering, node: Node) -> None:
     ctx.emit("bilinear", code, args, ceil_div(strips, threads), threads)
 
 
+def _repeats(node: Node, old: int, new: int) -> bool:
+    """Whether each pixel along an axis is taken equally often."""
+    times = new // old
+    if not varies(old, new):
+        return np.array_equal(nearest_sources(node, old, new), np.arange(old).repeat(times))
+    # Only here is the arithmetic exact for all sizes.
+    exact = not varies(times) and times.bit_count() == 1 and new < 1 << 22
+    return exact and divides(old, new) and not node.attrs.get("align_corners")
+
+
+@recipe
+def nearest_table(node: Node, rows: int, columns: int, new_rows: int, new_columns: int) -> np.ndarray:
+    return np.concatenate([nearest_sources(node, rows, new_rows), nearest_sources(node, columns, new_columns)])
+
+
 @kernel("RESIZE_NEAREST_NEIGHBOR", types=MOVABLE)
 def nearest(ctx: Lowering, node: Node) -> None:
     """The host works out the source indices, since one rounding on the device could pick another pixel."""
     image, shape = node.input(0), node.output.shape
     batches, rows, columns, channels = image.shape
-    sources = [nearest_sources(node, image.shape[axis], shape[axis]) for axis in (1, 2)]
     down, across = shape[1] // rows, shape[2] // columns
-    repeats = [np.arange(rows).repeat(down), np.arange(columns).repeat(across)]
-    if all(map(np.array_equal, sources, repeats)):
+    if _repeats(node, rows, shape[1]) and _repeats(node, columns, shape[2]):
         # Repeating each pixel is a view.
         spaced = ctx.alias(image, (batches, rows, 1, columns, 1, channels))
         ctx.views[node.output] = ctx.view(broadcast(ctx, spaced, (batches, rows, down, columns, across, channels)))
@@ -120,6 +135,8 @@ def nearest(ctx: Lowering, node: Node) -> None:
         int x = args.sources.Read({shape[1]} + {x});
         value_0 = args.src.Read{suffix(lanes)}({batch}, y, x, {channel});
     """
-    table = BufferDescriptor(np.concatenate(sources).astype(np.int32), 1)
+    sizes = rows, columns, *shape[1:3]
+    sources = Constant(nearest_table, (shape[1] + shape[2],), np.int32, node.like(inputs=[], outputs=[]), *sizes)
+    table = BufferDescriptor(sources, 1)
     args: Arguments = {"src": ctx.read(image), "sources": table, "dst": ctx.write(node.output)}
     ctx.emit_per_element("nearest", body, args, lanes, reads=3)

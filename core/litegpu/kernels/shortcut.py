@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..descriptors import TensorDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Node, Shape
+from ..graph.sizes import varies
 from ..ops.window import Window, window_2d
 from .toolkit.context import Lowering
 from .toolkit.expression import Operand, emit_expression
@@ -50,9 +51,10 @@ class _Shortcut(Operand):
         """A tap outside the image reads the edge, which is in the window anyway."""
         window, last = self.window, self.source.shape[axis + 1] - 1
         taps = []
-        for shift in range(-window.before[axis], window.size[axis] - window.before[axis]):
+        for shift in (step - window.before[axis] for step in range(window.size[axis])):
             tap = f"{position} * {window.stride[axis]} + ({shift})"
-            inside = shift >= 0 and (window.output[axis] - 1) * window.stride[axis] + shift <= last
+            spare = last - (window.output[axis] - 1) * window.stride[axis] - shift
+            inside = not varies(shift, spare) and shift >= 0 and spare >= 0
             taps.append(tap if inside else f"clamp({tap}, 0, {last})")
         return taps
 

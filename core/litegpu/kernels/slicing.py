@@ -10,7 +10,7 @@ from ..codegen.kernel import Arguments
 from ..descriptors import Access
 from ..graph import Node, Shape
 from ..ops.operands import static_ints
-from ..ops.views import masked, strided_selection
+from ..ops.views import Span, masked, strided_selection
 from .toolkit.context import Lowering, lanes_for
 from .toolkit.picking import complain, emit_picked, index, zero
 from .toolkit.registry import MOVABLE, kernel
@@ -69,8 +69,8 @@ def _strided_axes(ctx: Lowering, node: Node, args: Arguments) -> list[_Axis]:
     indexing = (entry for entry in slicing if masked(node, "shrink_axis", entry))
     axes = []
     for size, taken in zip(shape, selection, strict=True):
-        if isinstance(taken, range):
-            axes.append(_Axis(size, len(taken), taken.start, taken.step))
+        if isinstance(taken, Span):
+            axes.append(_Axis(size, taken.length, taken.start, taken.step))
         elif masked(node, "begin", entry := next(indexing)):
             axes.append(_Axis(size, 1, taken))
         else:

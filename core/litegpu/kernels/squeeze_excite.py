@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from ..codegen.kernel import Arguments
-from ..codegen.selectors import literal
 from ..descriptors.base import vector_of
 from ..graph import Node, Tensor
+from ..graph.sizes import at_most, typical
 from .elementwise import FLOAT_EXPRESSIONS
 from .toolkit.context import Lowering
 from .toolkit.group_product import Group, lanes_for
 from .toolkit.parallel_fold import SUM, Reduction, emit_reduction
 from .toolkit.registry import Unsupported, kernel
 from .toolkit.teams import largest_group
-from .toolkit.template import ceil_div, fill, suffix
+from .toolkit.template import as_float, ceil_div, fill, suffix
 from .toolkit.viewing import transpose
 
 _STRETCH = """
@@ -37,7 +37,7 @@ _MOST_POOLED = 1 << 15
 def _partial_sums(ctx: Lowering, image: Tensor, channels: int) -> Tensor:
     """`image` has shape (pixels, batch * channels). The result has fewer pixels, and the same sum."""
     (pixels, outputs), lanes = image.shape, lanes_for(channels)
-    span = ceil_div(pixels, min(max(4096 // channels, 1), ceil_div(pixels, 32)))
+    span = ceil_div(pixels, min(max(4096 // channels, 1), ceil_div(typical(pixels), 32)))
     parts = ctx.scratch((ceil_div(pixels, span), outputs))
     load = fill(_STRETCH, outputs=outputs, span=span, pixels=pixels, suffix=suffix(lanes))
     job = Reduction("squeeze", SUM, vector_of("float", lanes), lanes, span, load, {"src": ctx.read(image)}, True)
@@ -52,7 +52,7 @@ def squeeze_excite(ctx: Lowering, node: Node) -> None:
     pixels = math.prod(source.shape[axis] for axis in axes)
     order = [*axes, *(axis for axis in range(source.rank) if axis not in axes)]
     image = ctx.alias(transpose(ctx, source, order), (pixels, source.size // pixels))
-    if pixels * channels > _MOST_POOLED:
+    if at_most(pixels) * channels > _MOST_POOLED:
         image = _partial_sums(ctx, image, channels)
 
     activated = FLOAT_EXPRESSIONS[node.attrs["activation"]] if node.attrs["activation"] else "{0}"
@@ -61,7 +61,7 @@ def squeeze_excite(ctx: Lowering, node: Node) -> None:
     group = Group(ctx.info, largest_group(ctx.info))
     pixel = f"args.src.Read{{suffix}}(k, GROUP_ID * {channels} + column)"
     steps = [
-        group.product_into("means", "1.0f", pixel, image.shape[0], channels, f"{{0}} / {literal(float(pixels))}"),
+        group.product_into("means", "1.0f", pixel, image.shape[0], channels, f"{{0}} / {as_float(pixels)}"),
         group.product_into(
             "hidden",
             "means[k]",

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-
-from ..descriptors import Layout, View
+from ..descriptors import View
 from ..graph import Node
-from ..ops import OPS
+from ..ops.views import spans_taken
 from .slicing import emit_moving_slice
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast, emit_copy, materialise
@@ -36,7 +33,6 @@ def broadcast_to(ctx: Lowering, node: Node) -> None:
 @kernel("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", types=MOVABLE)
 @kernel("REVERSE_V2", types=MOVABLE, limits="constant axes")
 def strided(ctx: Lowering, node: Node) -> None:
-    """The NumPy implementation is run on a stand-in with the input's strides, and tells the outputs'."""
     source = node.input(1 if node.op == "SPLIT" else 0)
     if any(tensor is not source and not tensor.is_constant for tensor in node.present_inputs):
         if node.op in ("SLICE", "STRIDED_SLICE"):
@@ -44,16 +40,13 @@ def strided(ctx: Lowering, node: Node) -> None:
         raise Unsupported("its axes are not constant")
     axes = ctx.view(source).layout.by_axis(source.shape)
     if axes is None or any(len(runs) > 1 for runs in axes):
-        axes = materialise(ctx, source).layout.by_axis(source.shape)
-        assert axes is not None
+        materialise(ctx, source)
     view = ctx.view(source)
-    # One byte an element. Only addresses are computed; nothing is read.
-    stand_in = as_strided(np.zeros(1, np.uint8), source.shape, [runs[0][1] if runs else 0 for runs in axes])
-    results = OPS[node.op].run(node, *[stand_in if t is source else t and t.data for t in node.inputs])
-    for output, result in zip(node.outputs, results if isinstance(results, list | tuple) else [results], strict=True):
+    for output, spans in zip(node.outputs, spans_taken(node), strict=True):
         if output.size:
-            offset = view.layout.offset + result.ctypes.data - stand_in.ctypes.data
-            ctx.views[output] = View(view.storage, Layout.of(zip(result.shape, result.strides, strict=True), offset))
+            layout = view.layout.sliced(source.shape, *([span[part] for span in spans] for part in range(3)))
+            assert layout is not None
+            ctx.views[output] = View(view.storage, layout)
 
 
 @kernel("CONCATENATION", "PACK", types=MOVABLE, takes_empty=True)

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..graph import CUSTOM, Node, Shape
 from .matmul import add_bias, require_bias, require_real
-from .registry import op, require, static
+from .operands import static_ints
+from .registry import op, require
 from .window import Window, slide, window_2d
 
 TRANSPOSE_BIAS = CUSTOM + "Convolution2DTransposeBias"
@@ -145,7 +146,7 @@ def _infer_transposed(node: Node) -> list[Shape]:
     units, depth = weights.shape[3 if rank == 5 else 0], weights.shape[-1]
     require(x.shape[-1] == depth, f"the input must have {depth} channels")
     require_bias(node.optional(3), units)
-    batch, *extent, channels = (int(n) for n in static(node, 0))
+    batch, *extent, channels = static_ints(node, 0)
     require(channels == units, f"the output shape must have {units} channels")
     require(batch == x.shape[0], f"the output shape fixes the batch at {batch}")
     shape = (batch, *extent, units)

@@ -28,7 +28,7 @@ def _infer_concatenation(node: Node) -> list[Shape]:
     returns(node, common_type(ANY, *node.inputs))
     shapes = [tensor.shape for tensor in node.present_inputs]
     axis = normal_axis(node.attrs["axis"], len(shapes[0]))
-    agree = len({(len(shape), with_axis(shape, axis)) for shape in shapes}) == 1
+    agree = all((len(each), with_axis(each, axis)) == (len(shapes[0]), with_axis(shapes[0], axis)) for each in shapes)
     require(agree, f"shapes {shapes} cannot be joined along axis {axis}")
     return [with_axis(shapes[0], axis, sum(shape[axis] for shape in shapes))]
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..graph import Node, Shape, Tensor
+from .operands import broadcast
 from .registry import op, require
 
 
@@ -55,7 +56,7 @@ def _infer_batch_matmul(node: Node) -> list[Shape]:
     require(depth == other_depth, f"the summed axes differ: {depth} and {other_depth}")
     pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
     require(all(m == n or 1 in (m, n) for m, n in pairs), "the batch axes do not broadcast")
-    return [(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), rows, columns)]
+    return [(*broadcast(a.shape[:-2], b.shape[:-2]), rows, columns)]
 
 
 @op("BATCH_MATMUL", infer=_infer_batch_matmul, inputs=2)

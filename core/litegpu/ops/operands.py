@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ..graph import Node, Shape, Tensor
-from .registry import require, static
+from ..graph.sizes import is_one, varies
+from ..graph.values import listed_sizes
+from .registry import InvalidNode, require, static
 
 # Sets of NumPy's type kinds.
 FLOAT = "f"
@@ -73,7 +75,8 @@ def static_ints(node: Node, position: int, count: int | None = None) -> tuple[in
     """The integers of an input that decides a shape."""
     size = index_input(node, position).size
     require(count in (None, size), f"input {position} must hold {count} values, not {size}")
-    return ints(static(node, position))
+    value = node.input(position).value
+    return listed_sizes(value) or ints(static(node, position))
 
 
 def static_int(node: Node, position: int) -> int:
@@ -82,7 +85,7 @@ def static_int(node: Node, position: int) -> int:
 
 def static_shape(node: Node, position: int, count: int | None = None) -> Shape:
     sizes = static_ints(node, position, count)
-    require(min(sizes, default=0) >= 0, f"sizes cannot be negative: {sizes}")
+    require(all(n >= 0 for n in sizes), f"sizes cannot be negative: {sizes}")
     return sizes
 
 
@@ -98,9 +101,12 @@ def broadcast(*shapes: Shape) -> Shape:
     aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
     result = []
     for sizes in zip(*aligned, strict=True):
-        stretched = set(sizes) - {1}
-        require(len(stretched) <= 1, f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-        result.append(stretched.pop() if stretched else 1)
+        # A run-time size comes first, so that the result is one too.
+        given = sorted((size for size in sizes if not is_one(size)), key=lambda size: not varies(size))
+        stretched = given if all(size == given[0] for size in given) else [size for size in given if size != 1]
+        if any(size != stretched[0] for size in stretched):
+            raise InvalidNode(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(stretched[0] if stretched else 1)
     return tuple(result)
 
 

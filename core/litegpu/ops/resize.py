@@ -5,15 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from ..graph import Node, Shape
+from ..graph.sizes import float_ratio
 from .operands import ANY, FLOAT, ints, keeps_type, static_shape
 from .registry import op, require
 
 
 def resize_scale(node: Node, old: int, new: int) -> np.float32:
     """Input pixels per output pixel."""
-    if node.attrs.get("align_corners") and new > 1:
-        return np.float32(old - 1) / np.float32(new - 1)
-    return np.float32(old) / np.float32(new)
+    return np.int32(scale_bits(node, old, new)).view(np.float32)
+
+
+def scale_bits(node: Node, old: int, new: int) -> int:
+    return float_ratio(old - 1, new - 1) if node.attrs.get("align_corners") and new > 1 else float_ratio(old, new)
 
 
 def _centre(node: Node) -> np.float32:

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
 from ..graph import Node, Shape
-from .operands import ARITHMETIC, INTEGER, NUMBER, broadcast, common_type, ints, keeps_type, returns, static_shape
+from .operands import (
+    ARITHMETIC,
+    INTEGER,
+    NUMBER,
+    broadcast,
+    common_type,
+    ints,
+    keeps_type,
+    returns,
+    static_int,
+    static_shape,
+)
 from .registry import op, require, static
 
 
@@ -41,8 +53,8 @@ def _fill(node: Node, shape: np.ndarray, value: np.ndarray) -> np.ndarray:
     return np.full(ints(shape), value.reshape(()))
 
 
-def _range_length(*bounds: np.ndarray) -> int:
-    start, limit, delta = (bound.item() for bound in bounds)
+def _range_length(*bounds: Any) -> int:
+    start, limit, delta = (bound.item() if isinstance(bound, np.ndarray) else bound for bound in bounds)
     problem = f"steps of {delta} do not lead from {start} to {limit}"
     require((delta > 0 and start <= limit) or (delta < 0 and start >= limit), problem)
     if isinstance(delta, int):
@@ -57,7 +69,8 @@ def _range_length(*bounds: np.ndarray) -> int:
 def _infer_range(node: Node) -> list[Shape]:
     returns(node, common_type(NUMBER, *node.inputs))
     require(all(tensor.size == 1 for tensor in node.present_inputs), "each input must be a single number")
-    return [(_range_length(*(static(node, position) for position in range(3))),)]
+    read = static_int if node.output.dtype.kind in INTEGER else static
+    return [(_range_length(*(read(node, position) for position in range(3))),)]
 
 
 @op("RANGE", infer=_infer_range, inputs=3)

@@ -1,15 +1,11 @@
-"""Layout operators whose results are strided views of one input.
-
-Each implementation returns a NumPy view and reads no element, so running it on a dummy array gives the
-view's offset and strides. The viewed input is the first, but for SPLIT, where it is the second.
-"""
+"""Layout operators whose results are strided views of one input: the first, but for SPLIT the second."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,7 +47,7 @@ def _shape_option(node: Node) -> Shape:
 
 def _reshaped(old: Shape, new: Shape) -> Shape:
     problem = f"shape {old} cannot become {new}"
-    require(min(new, default=0) >= -1 and new.count(-1) <= 1, problem)
+    require(all(n >= -1 for n in new) and new.count(-1) <= 1, problem)
     if -1 in new:
         # An empty axis on both sides cancels out.
         have = math.prod(n for n in old if n or 0 not in new)
@@ -190,39 +186,52 @@ def masked(node: Node, mask: str, entry: int) -> bool:
     return bool(node.attrs.get(f"{mask}_mask", 0) >> entry & 1)
 
 
-def _axis_selection(node: Node, entry: int, n: int, begin: int, end: int, stride: int) -> range | int:
+class Span(NamedTuple):
+    """Indices along one axis. Unlike a range, it can hold run-time sizes."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def _axis_selection(node: Node, entry: int, n: int, begin: int, end: int, stride: int) -> Span | int:
     require(stride != 0, "a stride cannot be 0")
-    start, stop, _ = slice(None if masked(node, "begin", entry) else begin, None, stride).indices(n)
+    low, high = (0, n) if stride > 0 else (-1, n - 1)
+
+    def bound(index: int) -> int:
+        return max(index + n, low) if index < 0 else min(index, high)
+
+    start, stop = (low, high) if stride > 0 else (high, low)
+    start = start if masked(node, "begin", entry) else bound(begin)
     if masked(node, "shrink_axis", entry):
         return start
     if not masked(node, "end", entry):
-        end += start if node.attrs.get("offset") else 0
-        stop = slice(None, end, stride).indices(n)[1]
-    return range(start, stop, stride)
+        stop = bound(end + start if node.attrs.get("offset") else end)
+    return Span(start, max(-((start - stop) // stride), 0), stride)
 
 
 def strided_selection(
     node: Node, shape: Shape, begin: Sequence[int], end: Sequence[int], strides: Sequence[int]
-) -> list[range | int | None]:
-    """What a STRIDED_SLICE takes of each axis: a range, or an index (the axis goes). None is a new axis."""
+) -> list[Span | int | None]:
+    """What a STRIDED_SLICE takes of each axis: a span, or an index (the axis goes). None is a new axis."""
     entries = range(len(begin))
     ellipses = [e for e in entries if masked(node, "ellipsis", e)]
     require(len(ellipses) <= 1, "only one ellipsis is allowed")
     named = sum(e not in ellipses and not masked(node, "new_axis", e) for e in entries)
     require(named <= len(shape), f"it slices {named} axes of a tensor of rank {len(shape)}")
     sizes = iter(shape)
-    selection: list[range | int | None] = []
+    selection: list[Span | int | None] = []
     for e in entries:
         if e in ellipses:
-            selection += [range(n) for n in itertools.islice(sizes, len(shape) - named)]
+            selection += [Span(0, n) for n in itertools.islice(sizes, len(shape) - named)]
         elif masked(node, "new_axis", e):
             selection.append(None)
         else:
             n = next(sizes)
             taken = _axis_selection(node, e, n, begin[e], end[e], strides[e])
-            require(isinstance(taken, range) or 0 <= taken < n, f"index {begin[e]} is outside a size of {n}")
+            require(isinstance(taken, Span) or 0 <= taken < n, f"index {begin[e]} is outside a size of {n}")
             selection.append(taken)
-    return selection + [range(n) for n in sizes]
+    return selection + [Span(0, n) for n in sizes]
 
 
 def _bounds_decide_shape(node: Node, entry: int) -> bool:
@@ -242,13 +251,12 @@ def _infer_strided_slice(node: Node) -> list[Shape]:
         raise NeedsValue(*unknown)
     begin, end = (static_ints(node, i) if node.input(i).is_constant else (0,) * count for i in (1, 2))
     selection = strided_selection(node, x.shape, begin, end, strides)
-    return [tuple(1 if taken is None else len(taken) for taken in selection if not isinstance(taken, int))]
+    return [tuple(1 if taken is None else taken.length for taken in selection if not isinstance(taken, int))]
 
 
-def _as_slice(taken: range) -> slice:
-    if not taken:
-        return slice(0, 0)
-    return slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
+def _as_slice(taken: Span) -> slice:
+    stop = taken.start + taken.length * taken.step
+    return slice(taken.start, stop if stop >= 0 else None, taken.step) if taken.length else slice(0, 0)
 
 
 @op("STRIDED_SLICE", infer=_infer_strided_slice, inputs=4, moves_data=True)
@@ -257,7 +265,7 @@ def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray
         selection = strided_selection(node, x.shape, *map(ints, bounds))
     except InvalidNode as problem:
         raise InputError(f"STRIDED_SLICE: {problem}") from None
-    index: list[Any] = [_as_slice(taken) if isinstance(taken, range) else taken for taken in selection]
+    index: list[Any] = [_as_slice(taken) if isinstance(taken, Span) else taken for taken in selection]
     index.append(...)
     return x[tuple(index)]
 
@@ -318,3 +326,22 @@ def _infer_unpack(node: Node) -> list[Shape]:
 def _unpack(node: Node, x: np.ndarray) -> list[np.ndarray]:
     axis = normal_axis(node.attrs["axis"], x.ndim)
     return [x[along(axis, index)] for index in range(x.shape[axis])]
+
+
+def spans_taken(node: Node) -> list[list[Span]]:
+    """For each output of a slice, a split or a reversal with constant parameters, what it takes of each axis."""
+    shape = node.input(1 if node.op == "SPLIT" else 0).shape
+    whole = [Span(0, n) for n in shape]
+    if node.op == "SLICE":
+        return [list(map(Span, static_ints(node, 1), node.output.shape))]
+    if node.op == "STRIDED_SLICE":
+        selection = strided_selection(node, shape, *(static_ints(node, position) for position in (1, 2, 3)))
+        return [[taken if isinstance(taken, Span) else Span(taken, 1) for taken in selection if taken is not None]]
+    if node.op == "REVERSE_V2":
+        axes = {normal_axis(axis, len(shape)) for axis in static_ints(node, 1)}
+        return [[Span(n - 1, n, -1) if axis in axes else whole[axis] for axis, n in enumerate(shape)]]
+    named = node.attrs["axis"] if node.op == "UNPACK" else static_int(node, 0 if node.op == "SPLIT" else 2)
+    axis = normal_axis(named, len(shape))
+    lengths = [1 if node.op == "UNPACK" else output.shape[axis] for output in node.outputs]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [[*whole[:axis], span, *whole[axis + 1 :]] for span in map(Span, starts, lengths)]

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..graph import Constant, Graph, Node, Tensor, recipe
+from ..graph.sizes import is_tracing
 from ..ops import OPS
 from ..ops.views import permutation
 from ..tflite import limits
 from .families import ELEMENTWISE, REDUCTIONS, RESHAPES
 from .inference import blame, compute
+from .size_arithmetic import fold_sizes
 
 # Their results follow from their inputs' shapes.
 _IGNORES_VALUES = {"SHAPE", "RANK", "ZEROS_LIKE"}
@@ -36,7 +38,7 @@ class Folder:
         if not all(tensor.is_constant or not tensor.size for tensor in inputs) and node.op not in _IGNORES_VALUES:
             empty = not any(tensor.size for tensor in outputs)
             return [tensor.like(data=np.zeros(tensor.shape, tensor.dtype)) for tensor in outputs] if empty else None
-        values = _rearranged(node) or self._computed(node)
+        values = _rearranged(node) or (is_tracing() and fold_sizes(node)) or self._computed(node)
         if values is None:
             return None
         reused = any(tensor.reused for tensor in inputs if tensor.size > _FEW)
@@ -58,9 +60,11 @@ def folded(node: Node, values: Sequence[Constant | None], work: int = 0) -> list
     """The node's results for `values`, in which None stands for an input that is omitted, empty or ignored."""
     bare = node.like(inputs=[tensor and tensor.like(value=None) for tensor in node.inputs])
     results = Constant(operator_results, (_bytes(node.outputs),), np.uint8, bare, *values)
-    if all(tensor.size <= _FEW and tensor.dtype != object for tensor in node.outputs):
+    if results.varies:
+        results.work = work
+    elif all(tensor.size <= _FEW and tensor.dtype != object for tensor in node.outputs):
         return [Constant.of(np.array(array)) for array in results.array()]
-    if results.is_small and not any(value.work for value in values if value):
+    elif results.is_small and not any(value.work for value in values if value):
         # A small result is kept once made, and making it now shows its errors now.
         results.array()
     else:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import Error, ModelError
 from ..graph import CUSTOM, Node, Shape, Tensor
+from ..graph.sizes import varies
 from ..ops import OPS, InvalidNode, NeedsValue, evaluate
 from ..ops.registry import require
 from ..tflite.limits import MAX_RANK, MAX_TENSOR_BYTES, check_limit
@@ -50,7 +51,7 @@ def with_shapes(node: Node, shapes: Sequence[Shape] | None = None) -> Node:
     outputs = []
     for tensor, shape in zip(node.outputs, shapes, strict=True):
         output = reshaped(tensor, shape)
-        require(min(output.shape, default=0) >= 0, f"it would give the shape {list(output.shape)}")
+        require(all(n >= 0 for n in output.shape), f"it would give the shape {list(output.shape)}")
         check_tensor_size(output)
         outputs.append(output)
     return node.like(outputs=outputs)
@@ -63,7 +64,7 @@ def check_tensor_size(tensor: Tensor) -> None:
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A fresh tensor of `shape`, without a value."""
-    return tensor.like(shape=tuple(int(n) for n in shape), data=None)
+    return tensor.like(shape=tuple(n if varies(n) else int(n) for n in shape), data=None)
 
 
 def compute(node: Node, arrays: Sequence[np.ndarray | None]) -> list[np.ndarray]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from ..tflite.packing import stored_bits
 from .executable import Executable, unpack_for_host
 from .fitting import Fitter
 from .loader import load_plan
-from .plan_cache import KeyedGraph, through_cache, translate
+from .plan_cache import Compiled, KeyedGraph, through_cache, translate
 from .report import Report, op_reports
 from .tuning import Tuner
 from .variables import Variables
@@ -106,6 +106,7 @@ class Engine:
         self.closed = False
         self.traffic = Traffic()
         self._executables: set[Executable] = set()
+        self._held: weakref.WeakSet[Holdings] = weakref.WeakSet()
         self._unpacked: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
     def _take(self, context: Context) -> None:
@@ -157,25 +158,34 @@ class Engine:
             self.check_usable()
             while True:
                 try:
-                    executable = self._compile(keyed, self.settings(shapes, external), list(external.values()))
-                    break
+                    with self.planned(keyed, self.settings(shapes, external)) as (plan, sources, records):
+                        return self.adopt(self.load(plan, sources, list(external.values())), records)
                 except CompileError as error:
                     if external or not self._may_move:
                         raise
                     self._move_on(error)
                 except MemoryError as error:
                     raise out_of_memory(error) from error
-            self._executables = {each for each in self._executables if not each.closed} | {executable}
-            return executable
 
-    def _compile(self, graph: KeyedGraph, settings: Settings, ports: Sequence[BufferView]) -> Executable:
+    def adopt(self, executable: Executable, records: dict[str, bytes]) -> Executable:
+        """It is closed with the engine, and its records go in the blob."""
+        executable.records = records
+        self._executables = {each for each in self._executables if not each.closed} | {executable}
+        return executable
+
+    @contextmanager
+    def planned(self, graph: KeyedGraph, settings: Settings) -> Iterator[Compiled]:
+        """The programs that were built on the way last as long as the block."""
         with closing(Fitter(self.context, self.cache, lambda plan: self.refuse_fallback(dict(plan.on_cpu)))) as fitter:
-            plan, sources, records = through_cache(
+            yield through_cache(
                 self.cache, self.context, graph, settings, lambda g: self._plan(g, settings, fitter), fitter.sources
             )
-            executable = self.load(plan, sources, ports)
-        executable.records = records
-        return executable
+
+    def hold_programs(self, plan: Plan, sources: Sequence[str]) -> Holdings:
+        """Until they are released, or the engine is closed."""
+        self._held.add(holdings := Holdings(self.context, self.constants))
+        holdings.programs = self.context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), self.cache)
+        return holdings
 
     def _plan(self, graph: Graph, settings: Settings, fitter: Fitter) -> Plan:
         plan, settings = fitter.without_spills(graph, settings)
@@ -256,5 +266,7 @@ class Engine:
                 return
             while self._executables:
                 self._executables.pop().close()
+            for holdings in list(self._held):
+                holdings.release()
             self.variables.close()
             free_idle(self.context)

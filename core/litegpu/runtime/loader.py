@@ -30,6 +30,9 @@ def load_plan(
     holdings.constants.create_buffers(meanwhile=prepare)
     with context.guard():
         holdings.arena = [holdings.own(context.device.allocate(size)) for size in plan.arena]
+        if plan.sizes:
+            sizes = holdings.own(context.device.allocate(4 * len(plan.sizes)))
+            sizes.write(0, np.array(plan.sizes, np.int64).astype(np.int32))
 
     def bound(region: Region) -> BufferView | Texture:
         space, number, offset, size, _ = region
@@ -39,6 +42,8 @@ def load_plan(
                 return holdings.own(context.device.create_texture(texels))
         if space == "arena":
             return holdings.arena[number].view(offset, size)
+        if space == "sizes":
+            return sizes.view(offset, size)
         if space == "variable":
             return variables.place(plan.variables[number].key).view(offset, size)
         whole = shared[number].bind() if space == "weight" else ports[number]

@@ -18,6 +18,7 @@ from .executable import Arrays, Executable
 from .plan_cache import KeyedGraph
 from .report import Report, combine, op_reports
 from .resident import Given, Resident, Targets, deliver, to_host
+from .sizing import Sizer
 from .stages import Staged
 
 # Each keeps an arena and a recording; weights are shared. More are kept while their arenas are small in all.
@@ -39,6 +40,7 @@ class Runner:
         self.moved = 0, 0, False
         # For all later reports.
         self.notes: set[str] = set()
+        self._sizer = Sizer(engine, self.notes)
         self._resident: dict[Executable, Resident] = {}
         self._latest_shapes: tuple[Shape, ...] = ()
         self._graph: Graph | KeyedGraph | None = lowered
@@ -78,7 +80,7 @@ class Runner:
     def _compile(self, shapes: Sequence[Shape]) -> Executable | Staged:
         engine = self.engine
         try:
-            return engine.compile(self._keyed, shapes)
+            return self._sizer.compile(self._keyed, shapes)
         except DynamicShape:
             return Staged(self._keyed.make(), shapes, engine.variables.shapes, engine.compile)
 
@@ -91,6 +93,7 @@ class Runner:
         self._last_report, self.latest, self._graph = self.report, None, None
         self._compiled.clear()
         self._resident.clear()
+        self._sizer.close()
 
     def close(self) -> None:
         """Frees what was compiled, while the engine goes on."""

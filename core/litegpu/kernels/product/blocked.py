@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...backend.shader import SharedArray
+from ...graph.sizes import divides
 from ..toolkit.matrices import Matrix
 from ..toolkit.template import ceil_div, fill
 from .ending import Ending, locate
@@ -189,7 +190,7 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     mode, rows, vectors, across, deep, down, unroll, split = blocking
     threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
-    ragged = trips * step_k4 * split != product.depth4
+    ragged = not divides(step_k4 * split, product.depth4)
     place, groups = locate(product, tile_m, tile_n4 * 4, split)
     # Odd pitches spread neighbouring rows over the banks.
     a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...graph import Tensor
+from ...graph.sizes import typical
 from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
 from .emit import emit_product
@@ -16,7 +17,7 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
     """`b` has shape (batches, depth, columns); `a` may have any shape that gives (batches, rows, depth)."""
     batches, depth, columns = b.shape
     rows = a.size // (batches * depth)
-    if a.size >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and columns > 32:
+    if typical(a.size) >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and typical(columns) > 32:
         materialise(ctx, a)
     load_a = "a = args.src.Read4(g, m, k);"
     if depth % 4:

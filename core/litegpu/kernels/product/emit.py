@@ -8,6 +8,7 @@ from ...codegen.kernel import Kernel
 from ...codegen.selectors import drop_unused_arguments
 from ...codegen.slots import parse
 from ...graph import Origin
+from ...graph.sizes import at_most, typical
 from ..toolkit.context import Lowering
 from ..toolkit.matrices import Matrix, Weights
 from ..toolkit.registry import Unsupported
@@ -60,13 +61,14 @@ class OpenProduct(Kernel):
 
 def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Size:
     half, info = ctx.half and not product.exact, ctx.info
-    large = product.rows >= _MATRIX_ROWS and product.depth >= _MATRIX_DEPTH and product.columns >= _MATRIX_COLUMNS
+    batches, rows, depth, columns = map(typical, (product.batches, product.rows, product.depth, product.columns))
+    # A variant is right for any size, but must keep within the driver's limit on loops for the deepest.
+    depth = at_most(product.depth) if info.max_loop_trips else depth
+    large = rows >= _MATRIX_ROWS and depth >= _MATRIX_DEPTH and columns >= _MATRIX_COLUMNS
     allowed = half and not product.needs_fp32 and info.matrix_shape is not None and info.subgroup_size > 0
     matrix_units = large and allowed and isinstance(right, Weights) and right.eights() is not None
     width = 2 if half else 4
-    return Size(
-        product.batches, product.rows, product.depth, product.columns, product.gather, 0, width, width, matrix_units
-    )
+    return Size(batches, rows, depth, columns, product.gather, 0, width, width, matrix_units)
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
@@ -120,6 +122,7 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
         written = matrix_kernel(product, variant, eights, ending, ctx.info)
     first = kernels[0]
     first.body, first.groups, first.threads = parse(written.code), written.groups, written.threads
+    ctx.check_groups(first.groups, 1)
     first.multiplies = product.batches * product.rows * product.depth * product.columns
     first.args, first.shared = {**first.args, **written.args}, tuple(written.shared)
     if first is not kernel:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...codegen.kernel import Arguments
+from ...graph.sizes import divides, varies
 from ..toolkit.context import Lowering
 from ..toolkit.template import ceil_div, digits, fill
 from .problem import Product
@@ -86,10 +87,10 @@ class Ending:
         together = math.gcd(count, _TOGETHER)
         loop = f"{'UNROLL' if unroll else ''} for (int lot = 0; lot < {count // together}; lot++) {{"
         product, tests, clamps = self.product, ["true"], []
-        if product.rows % tile_m:
+        if not divides(tile_m, product.rows):
             tests.append(f"m < {product.rows}")
             clamps.append(f"m = min(m, {product.rows - 1});")
-        if product.columns4 * 4 % tile_n:
+        if not divides(tile_n, product.columns4 * 4):
             tests.append(f"n < {product.columns}")
             clamps.append(f"n = min(n, {product.columns4 * 4 - 4});")
         return fill(
@@ -123,6 +124,6 @@ def finish(ctx: Lowering, product: Product, column_scale: str | None) -> Ending:
         place_row=product.place_row,
         adjust="\n".join(adjust),
         columns=product.columns,
-        most=min(product.columns, 4),
+        most=4 if varies(product.columns) else min(product.columns, 4),
     )
     return Ending(product, args, code, _STORE if product.lanes == 4 else "")

@@ -17,6 +17,7 @@ from ...backend.info import GpuInfo
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...graph import Constant, Shape, Tensor, constant, recipe
+from ...graph.sizes import typical
 from ...graph.values import dense
 from ...ops.window import Window
 from ..toolkit.context import Lowering
@@ -170,6 +171,7 @@ def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window
         or ctx.priority in ("max_precision", "min_memory_usage")
     ):
         return False
+    output = tuple(map(typical, output))
     key, earlier = f"winograd {[*output, channels]}", len(ctx.batch.kernels)
     forms = ranked_forms(size_of(ctx, product), output, ctx.info_for(key))
     if not forms:

@@ -26,7 +26,9 @@ from ...descriptors import (
     View,
 )
 from ...descriptors.base import vector_of
+from ...errors import UnsupportedError
 from ...graph import Constant, Node, Shape, Tensor, recipe
+from ...graph.sizes import is_tracing, larger, typical, varies
 from ...ops import OPS
 from .plugin_emitter import through_emitter
 from .registry import CPU_ONLY, KERNELS, Build, Unsupported
@@ -123,6 +125,8 @@ class Lowering:
         self._node = self._node or node
         try:
             for build in self._own_kernels.get(node.op, ()) if outermost else ():
+                if is_tracing():
+                    raise UnsupportedError(f"a plugin's own kernel for {node.op} needs known shapes")
                 try:
                     return self._attempt(through_emitter(build), node)
                 except Unsupported:
@@ -219,8 +223,9 @@ class Lowering:
     def check_holds(self, tensor: Tensor) -> None:
         """Once this has passed, the tensor can be stored and copied."""
         count = _stored_count(tensor)
-        self.check_size(max(ceil_div(count * stored_type(tensor.dtype).dtype.itemsize, 16), 1) * 16)
-        self.check_groups(ceil_div(count // lanes_for(tensor.dtype, count), self.threads_for(count // 4)), 1)
+        self.check_size(larger(ceil_div(count * stored_type(tensor.dtype).dtype.itemsize, 16), 1) * 16)
+        lanes = 1 if varies(count % 4) else lanes_for(tensor.dtype, count)
+        self.check_groups(ceil_div(count // lanes, self.threads_for(count // 4)), 1)
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > self.info.max_buffer_bytes:
@@ -340,6 +345,7 @@ class Lowering:
 
     def threads_for(self, count: int) -> int:
         """A group size for `count` independent threads; small jobs spread over more of the device."""
+        count = typical(count)
         return min(256 if count >= 1 << 17 else 128 if count >= 1 << 14 else 64, self.info.max_work_group_size)
 
     def check_trips(self, trips: int) -> None:

@@ -172,7 +172,7 @@ def read_as(ctx: Lowering, tensor: Tensor, shape: Shape, value_type: str) -> Vie
 
 
 def _operand(ctx: Lowering, tensor: Tensor, shape: Shape) -> Operand | str:
-    value = tensor.value
+    value = None if tensor.value is None or tensor.value.varies else tensor.value
     if value is not None and value.size == 1 and value.dtype.kind == "f":
         return float_literal(value.array().item())
     if value is not None and value.size == 1 and value.dtype == "int64":

@@ -13,6 +13,7 @@ from ...codegen.selectors import literal
 from ...descriptors import LONG
 from ...descriptors.base import vector_of
 from ...graph import Tensor
+from ...graph.sizes import is_one
 from .context import Lowering, compute_type
 from .long_math import long_lanes
 from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
@@ -178,7 +179,7 @@ def over_axes(
     wide = wide and scalar != LONG
     rows = transpose(ctx, source, [*kept, *axes])
     layout = ctx.view(rows).layout
-    if outputs == 1 or (length > 1 and abs(layout.inner[1]) == 1):
+    if is_one(outputs) or (not is_one(length) and is_one(abs(layout.inner[1]))):
         args: Arguments = {"src": ctx.read(rows, (outputs, length))}
         if wide and length % 4 == 0 and layout.aligned(4):
             read = f"{vector_of(scalar)} four = args.src.Read4(out_index, k * 4);"

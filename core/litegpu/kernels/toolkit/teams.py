@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...codegen.functions import define_function
+from ...graph.sizes import at_most, divides, typical, varies
 from .template import ceil_div, fill, power_of_two_above
 
 ADD = "{0} + {1}"
@@ -97,9 +98,11 @@ class Teams:
 
         With `own_arrays`, `turn` indexes arrays of the thread's own.
         """
-        turns, even = self.turns(length), length % self.size == 0
+        turns, even = self.turns(length), divides(self.size, length)
         loop, end = f"for (int turn = 0; turn < {turns}; turn++) {{", "}"
-        if turns <= _MOST_UNROLLED:
+        if own_arrays:
+            turns, even = at_most(turns), even and not varies(turns)
+        if not varies(turns) and turns <= _MOST_UNROLLED:
             loop, end = (f"$repeat:turn:{turns}$", "$end$") if own_arrays else (f"UNROLL {loop}", end)
         return fill(
             _SHARE,
@@ -139,27 +142,28 @@ def largest_group(info: GpuInfo) -> int:
 
 def form_teams(info: GpuInfo, count: int, length: int, interleaved: bool, lanes: int) -> Teams:
     """Teams for `count` sums of `length` loads, each `lanes` wide."""
-    most = largest_group(info)
+    most, usual, length = largest_group(info), typical(count), typical(length)
     # Interleaved teams must be enough to use a whole 32-byte line between them.
-    abreast = min(8 // lanes, power_of_two_above(count)) if interleaved else 1
+    abreast = min(8 // lanes, power_of_two_above(usual)) if interleaved else 1
     if info.kind == "software":
         size = power_of_two_above(ceil_div(length, 256))
     elif length <= 2 * _SHORT_LOOP + 1:
         size = 1
     else:
         # Members that read along a row are kept for their whole lines even when the device is full.
-        wanted = max(power_of_two_above(ceil_div(FULL_DEVICE, count)), 1 if interleaved else 32)
+        wanted = max(power_of_two_above(ceil_div(FULL_DEVICE, usual)), 1 if interleaved else 32)
         size = min(power_of_two_above(ceil_div(length, _SHORT_LOOP)), wanted)
     size = min(size, most // abreast)
-    threads = max(size * abreast, min(128 if count * size >= 1 << 14 else 64, most))
+    threads = max(size * abreast, min(128 if usual * size >= 1 << 14 else 64, most))
     return Teams(count, size, threads // size, interleaved, info.subgroup_size)
 
 
 def leaves_idle(info: GpuInfo, teams: Teams) -> bool:
-    return info.kind != "software" and teams.count * teams.size < FULL_DEVICE // 2
+    return info.kind != "software" and typical(teams.count) * teams.size < FULL_DEVICE // 2
 
 
 def is_too_long(info: GpuInfo, teams: Teams, length: int, patience: int = 32) -> bool:
     """Whether the sums should be cut in parts: `patience` turns take as long as the dispatches that adds."""
     # Longer serial sums also drift, and come near Mesa's limit on loops.
-    return teams.turns(length) > (patience if leaves_idle(info, teams) else 1024)
+    turns = teams.turns(length)
+    return (leaves_idle(info, teams) and typical(turns) > patience) or turns > 1024

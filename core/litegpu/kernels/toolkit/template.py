@@ -10,6 +10,7 @@ from textwrap import dedent
 
 from ...codegen.selectors import literal
 from ...descriptors.addressing import digit
+from ...graph.sizes import is_one, varies
 
 # C's own braces are always followed by a space or a line end.
 _PART = re.compile(r"\{(\w+)\}")
@@ -29,6 +30,11 @@ def fill(template: str, *numbered: str, **named: str | int | float) -> str:
         value = numbered[int(name)] if name.isdigit() else named[name]
         pieces[position] = value.strip() if isinstance(value, str) else literal(value)
     return "".join(pieces)
+
+
+def as_float(size: int) -> str:
+    """A float in the kernel language."""
+    return f"float({size})" if varies(size) else literal(float(size))
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -54,6 +60,6 @@ def digits(index: str, sizes: Sequence[int]) -> list[str]:
     """Expressions for the coordinates of a row-major `index` in a shape."""
     found = []
     for axis, size in enumerate(sizes):
-        outermost = math.prod(sizes[:axis]) == 1
-        found.append("0" if size == 1 else digit(index, math.prod(sizes[axis + 1 :]), None if outermost else size))
+        outermost = is_one(math.prod(sizes[:axis]))
+        found.append("0" if is_one(size) else digit(index, math.prod(sizes[axis + 1 :]), None if outermost else size))
     return found

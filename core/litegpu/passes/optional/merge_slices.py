@@ -12,7 +12,7 @@ import numpy as np
 
 from ...graph import Graph, Node, Shape, Tensor, constant
 from ...ops.operands import static_ints, with_axis
-from ...ops.views import strided_selection
+from ...ops.views import Span, strided_selection
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, rewrite
 
 
@@ -75,7 +75,7 @@ def _box(sweep: Sweep, tensor: Tensor, parts_of_splits: dict[Tensor, _Box]) -> _
         if node.op == "SLICE":
             return _Box(source, static_ints(node, 1), tensor.shape)
         selection = strided_selection(node, source.shape, *(static_ints(node, position) for position in (1, 2, 3)))
-        starts = tuple(taken.start for taken in selection if isinstance(taken, range) and taken.step == 1)
+        starts = tuple(taken.start for taken in selection if isinstance(taken, Span) and taken.step == 1)
         if len(starts) == len(selection):
             return _Box(source, starts, tensor.shape)
     return _Box(tensor, origin, tensor.shape)

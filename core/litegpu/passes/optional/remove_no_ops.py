@@ -7,6 +7,7 @@ x[1, 1, 8] -> TRANSPOSE(0, 2, 1) -> EXPAND_DIMS(0)      becomes      x -> RESHAP
 from __future__ import annotations
 
 from ...graph import Graph, Node, Tensor
+from ...graph.sizes import is_one, is_same
 from ...ops.views import permutation
 from ..families import RESHAPES
 from .rewriting import Replacement, Sweep, has_constant_parameters, reshape_node, rewrite
@@ -25,7 +26,7 @@ def remove_no_ops(graph: Graph) -> Graph:
 
 def _simplify(sweep: Sweep, node: Node) -> Replacement:
     source = _unchanged_input(node)
-    if source is None or (source.size, source.dtype) != (node.output.size, node.output.dtype):
+    if source is None or source.dtype != node.output.dtype or not is_same(source.size, node.output.size):
         return None
     if earlier := sweep.producer(source, "RESHAPE"):
         source = earlier.input(0)
@@ -42,14 +43,14 @@ def _unchanged_input(node: Node) -> Tensor | None:
         for position in positions:
             value = node.input(position).value
             # The peak is worked out once, however many operators read the constant.
-            if value is not None and value.peak == neutral and (value.array() == neutral).all():
+            if value is not None and not value.varies and value.peak == neutral and (value.array() == neutral).all():
                 return node.input(1 - position)
         return None
     if not node.present_inputs or not has_constant_parameters(node):
         return None
     source = node.input(0)
     if node.op == "TRANSPOSE":
-        moved = [axis for axis in permutation(node) if source.shape[axis] > 1]
+        moved = [axis for axis in permutation(node) if not is_one(source.shape[axis])]
         return source if moved == sorted(moved) else None
     if node.op == "STRIDED_SLICE":
         strides = node.input(3).data
