@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from random_graphs import check_chosen_outputs, check_folded, check_seed, make_example
+from random_graphs import check_chosen_outputs, check_folded, check_run_time_sizes, check_seed, make_example
 
 from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
@@ -55,6 +55,17 @@ def test_a_few_graphs(backend, seed):
 @over_seeds(30)
 def test_graphs_that_mostly_fold(backend, seed):
     check_folded(seed, backend)
+
+
+@over_seeds(6)
+def test_graphs_at_other_sizes(backend, seed):
+    check_run_time_sizes(seed, backend, half=seed % 5 == 0)
+
+
+@pytest.mark.sweep
+@over_seeds(500)
+def test_many_graphs_at_other_sizes(backend, seed):
+    check_run_time_sizes(seed, backend, half=seed % 5 == 0)
 
 
 @pytest.mark.sweep

@@ -20,8 +20,8 @@ import numpy as np
 
 from ..backend.shader import Binding, Repeat, Shader, SharedArray
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
-from ..graph import Constant, Graph, Node, Origin, Quantization, Tensor
-from ..graph.sizes import Size
+from ..graph import Constant, Graph, Node, Origin, Quantization, Shape, Tensor
+from ..graph.sizes import Size, varies
 from ..graph.values import RECIPES, digest_of
 from . import plan
 
@@ -135,6 +135,13 @@ def encode(value: Any, backing: Sequence[np.ndarray] = ()) -> bytes:
     return zlib.compress(_Writer(array).dump(value), 1)
 
 
+def _constant(name: str, shape: Shape, *rest: Any) -> Constant:
+    # Nothing can be worked out from a run-time size. Binding makes the constant anew.
+    made = Constant(RECIPES[name], () if varies(*shape) else shape, *rest)
+    made.shape = shape
+    return made
+
+
 def decode(data: bytes, backing: Sequence[np.ndarray] = ()) -> Any:
     def array(
         dtype: np.dtype, part: tuple[int, ...], whole: tuple[int, ...], buffer: Any, offset: int = 0
@@ -149,7 +156,7 @@ def decode(data: bytes, backing: Sequence[np.ndarray] = ()) -> Any:
         "size": Size,
         "dtype": np.dtype,
         "bytes": base64.b64decode,
-        "constant": lambda name, *rest: Constant(RECIPES[name], *rest),
+        "constant": _constant,
         "array": array,
         "placed": lambda dtype, part, whole, number, offset: array(dtype, part, whole, backing[number], offset),
         **_ENUMS,

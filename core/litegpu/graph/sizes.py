@@ -185,13 +185,14 @@ class Trace:
         return tuple(sizes)
 
     def combine(self, name: str, a: Any, b: Any) -> Any:
-        formula = name, *(each.row if type(each) is Size else self._row("number", int(each), 0) for each in (a, b))
+        first, second = (each.row if type(each) is Size else self._row("number", int(each), 0) for each in (a, b))
+        formula = name, first, second
         if formula not in self._results:
             left, right = (each.samples if type(each) is Size else (int(each),) * 4 for each in (a, b))
             function, divides = _FUNCTIONS[name], name in ("floordiv", "mod")
             now = function(left[0], right[0])
             if name in _COMPARISONS:
-                samples = (now,)
+                samples: tuple[int, ...] = (now,)
             else:
                 if divides and type(b) is Size:
                     self.combine("eq", b, 0)

@@ -72,6 +72,14 @@ def folded(node: Node, values: Sequence[Constant | None], work: int = 0) -> list
     return [Constant(one_result, t.shape, t.dtype, results, position) for position, t in enumerate(node.outputs)]
 
 
+def peak_of(value: Constant) -> float:
+    """As `value.peak`. What a run-time size only picks from other constants is bounded by those, and is not made."""
+    step = value.unarranged
+    if step.function is not one_result or not step.varies or not OPS[step.parents[0].args[0].op].moves_data:
+        return value.peak
+    return max((peak_of(source) for source in step.parents[0].parents if source.dtype == value.dtype), default=0.0)
+
+
 def _rearranged(node: Node) -> list[Constant] | None:
     """These cost nothing, and leave weights packed."""
     source = node.inputs[0] if node.op in RESHAPES or node.op == "TRANSPOSE" else None

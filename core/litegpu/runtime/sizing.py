@@ -10,6 +10,7 @@ from ..compiler.binding import Binder
 from ..device.holdings import Holdings
 from ..errors import Error
 from ..graph import Shape
+from ..graph.sizes import MARK
 from .engine import Engine
 from .executable import Executable
 from .plan_cache import KeyedGraph, uses_registered_operators
@@ -58,7 +59,7 @@ class Sizer:
                 found = self._trace(graph, shapes, varying)
             # Compiling with plain numbers either gives the proper error, or shows that there is none.
             except Exception as error:
-                why = f"it fails with run-time sizes: {error if isinstance(error, Error) else repr(error)}"
+                why = MARK.sub("?", str(error) if isinstance(error, Error) else f"run-time sizes led to {error!r}")
         executable = self._load(*found) if found else engine.compile(graph, shapes)
         self._notes.update([_BAKED.format(why)] if why else [])
         self._groups, self._steady = groups, steady

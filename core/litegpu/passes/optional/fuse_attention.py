@@ -17,6 +17,7 @@ import numpy as np
 from ...backend.info import GpuInfo
 from ...descriptors import Layout
 from ...graph import Graph, Node, Shape, Tensor
+from ...graph.sizes import current, divides
 from .polynomials import VIEWS, moved
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
 
@@ -177,7 +178,7 @@ def _merge_heads(sweep: Sweep, node: Node) -> Replacement:
     if attention is None or attention.attrs["heads"] != 1:
         return None
     (batches, queries, _, width), dense = source.shape, Layout.dense(source.size)
-    for heads in (n for n in range(2, batches + 1) if batches % n == 0):
+    for heads in (n for n in range(2, current(batches) + 1) if divides(n, batches)):
         if moved(dense, node) == dense.transposed((batches // heads, heads, queries, width), (0, 2, 1, 3)):
             result = fresh(node.output, (batches // heads, queries, heads, width))
             merged = attention.like(outputs=[result], attrs={**attention.attrs, "heads": heads})

@@ -15,6 +15,7 @@ from ...ops import OPS
 from ...ops.detection import POSTPROCESS
 from ...ops.warping import CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS
 from ..families import ELEMENTWISE
+from ..folding import peak_of
 
 _HALF = np.finfo(np.float16)
 # Their results may be too large or too small for a half.
@@ -108,7 +109,7 @@ def _is_sensitive(node: Node) -> bool:
 def _has_extreme_constant(node: Node) -> bool:
     direct = node.op in ELEMENTWISE or OPS[node.op].moves_data
     tensors = [t for t in node.present_inputs if t.dtype.kind == "f" and t.size]
-    largest = [tensor.value.peak for tensor in tensors if tensor.value]
+    largest = [peak_of(tensor.value) for tensor in tensors if tensor.value]
     return any(size > float(_HALF.max) or (direct and 0 < size < float(_HALF.smallest_normal)) for size in largest)
 
 

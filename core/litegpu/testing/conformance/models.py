@@ -11,6 +11,7 @@ import numpy as np
 
 from ...errors import UnsupportedError
 from ...graph import Tensor
+from .. import resizable
 from ..builder import GraphBuilder
 from ..compare import assert_close
 from .operators import on_host
@@ -68,6 +69,16 @@ def _binding_limit(rig: Rig) -> None:
     model = rig.load(b.build(total), cpu_fallback=False)
     assert_close(model(*b.samples), [sum(b.samples)], 1e-5)
     require(model.report.dispatches <= count // 2 + 1, f"{count} additions took {model.report.dispatches} dispatches")
+
+
+@check("sizes/at_run_time")
+def _run_time_sizes(rig: Rig) -> None:
+    """A kernel reads them from a view of a small buffer of ints, and so one program serves many dispatches."""
+    data, b = resizable.segmenter(), GraphBuilder()
+    model = rig.load(data, cpu_fallback=False)
+    for shape in ((2, 9, 14, 3), (3, 11, 13, 3)):
+        image = b.random(*shape)
+        assert_close(model(image), on_host(data, [image])[0])
 
 
 @check("precision/float32")
