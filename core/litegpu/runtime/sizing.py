@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..compiler import Plan
 from ..compiler.binding import Binder
 from ..device.holdings import Holdings
-from ..errors import Error
+from ..errors import DeviceError, Error
 from ..graph import Shape
 from ..graph.sizes import MARK
 from .engine import Engine
@@ -57,6 +57,8 @@ class Sizer:
         if any(map(any, varying)) and engine.device is not None and not (why := self._obstacle(graph)):
             try:
                 found = self._trace(graph, shapes, varying)
+            except (DeviceError, MemoryError):
+                raise
             # Compiling with plain numbers either gives the proper error, or shows that there is none.
             except Exception as error:
                 why = MARK.sub("?", str(error) if isinstance(error, Error) else f"run-time sizes led to {error!r}")
