@@ -71,7 +71,7 @@ def _binding_limit(rig: Rig) -> None:
     require(model.report.dispatches <= count // 2 + 1, f"{count} additions took {model.report.dispatches} dispatches")
 
 
-@check("sizes/at_run_time")
+@check("dispatch/run_time_sizes")
 def _run_time_sizes(rig: Rig) -> None:
     """A kernel reads them from a view of a small buffer of ints, and so one program serves many dispatches."""
     data, b = resizable.segmenter(), GraphBuilder()
