@@ -58,3 +58,16 @@ def test_freeing_vulkan_structs_swallows_no_interrupt(backend):
     print(len(swallowed))
     """
     assert script(PRELUDE + source, backend) == ["0"]
+
+
+@pytest.mark.parametrize("backend", ["gl"], indirect=True)
+def test_interrupts_leave_the_lock_of_a_callers_context_free(backend):
+    source = """
+    import moderngl
+    from litegpu_gl.guest import GuestContext
+    guest = GuestContext(moderngl.create_context(standalone=True, backend="egl", require=430))
+    guest.patience = 5
+    interrupted(lambda: [(guest.call(int), guest.dispose(int)) for _ in range(5)], 3000)
+    print(guest.call(int, "7"), elsewhere(lambda: guest._lock.acquire(timeout=5)))
+    """
+    assert script(PRELUDE + source, backend) == ["7 [True]"]

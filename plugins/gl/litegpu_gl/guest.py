@@ -41,7 +41,7 @@ class GuestContext(Context):
         if not hasattr(wrapper, "mglo") or not hasattr(wrapper, "version_code"):
             raise DeviceError(f"gl_context must be a moderngl.Context, not {type(wrapper).__name__}")
         self._wrapper = wrapper
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # They belong to the caller's context, so that what another thread leaves is freed by any later model.
         self._disposals: deque[Callable[[], object]] = vars(wrapper).setdefault("_litegpu_disposals", deque())
         self._require_alive()
@@ -83,12 +83,32 @@ class GuestContext(Context):
             return function()
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        if not self._lock.acquire(timeout=self.patience):
-            raise DeviceError(f"another thread has been using gl_context for {self.patience:g} s")
-        try:
+        def run() -> T:
             self._require_alive()
             return self._in_context(partial(self._run, function, args))
+
+        if self._is_inside():
+            raise DeviceError("gl_context is in use further up this thread, as by the code that a signal interrupted")
+        for result in self._alone(run, self.patience):
+            return result
+        raise DeviceError(f"another thread has been using gl_context for {self.patience:g} s")
+
+    def _is_inside(self) -> bool:
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
+    def _alone(self, function: Callable[[], T], patience: float) -> list[T]:
+        """The result, or none if another thread keeps the lock. `with` has no patience, and Ctrl-C may come
+        between any two other steps; so the lock says who holds it, and is let go twice."""
+        try:
+            try:
+                return [function()] if self._lock.acquire(timeout=patience) else []
+            finally:
+                self._let_go()
         finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._is_inside():
             self._lock.release()
 
     def _run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -111,11 +131,8 @@ class GuestContext(Context):
         if _exiting.is_set() or not self._alive():
             return
         self._disposals.append(function)
-        if self._native.is_current() and self._lock.acquire(blocking=False):
-            try:
-                self._drain()
-            finally:
-                self._lock.release()
+        if self._native.is_current() and not self._is_inside():
+            self._alone(self._drain, 0)
 
     def close(self) -> None:
         self.dispose(lambda: None)
