@@ -1,7 +1,7 @@
 """The plugin API: everything that a backend may import. docs/plugins.md is its manual."""
 
 from .backend.copy import copy_bytes
-from .backend.discovery import register_backend, unregister_backend
+from .backend.discovery import register_backend, skip_device, unregister_backend
 from .backend.emitter import Emitter
 from .backend.hookspecs import API_VERSION, hookimpl
 from .backend.info import DeviceKind, GpuInfo
@@ -68,5 +68,6 @@ __all__ = [
     "register_backend",
     "register_op",
     "require_glsl_compiler",
+    "skip_device",
     "unregister_backend",
 ]

@@ -14,8 +14,11 @@ import litegpu
 from litegpu import DeviceError, FallbackWarning, InputError, Options
 from litegpu.backend import discovery
 from litegpu.backend.choice import Needs, explain, why_missing
-from litegpu.plugin import Adapter, Backend, GpuInfo, hookimpl, register_backend, unregister_backend
+from litegpu.cli.commands.devices import devices as devices_command
+from litegpu.litert.adoption.announcing import announce
+from litegpu.plugin import Adapter, Backend, GpuInfo, hookimpl, register_backend, skip_device, unregister_backend
 from litegpu.runtime.engine import memory_needed, start_device
+from litegpu.runtime.report import Report
 from litegpu.testing import GraphBuilder
 
 GB = 1 << 30
@@ -138,6 +141,24 @@ def test_a_software_driver_is_the_last_resort_and_warns_once():
     with pytest.warns(FallbackWarning, match="software driver llvmpipe") as caught:
         assert start_device(Options()).entry.id == "vk:0"
     assert len(caught) == 1
+
+
+def test_a_gpu_that_is_left_out_is_never_left_out_in_silence(capsys):
+    class Skipping(Fake):
+        @hookimpl
+        def litegpu_adapters(self):
+            skip_device("the card is busy")
+            return super().litegpu_adapters()
+
+    register_backend(Skipping("cl", SOFTWARE))
+    machine(vk=[gpu("broken card")])
+    with pytest.warns(FallbackWarning, match="cl: the card is busy; vk:0: it failed to start"):
+        device = start_device(Options()).entry
+    with pytest.raises(litegpu.DeviceError, match=r"no device 'cl:1'.*the card is busy"):
+        start_device(Options(device="cl:1"))
+    devices_command()
+    announce("busy.tflite", Report(device), "", "")
+    assert all("the card is busy" in stream for stream in capsys.readouterr())
 
 
 def test_too_little_memory_even_through_an_api_that_does_not_tell():

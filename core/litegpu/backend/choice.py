@@ -56,6 +56,10 @@ def why_missing(plugin: Plugin) -> str:
     return f"{plugin.name}: {plugin.problem}" + (f" ({plugin.remedy})" if plugin.remedy else "")
 
 
+def why_skipped(plugin: Plugin) -> list[str]:
+    return [f"{plugin.name}: {reason}" for reason in plugin.skipped]
+
+
 def named_choice(options: Options) -> tuple[str | None, str | None]:
     """The backend and the device id that the user asked for, in the options or else in the environment."""
     backend, device = options.backend, options.device
@@ -89,8 +93,10 @@ def candidates(options: Options, needs: Needs | None = None) -> tuple[list[Devic
         listed += entries
         if not entries:
             reasons.append(why_missing(plugin))
-        elif device is not None and device not in [entry.id for entry in entries]:
+            continue
+        if device is not None and device not in [entry.id for entry in entries]:
             reasons.append(f"there is no device {device!r}, only {', '.join(entry.id for entry in entries)}")
+        reasons += why_skipped(plugin)
 
     found = []
     for entry in sorted((entry for entry in listed if device in (None, entry.id)), key=rank):

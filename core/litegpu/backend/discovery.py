@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
@@ -31,6 +32,8 @@ class Plugin:
     _devices: list[DeviceEntry] | None = None
     # It is no backend, and its passes and kernels are for every device.
     extends: bool = False
+    # Why it has left out devices that it met.
+    skipped: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,7 @@ class DeviceEntry:
 
 _lock = new_lock()
 _registered: dict[str, Plugin] = {}
+_skipped: ContextVar[list[str]] = ContextVar("skipped")
 
 
 def _describe(error: BaseException) -> str:
@@ -164,6 +168,12 @@ def devices_of(plugin: Plugin, gl_context: Any = None) -> list[DeviceEntry]:
         return plugin._devices
 
 
+def skip_device(reason: str) -> None:
+    """For `litegpu_adapters`, when it leaves out a device or a driver. A user who misses the GPU is told the reason."""
+    if reason not in (reasons := _skipped.get([])):
+        reasons.append(reason)
+
+
 def _check_info(info: GpuInfo) -> None:
     """What cannot be ranked would stop every other plugin's devices from being listed."""
     if info.kind not in DEVICE_KINDS:
@@ -182,6 +192,8 @@ def _list(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
 
 
 def _ask(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
+    plugin.skipped = []
+    asking = _skipped.set(plugin.skipped)
     try:
         adapters = plugin.hooks.litegpu_adapters(gl_context=gl_context) or []
         found = [
@@ -193,5 +205,7 @@ def _ask(plugin: Plugin, gl_context: Any) -> list[DeviceEntry]:
     except (Exception, SystemExit) as error:
         plugin.problem = _describe(error)
         return []
-    plugin.problem = "" if found else "it found no device"
+    finally:
+        _skipped.reset(asking)
+    plugin.problem = "" if found else "; ".join(plugin.skipped) or "it found no device"
     return found

@@ -68,7 +68,8 @@ def start_device(options: Options, needs: Needs | None = None, failed: Mapping[s
             reasons.append(f"{entry.id}: it failed to start: {error}")
             continue
         if entry.kind == "software":
-            _warn(f"running on the software driver {entry.name} ({entry.id}), which is far slower than a GPU")
+            why = f" ({'; '.join(reasons)})" if reasons else ""
+            _warn(f"running on the software driver {entry.name} ({entry.id}), which is far slower than a GPU{why}")
         return context
     why = "; ".join(reasons) or "no backend is installed"
     if named:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyopencl as cl
@@ -22,6 +23,7 @@ from litegpu.plugin import (
     ProgramSource,
     Recording,
     Texture,
+    skip_device,
 )
 
 from .api import hold, let_go, translated
@@ -44,17 +46,35 @@ def find_adapters() -> list[Adapter]:
         raise DeviceError("no OpenCL driver is installed") from None
     devices = []
     for platform in platforms:
-        with suppress(cl.Error):
+        try:
             devices += platform.get_devices()
+        except cl.Error as error:
+            skip_device(f"{platform.name} cannot list its devices: {error}")
     adapters = []
     for device in devices:
-        # A device that answers wrongly must not hide the others.
-        with suppress(cl.Error, ValueError, IndexError):
-            if is_usable(device):
-                info = describe(device)
-                adapters.append(Adapter(info, partial(ClDevice, device, info)))
+        try:
+            if not is_usable(device):
+                raise ValueError("it is not available, or compiles no OpenCL C 1.2")
+            info = describe(device)
+            adapters.append(Adapter(info, partial(ClDevice, device, info)))
+        except (cl.Error, ValueError, IndexError) as error:  # One that answers wrongly must not hide the others.
+            skip_device(f"{device.name.strip()} cannot be used: {error}")
+    if all(adapter.info.kind == "software" for adapter in adapters):
+        _tell_of_silent_drivers(platforms)
     # The loader's order is that of a directory listing, and ids must not depend on it.
     return sorted(adapters, key=lambda adapter: (adapter.info.kind, adapter.info.name))
+
+
+def _tell_of_silent_drivers(platforms: Sequence[cl.Platform]) -> None:
+    """The loader drops a driver that fails to start without a word, and a driver may list no device without one."""
+    folder = Path(os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors")
+    installed, working = sorted(path.name for path in folder.glob("*.icd")), []
+    for platform in platforms:
+        with suppress(cl.Error):
+            working += [platform.name] if platform.get_devices() else []
+    if len(installed) > len(working):
+        names = ", ".join(working) or "none"
+        skip_device(f"{folder} holds {', '.join(installed)}, but the drivers that started with a device are: {names}")
 
 
 class ClDevice(Device):

@@ -20,6 +20,7 @@ from litegpu.plugin import (
     ProgramSource,
     Recording,
     Texture,
+    skip_device,
 )
 
 from .buffers import GlBuffer, GlTexture, ImportedBuffer
@@ -80,6 +81,8 @@ def own_adapters() -> list[Adapter]:
                 adapters.append(Adapter(info, partial(_open, make, info)))
     if failures and not adapters:
         raise DeviceError("; ".join(dict.fromkeys(failures)))
+    for failure in failures:
+        skip_device(failure)
     return adapters
 
 

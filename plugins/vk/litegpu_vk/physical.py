@@ -7,7 +7,7 @@ import threading
 from functools import cache
 from typing import Any
 
-from litegpu.plugin import DeviceError, GpuInfo
+from litegpu.plugin import DeviceError, GpuInfo, skip_device
 
 from .api import NULL, chain, check, fetch, fetch_all, ffi, new, strings, text, version, vk
 
@@ -45,6 +45,8 @@ def physical_devices() -> list[PhysicalDevice]:
             failures.append(str(error))
     if failures and not devices:
         raise DeviceError("; ".join(failures))
+    for failure in failures:
+        skip_device(failure)
     return devices
 
 

@@ -8,9 +8,12 @@ import pytest
 from support.child import python
 from support.cl_bench import VALUES, chain, run
 
+import litegpu
+from litegpu.backend import discovery
 from litegpu.plugin import (
     DeviceError,
 )
+from litegpu.runtime.engine import start_device
 from litegpu_cl.plugin import litegpu_adapters
 
 
@@ -23,7 +26,7 @@ def test_one_bad_device_does_not_hide_the_others(device, monkeypatch):
 
     class Garbled:
         available = compiler_available = endian_little = True
-        opencl_c_version = ""
+        opencl_c_version, name = "", "Garbled"
 
         def get_devices(self):
             return [self]
@@ -32,6 +35,32 @@ def test_one_bad_device_does_not_hide_the_others(device, monkeypatch):
     monkeypatch.setattr(cl, "get_platforms", lambda: [Garbled(), *platforms])
     assert litegpu_adapters()[0].info == first
     assert device.info.max_buffer_bytes < 2**31
+
+
+@pytest.mark.parametrize("fault", ["no platform", "no devices", "an error"])
+def test_a_driver_that_does_not_start_is_named(device, fault, monkeypatch, tmp_path):
+    import pyopencl as cl
+
+    class Failing:
+        name = "Card's OpenCL"
+
+        def get_devices(self):
+            if fault == "an error":
+                raise cl.LogicError("OUT_OF_HOST_MEMORY")
+            return []
+
+    software = [each for each in cl.get_platforms() if each.get_devices(cl.device_type.CPU)][:1]
+    if not software:
+        pytest.skip("no software driver to land on")
+    monkeypatch.setattr(cl, "get_platforms", lambda: software + [Failing()] * (fault != "no platform"))
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
+    for name in ("card.icd", "pocl.icd"):
+        (tmp_path / name).touch()
+    plugin = discovery.plugins()["cl"]
+    monkeypatch.setattr(plugin, "skipped", [])
+    monkeypatch.setattr(plugin, "_devices", None)
+    with pytest.warns(litegpu.errors.FallbackWarning, match="OUT_OF_HOST" if fault == "an error" else "card.icd"):
+        start_device(litegpu.Options(backend="cl"))
 
 
 def test_out_of_memory_is_a_device_error(device, monkeypatch):

@@ -21,13 +21,14 @@ def devices(as_json: arguments.Json = False) -> None:
         for plugin in plugins().values()
         if plugin.name not in working
     ]
+    skipped = [line for name, plugin in plugins().items() if name in working for line in choice.why_skipped(plugin)]
     added = [plugin.name for plugin in extensions()]
     if as_json:
         listed = [
             {"rank": rank, **(device_json(entry) or {}), "reason": choice.explain(entry), "info": asdict(entry.info)}
             for rank, entry in enumerate(found, 1)
         ]
-        terminal.print_json({"devices": listed, "missing": missing, "extensions": added})
+        terminal.print_json({"devices": listed, "missing": missing, "skipped": skipped, "extensions": added})
         return
 
     rows = []
@@ -38,6 +39,8 @@ def devices(as_json: arguments.Json = False) -> None:
         terminal.table(["rank", "id", "name", "kind", "memory", "why"], rows, right=["rank", "memory"])
     if added:
         terminal.say(f"Passes or kernels for every device come from: {', '.join(added)}")
+    for line in skipped:
+        terminal.say(f"Left out by {line}", "yellow")
     for each in missing:
         terminal.say(f"{each['backend']} is missing: {each['problem']}", "yellow")
         if each["remedy"]:

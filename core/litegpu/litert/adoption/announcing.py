@@ -16,6 +16,8 @@ def announce(name: str, report: Report, in_litert: str, why: str) -> None:
         words.append(f"on {device.id} ({device.name}{', a software driver' * (device.kind == 'software')})")
         if report.cpu_ops:
             words.append(f"but for {len(report.cpu_ops)} of {len(report.cpu_ops + report.gpu_ops)} operators")
+        if device.kind == "software" and device.plugin.skipped:
+            why = "; ".join(filter(None, [why, *device.plugin.skipped]))
     elif not in_litert:
         words.append("on the CPU, slowly, for want of a GPU and of LiteRT")
     line = " ".join(filter(None, words)) + (why and f": {why}")
