@@ -37,7 +37,7 @@ def test_each_byte_is_sent_once_and_in_whole_words(monkeypatch, block_bytes):
     for value in VALUES:
         placed.append((len(want), value))
         want += value.array().tobytes() + bytes(16 - value.nbytes % 16)
-    parallel.in_parallel(uploading.upload_tasks(placed, len(want), lambda *piece: sent.append(piece)))
+    parallel.in_parallel(uploading.upload_tasks(placed, len(want), lambda at, data: sent.append((at, data.copy()))))
     sent.sort(key=lambda piece: piece[0])
     assert b"".join(data.tobytes() for _, data in sent) == want
     assert [start for start, _ in sent] == np.cumsum([0, *(len(data) for _, data in sent[:-1])]).tolist()

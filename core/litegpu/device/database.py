@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 MAX_DISK_BYTES = 512 << 20
 FILE_NAME = "litegpu-2.sqlite"
@@ -23,6 +24,8 @@ _BY_LAST_USE = """
     LEFT JOIN (SELECT digest, max(used) AS used FROM entries GROUP BY digest) USING (digest) ORDER BY used DESC
 """
 _PATIENCE_SECONDS = 10
+# Old versions of SQLite take no more.
+_MOST_PARAMETERS = 999
 # A use is noted only this long after the last, so that most loads write nothing.
 _NOTE_AFTER_SECONDS = 3600
 
@@ -51,24 +54,22 @@ class Database:
 
     def read(self, keys: Iterable[bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
-        payloads: dict[bytes, bytes | None] = {}
-        stale, now = [], time.time()
         with suppress(sqlite3.Error, OSError, ValueError):
             if not self._path.exists():
                 return found
             with self._connected() as connection:
                 connection.execute("BEGIN")
-                for key in keys:
-                    for digest, used in connection.execute("SELECT digest, used FROM entries WHERE key = ?", [key]):
-                        if digest not in payloads:
-                            payloads[digest] = _payload(connection, digest)
-                        if (payload := payloads[digest]) is not None:
-                            found[key] = payload
-                            stale += (
-                                [] if isinstance(used, float) and now - used < _NOTE_AFTER_SECONDS else [(now, key)]
-                            )
+                entries = _rows(connection, "SELECT key, digest, used FROM entries WHERE key", list(keys))
+                digests = list({digest for _, digest, _ in entries})
+                stored = _rows(connection, "SELECT digest, data FROM payloads WHERE digest", digests)
                 connection.commit()
-                if stale:
+                payloads = {digest: data for digest, data in stored if _is_whole(data, digest)}
+                found = {key: payloads[digest] for key, digest, _ in entries if digest in payloads}
+                now = time.time()
+                fresh = {
+                    key for key, _, used in entries if isinstance(used, float) and now - used < _NOTE_AFTER_SECONDS
+                }
+                if stale := [(now, key) for key in found.keys() - fresh]:
                     connection.executemany("UPDATE entries SET used = ? WHERE key = ?", stale)
         return found
 
@@ -92,11 +93,14 @@ class Database:
                 path.unlink()
 
 
-def _payload(connection: sqlite3.Connection, digest: bytes) -> bytes | None:
-    for (data,) in connection.execute("SELECT data FROM payloads WHERE digest = ?", [digest]):
-        if isinstance(data, bytes) and hashlib.sha256(data).digest() == digest:
-            return data
-    return None
+def _rows(connection: sqlite3.Connection, query: str, among: Sequence[bytes]) -> list[Any]:
+    """`query` ends with a column's name. Few statements, since each gives up the GIL several times."""
+    batches = [among[start : start + _MOST_PARAMETERS] for start in range(0, len(among), _MOST_PARAMETERS)]
+    return [row for batch in batches for row in connection.execute(f"{query} IN ({','.join('?' * len(batch))})", batch)]
+
+
+def _is_whole(data: object, digest: bytes) -> bool:
+    return isinstance(data, bytes) and hashlib.sha256(data).digest() == digest
 
 
 def _trim(connection: sqlite3.Connection) -> None:

@@ -227,11 +227,10 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> None:
 
 def _staggered(strip: np.ndarray) -> np.ndarray:
     """A copy with its columns an odd number of cache lines apart. At a power of two, they would evict each other."""
-    columns = np.moveaxis(strip, -1, 0)
-    length, line = columns[0].size, 64 // strip.itemsize
-    room = np.empty((len(columns), (-(-length // line) | 1) * line), strip.dtype)[:, :length].reshape(columns.shape)
-    room[...] = columns
-    return np.moveaxis(room, 0, -1)
+    length, line = strip.size // strip.shape[-1], 64 // strip.itemsize
+    room = np.empty((strip.shape[-1], (-(-length // line) | 1) * line), strip.dtype)[:, :length].T.reshape(strip.shape)
+    room[...] = strip
+    return room
 
 
 def dense(array: np.ndarray) -> np.ndarray:
