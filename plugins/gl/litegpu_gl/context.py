@@ -7,7 +7,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -22,6 +22,8 @@ T = TypeVar("T")
 # Seconds that a device may take over one job.
 GPU_PATIENCE = 120.0
 SOFTWARE_PATIENCE = 1800.0
+# A core that has slept for long takes 0.1 ms to wake, twice in a call. So a wait begins with short naps.
+_NAPS, _NAP_SECONDS = 16, 30e-6
 
 
 class Context(ABC):
@@ -106,6 +108,12 @@ class _Task:
             self.error = error
         self.done.release()
 
+    def wait(self, patience: float) -> bool:
+        for _ in range(_NAPS):
+            if self.done.acquire(timeout=_NAP_SECONDS):
+                return True
+        return self.done.acquire(timeout=patience)
+
 
 class OwnContext(Context):
     """A context that stays current on a thread of its own, so callers' contexts are never touched.
@@ -140,8 +148,16 @@ class OwnContext(Context):
         if self.gl.compiles_in_parallel:
             self.gl.MaxShaderCompilerThreadsKHR(0xFFFFFFFF)
 
+    def _next_task(self) -> _Task | None:
+        for _ in range(_NAPS):
+            try:
+                return self._tasks.get(timeout=_NAP_SECONDS)
+            except Empty:
+                continue
+        return self._tasks.get()
+
     def _serve(self) -> None:
-        while task := self._tasks.get():
+        while task := self._next_task():
             task.run()
             # An idle thread must not keep the caller's arrays alive.
             del task
@@ -154,7 +170,7 @@ class OwnContext(Context):
             return function(*args)
         task = _Task(function, args)
         self._tasks.put(task)
-        if not task.done.acquire(timeout=self.patience):
+        if not task.wait(self.patience):
             raise DeviceError(f"the OpenGL driver has not answered for {self.patience:g} s; it may be hung")
         if task.error is None:
             return task.result
