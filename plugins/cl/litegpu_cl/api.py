@@ -37,6 +37,7 @@ lib = _open_loader()
 # No argtypes are set, since checking them costs more than the call. Sizes and pointers must be wrapped.
 for _name in ("clCreateKernel", "clCreateProgramWithSource", "clCreateProgramWithBinary", "clLinkProgram"):
     getattr(lib, _name).restype = c_void_p
+lib.clGetExtensionFunctionAddressForPlatform.restype = c_void_p
 
 # pyopencl's destructors call the driver, which crashes once it is being unloaded and in a forked child. So its
 # objects wait here for their release, in a table that even the interpreter's exit leaves alone.

@@ -28,6 +28,7 @@ from litegpu.plugin import (
 
 from .api import hold, let_go, translated
 from .buffers import ClBuffer, ClTexture
+from .command_buffers import CommandBuffers, has_command_buffers
 from .dialect import ClDialect
 from .dispatch import ClRecording
 from .info import describe, is_usable, nvidia_capability
@@ -81,12 +82,13 @@ class ClDevice(Device):
     def __init__(self, device: cl.Device, info: GpuInfo) -> None:
         software = info.kind == "software"
         self.info = info
-        self.dialect = NvidiaDialect() if nvidia_capability(device) else ClDialect(unroll=not software)
+        self.dialect: ClDialect = NvidiaDialect() if nvidia_capability(device) else ClDialect(unroll=not software)
         with translated(f"open {info.name}"):
             context = cl.Context([device])
             self._queue = Queue(context, software)
             is_pocl = software and device.platform.name == "Portable Computing Language"
             self._compiler = (PoclCompiler if is_pocl else Compiler)(context, software)
+        self._recorder = CommandBuffers(self._queue) if has_command_buffers(device) else None
         hold(self._queue)
         self._process: int | None = os.getpid()
         atexit.register(self._settle)
@@ -101,7 +103,7 @@ class ClDevice(Device):
         return self._compiler.compile(sources)
 
     def record(self, job: Job) -> Recording:
-        return ClRecording(self._queue, job, shares_memory=self.info.kind == "integrated")
+        return ClRecording(self._queue, job, self.info.kind == "integrated", self.dialect.homes, self._recorder)
 
     def _settle(self) -> None:
         """A driver that is torn down while its threads work can crash the exiting process."""
@@ -115,4 +117,4 @@ class ClDevice(Device):
             self._process = None
             atexit.unregister(self._settle)
             let_go(self._queue)
-            del self._queue, self._compiler
+            del self._queue, self._compiler, self._recorder

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from litegpu.plugin import (
     Access,
@@ -26,6 +27,8 @@ uint pack_half2(float a, float b) {
   vstore_half_rte(b, 1, (half*)bits);
   return (uint)bits[0] | (uint)bits[1] << 16;
 }"""
+
+_HOMES = tuple(Binding(f"litegpu_home{n}", GPUBufferDescriptor(DataType.INT32, Access.READ, 1)) for n in range(3))
 
 _DEFINITION = re.compile(r"^(?:#define|void|bool|float\d?|u?int\d?) (\w+)\(", re.MULTILINE)
 _WORD = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
@@ -64,6 +67,10 @@ _WORDS = {
 
 
 class ClDialect(CDialect):
+    # How many buffers a kernel takes after its bindings, up to 3. A view that lies in the nth of them is passed as a
+    # null pointer, with n added to its offset. It is for drivers whose launches cost more for each buffer argument.
+    homes = 0
+
     def __init__(self, unroll: bool = True) -> None:
         self.words = {**_WORDS, "UNROLL": '_Pragma("unroll")' if unroll else ""}
         self.helpers: dict[str, str] = {"pack_half2": _PACK_HALF2}
@@ -71,8 +78,13 @@ class ClDialect(CDialect):
     def signature(self, shader: Shader) -> str:
         return f"__kernel __attribute__((reqd_work_group_size({shader.threads}, 1, 1)))\nvoid {KERNEL_NAME}"
 
+    def program(self, shader: Shader) -> str:
+        return super().program(replace(shader, bindings=shader.bindings + _HOMES[: self.homes]))
+
     def parameter(self, binding: Binding) -> str:
         name, resource = binding.name, binding.resource
+        if binding in _HOMES:
+            return f"__global char* {name}"
         if isinstance(resource, GPUImage2DDescriptor):
             return f"__read_only image2d_t {name}"
         return f"{_element(resource)}* restrict {name}" + (f", uint {name}_offset" if takes_offset(binding) else "")
@@ -81,7 +93,13 @@ class ClDialect(CDialect):
         return f"__local {array.type} {array.name}[{array.length}] __attribute__((aligned(16)));"
 
     def prologue(self, shader: Shader) -> Sequence[str]:
-        return [f"{b.name} += {b.name}_offset / sizeof(*{b.name});" for b in shader.bindings if takes_offset(b)]
+        views = [binding.name for binding in shader.bindings if takes_offset(binding) and binding not in _HOMES]
+        return [f"{name} += {self._bytes_before(f'{name}_offset')} / sizeof(*{name});" for name in views]
+
+    def _bytes_before(self, offset: str) -> str:
+        """An address is added to the null pointer, so that the compiler still knows that no two views overlap."""
+        choices = [f"({offset} & 3) == {n} ? (ulong){home.name} : " for n, home in enumerate(_HOMES[: self.homes], 1)]
+        return f"(({''.join(choices)}0) + ({offset} & ~3u))" if choices else offset
 
     def read_halves(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
         load = "vloada_half4" if buffer.element_size == 4 else "vload_half"

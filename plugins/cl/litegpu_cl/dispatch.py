@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p, sizeof
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from litegpu.plugin import BufferView, Dispatch, Job, Recording, Texture, copy_bytes
+from litegpu.plugin import BufferView, DeviceError, Dispatch, Job, Recording, Texture, copy_bytes
 
 from .api import Call, check, failure, handle, hold, let_go, lib, translated
 from .buffers import ClBuffer, ClTexture, Staging
+from .command_buffers import CommandBuffers
 from .programs import ClProgram
 from .queue import Queue
 
@@ -28,8 +29,12 @@ _FLUSH: _Command = ()
 class ClRecording(Recording):
     """The queue is in-order, which stands for every barrier."""
 
-    def __init__(self, queue: Queue, job: Job, shares_memory: bool) -> None:
+    def __init__(
+        self, queue: Queue, job: Job, shares_memory: bool, homes: int, recorder: CommandBuffers | None
+    ) -> None:
+        """`homes` is the dialect's."""
         self._queue, self._job, self._shares_memory = queue, job, shares_memory
+        self._homes, self._recorder = homes, recorder
         self._calls: list[Call] = []
         # Sub-buffers let a checker see each view's bounds. But NVIDIA's driver crashes on releasing many that
         # overlap, so elsewhere kernels get offsets.
@@ -48,12 +53,20 @@ class ClRecording(Recording):
     def _prepare(self, job: Job) -> None:
         self._launches = [self._bind(dispatch) for dispatch in job.dispatches]
         self._work: list[_Command] = []
-        for dispatch, launch in zip(job.dispatches, self._launches, strict=True):
-            self._work += [_FLUSH] * dispatch.flush + [(lib.clEnqueueNDRangeKernel, *launch)]
+        starts = [at for at, dispatch in enumerate(job.dispatches) if dispatch.flush or not at]
+        for start, end in pairwise([*starts, len(job.dispatches)]):
+            self._work += [_FLUSH] * job.dispatches[start].flush + self._commands_for(self._launches[start:end])
         if self._shares_memory:
             self._work_calls = self._calls_of(self._work, last=False)
         else:
             self._prepare_staging()
+
+    def _commands_for(self, launches: Sequence[tuple[Any, ...]]) -> list[_Command]:
+        if self._recorder and len(launches) > 1:
+            # The extension is provisional, and a driver may refuse some kernels.
+            with suppress(DeviceError):
+                return [(self._recorder.enqueue, self._recorder.record(launches, self._owned))]
+        return [(lib.clEnqueueNDRangeKernel, *launch) for launch in launches]
 
     def _prepare_staging(self) -> None:
         job = self._job
@@ -90,17 +103,27 @@ class ClRecording(Recording):
         kernel = program.create_kernel()
         self._owned.callback(lib.clReleaseKernel, kernel)
         arguments: list[Any] = []
+        homes: list[ClBuffer] = []
         for binding, takes_offset in zip(dispatch.bindings, program.takes_offsets, strict=True):
             if takes_offset and not self._checked:
-                assert isinstance(binding, BufferView) and isinstance(binding.buffer, ClBuffer)
-                arguments += [handle(binding.buffer.memory), c_uint32(binding.offset)]
+                arguments += self._pointer_and_offset(binding, homes)
             else:
                 arguments += [handle(self._memory(binding)), *[c_uint32(0)] * takes_offset]
+        arguments += [handle(home.memory) for home in homes] + [c_void_p()] * (self._homes - len(homes))
         for position, value in enumerate(arguments):
             check(lib.clSetKernelArg(kernel, position, c_size_t(sizeof(value)), byref(value)), "bind a buffer")
         columns, rows = dispatch.groups
         sizes = c_size_t * 2
         return kernel, 2, None, sizes(columns * program.threads, rows), sizes(program.threads, 1)
+
+    def _pointer_and_offset(self, view: BufferView | Texture, homes: list[ClBuffer]) -> list[Any]:
+        """Its buffer joins the kernel's `homes` if there is room."""
+        assert isinstance(view, BufferView) and isinstance(view.buffer, ClBuffer)
+        if view.buffer not in homes and len(homes) < self._homes:
+            homes.append(view.buffer)
+        if view.buffer in homes:
+            return [c_void_p(), c_uint32(view.offset + 1 + homes.index(view.buffer))]
+        return [handle(view.buffer.memory), c_uint32(view.offset)]
 
     def _memory(self, binding: BufferView | Texture) -> Any:
         if isinstance(binding, ClTexture):

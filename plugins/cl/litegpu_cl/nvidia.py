@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from litegpu.plugin import GPUBufferDescriptor
+
 from .dialect import ClDialect
 
 _PACK_HALF2 = """\
@@ -10,6 +12,25 @@ uint pack_half2(float a, float b) {
   asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
       : "=r"(bits) : "f"(a), "f"(b));
   return bits;
+}"""
+
+# The compiler makes three or four accesses of one vloada_half4 or vstorea_half4.
+_WIDEN_HALVES = """\
+float4 widen_halves(uint2 bits) {
+  float x, y, z, w;
+  asm("{ .reg .b16 a, b, c, d; mov.b32 {a, b}, %4; mov.b32 {c, d}, %5; "
+      "cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; cvt.f32.f16 %2, c; cvt.f32.f16 %3, d; }"
+      : "=f"(x), "=f"(y), "=f"(z), "=f"(w) : "r"(bits.x), "r"(bits.y));
+  return (float4)(x, y, z, w);
+}"""
+
+_NARROW_HALVES = """\
+uint2 narrow_halves(float4 v) {
+  uint low, high;
+  asm("{ .reg .b16 a, b, c, d; cvt.rn.f16.f32 a, %2; cvt.rn.f16.f32 b, %3; cvt.rn.f16.f32 c, %4; "
+      "cvt.rn.f16.f32 d, %5; mov.b32 %0, {a, b}; mov.b32 %1, {c, d}; }"
+      : "=r"(low), "=r"(high) : "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+  return (uint2)(low, high);
 }"""
 
 _SHUFFLE_XOR = """\
@@ -62,6 +83,16 @@ void matrix_store16(float8 c, __local uint4* tile, int offset, int stride) {
 
 
 class NvidiaDialect(ClDialect):
+    # The arena and the weights. Each buffer argument adds 0.4 us to a launch of 6.
+    homes = 2
+
+    def read_halves(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
+        wide = buffer.element_size == 4
+        return f"widen_halves({name}[{index}])" if wide else super().read_halves(name, buffer, index)
+
+    def write_halves(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
+        return f"{name}[{index}] = narrow_halves({value})"
+
     def __init__(self) -> None:
         super().__init__()
         self.words = {
@@ -74,6 +105,8 @@ class NvidiaDialect(ClDialect):
         }
         self.helpers = {
             "pack_half2": _PACK_HALF2,
+            "widen_halves": _WIDEN_HALVES,
+            "narrow_halves": _NARROW_HALVES,
             "shuffle_xor": _SHUFFLE_XOR,
             "matrix_load": _MATRIX_LOAD,
             "matrix_zero": "#define matrix_zero(c) c = (float8)(0.0f)",

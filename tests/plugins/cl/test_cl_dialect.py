@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support.cl_bench import buffer, launch, shader
+from support.cl_bench import VALUES, buffer, launch, shader
 
 from litegpu.plugin import (
     Access,
@@ -138,3 +138,25 @@ def test_nvidia_programs_can_share_a_module():
     renamed = rename_definitions(text, "_1")
     assert all(f"{name}_1(" in renamed and f"{name}(" not in renamed for name in names)
     assert re.findall('".*"', renamed) == re.findall('".*"', text)
+
+
+@pytest.mark.parametrize("homes", [1, 2, 3])
+def test_views_are_found_in_their_homes_and_beyond_them(device, keep, monkeypatch, homes):
+    monkeypatch.setattr(device.dialect, "homes", homes)
+    gap, rows = max(device.info.offset_alignment, VALUES.nbytes), VALUES * 10.0 ** np.arange(4)[:, None]
+    buffers = [keep(device.allocate(3 * gap)) for _ in range(3)]
+    views = [buffers[number].view(gap * place, VALUES.nbytes) for number, place in [(0, 1), (1, 0), (0, 2), (2, 1)]]
+    for view, row in zip(views, rows.astype(np.float32), strict=True):
+        view.buffer.write(view.offset, row)
+    total = " + ".join(f"READ_BUFFER({name}, LOCAL_ID)" for name in "abcd")
+    bindings = *(buffer(name, lanes=4) for name in "abcd"), buffer("dst", access=Access.WRITE, lanes=4)
+    got = launch(device, keep, shader(f"WRITE_BUFFER(dst, LOCAL_ID, {total});", *bindings), *views, VALUES * 0)
+    np.testing.assert_array_equal(got, VALUES * 1111)
+
+
+def test_nvidia_moves_four_halves_as_one_access():
+    from litegpu_cl.nvidia import NvidiaDialect
+
+    bindings = buffer("src", "float16", lanes=4), buffer("dst", "float16", Access.WRITE, 4)
+    text = NvidiaDialect().program(shader("WRITE_BUFFER(dst, 1, READ_BUFFER(src, 0));", *bindings))
+    assert "dst[1] = narrow_halves(widen_halves(src[0]))" in text and "_half4" not in text
