@@ -53,6 +53,11 @@ class CommandBuffers:
         check(self._finalize(buffer), "record a job")
         return buffer
 
-    def enqueue(self, queue: c_void_p, buffer: c_void_p, *events: Any) -> int:
-        """With the parameters of any other enqueueing function. The buffer knows its queue."""
-        return self._enqueue(0, None, buffer, *events)
+    def enqueue(self, queue: c_void_p, buffer: c_void_p, launches: Sequence[tuple[Any, ...]], *events: Any) -> int:
+        """Ends as any other enqueueing function does. A driver may still count the buffer's last run as pending."""
+        if not self._enqueue(0, None, buffer, *events):
+            return 0
+        for launch in launches[:-1]:
+            if status := lib.clEnqueueNDRangeKernel(queue, *launch, 0, None, None):
+                return status
+        return lib.clEnqueueNDRangeKernel(queue, *launches[-1], *events)

@@ -65,7 +65,7 @@ class ClRecording(Recording):
         if self._recorder and len(launches) > 1:
             # The extension is provisional, and a driver may refuse some kernels.
             with suppress(DeviceError):
-                return [(self._recorder.enqueue, self._recorder.record(launches, self._owned))]
+                return [(self._recorder.enqueue, self._recorder.record(launches, self._owned), launches)]
         return [(lib.clEnqueueNDRangeKernel, *launch) for launch in launches]
 
     def _prepare_staging(self) -> None:

@@ -77,22 +77,20 @@ def test_shared_memory_is_staged_only_for_jobs_left_in_flight(device, keep, incr
 
 
 def test_a_command_buffer_replaces_the_launches_between_flushes(device, keep, increment, monkeypatch):
-    from litegpu_cl.api import lib
-
     if not device._recorder:
         pytest.skip("the driver has no command buffers")
-    calls, enqueue = [], device._recorder.enqueue
-    monkeypatch.setattr(lib, "clEnqueueNDRangeKernel", None)
-    monkeypatch.setattr(device._recorder, "enqueue", lambda *args: calls.append(args) or enqueue(*args))
+    statuses, enqueue = [], device._recorder._enqueue
+    monkeypatch.setattr(device._recorder, "_enqueue", lambda *args: statuses.append(enqueue(*args)) or statuses[-1])
     job = chain(device, keep, increment, 9)
     dispatches = tuple(replace(each, flush=at == 4) for at, each in enumerate(job.dispatches))
     recording = keep(device.record(replace(job, dispatches=dispatches)))
     for shift in range(200):
         np.testing.assert_array_equal(run(recording, VALUES + shift), VALUES + shift + 9)
-    assert len(calls) == 2 * 200
+    assert len(statuses) == 2 * 200 and statuses[:2] == [0, 0]
 
 
-def test_kernels_that_a_command_buffer_refuses_are_launched_one_by_one(device, keep, increment, monkeypatch):
+@pytest.mark.parametrize("step", ["_add", "_enqueue"])
+def test_kernels_that_a_command_buffer_refuses_are_launched_one_by_one(device, keep, increment, monkeypatch, step):
     if device._recorder:
-        monkeypatch.setattr(device._recorder, "_add", lambda *args: -59)
+        monkeypatch.setattr(device._recorder, step, lambda *args: -59)
     np.testing.assert_array_equal(run(keep(device.record(chain(device, keep, increment)))), VALUES + 3)
