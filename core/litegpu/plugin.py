@@ -16,6 +16,7 @@ from .backend.interfaces import (
     Program,
     ProgramSource,
     Recording,
+    Resource,
     Texture,
 )
 from .backend.shader import Binding, Shader, SharedArray
@@ -56,6 +57,7 @@ __all__ = [
     "Program",
     "ProgramSource",
     "Recording",
+    "Resource",
     "Shader",
     "SharedArray",
     "Tensor",

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import litegpu
 from litegpu.backend.choice import find_devices
 from litegpu.backend.shader import SharedArray
 from litegpu.device.opened import open_context
-from litegpu.plugin import BufferView, Recording, register_backend, unregister_backend
+from litegpu.plugin import BufferView, Device, Recording, register_backend, unregister_backend
 from litegpu.testing import RASPBERRY_PI_5, register_limited
 from litegpu.testing.conformance import run_conformance
 from litegpu.testing.conformance.registry import GROUPS
@@ -150,6 +151,37 @@ class LateUpload(LimitedDevice):
         return Late()
 
 
+class IdlePin(LimitedDevice):
+    """Takes a download to pinned memory for done."""
+
+    def pin(self, memory):
+        self.address = memory.ctypes.data
+        return self.allocate(4)
+
+    def record(self, job):
+        inner = super().record(job)
+        run = inner.run
+        inner.run = lambda ins, outs: run(ins, [out.copy() if out.ctypes.data == self.address else out for out in outs])
+        return inner
+
+
+class WithoutStreams(LimitedDevice):
+    """As a plugin that knows of neither."""
+
+    pin = Device.pin
+
+    def record(self, job):
+        inner = super().record(job)
+        inner.stream = partial(Recording.stream, inner)
+        return inner
+
+
+def test_large_transfers_need_no_optional_method(one_backend, name):
+    register_backend(WrapperPlugin(one_backend, name, {}, WithoutStreams))
+    result = run_conformance(name, select=["dispatch/streams_in_flight", "dispatch/pinned_memory"])
+    assert [check.status for check in result.checks] == ["passed"] * 2
+
+
 def with_dialect(**methods):
     def wrap(inner, info):
         device, own = LimitedDevice(inner, info), type(inner.dialect)
@@ -177,6 +209,8 @@ FAULTS = {
     "dropped dispatch": (DroppedDispatch, ["dispatch/barriers_and_replay", "fusion/chain", "operators/relu"]),
     "one grid axis": (OnlyOneAxis, ["dispatch/folded_grid"]),
     "late upload": (LateUpload, ["dispatch/two_recordings_in_flight", "dispatch/order_of_submissions"]),
+    "late stream": (LateUpload, ["dispatch/streams_in_flight"]),
+    "idle pin": (IdlePin, ["dispatch/pinned_memory"]),
     "swapped coordinates": (with_dialect(read_image=swapped_coordinates), ["selectors/linear_texture_float32"]),
     "swapped lanes": (with_dialect(construct=swapped_lanes), ["selectors/tensor_layouts_read"]),
     "swapped index and value": (with_dialect(write_buffer=swapped_index_and_value), ["selectors/buffer_float32"]),

@@ -2,34 +2,79 @@
 
 from __future__ import annotations
 
+import math
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from contextlib import suppress
 from functools import cache
+from queue import SimpleQueue
 
 import numpy as np
 
-# Below this, handing a piece to another thread costs more than it saves.
-_PIECE = 2 << 20
-_THREADS = min((os.cpu_count() or 1) // 2, 6)
+# A thread takes tens of microseconds to wake, so n of them pay only for n * n times this.
+_WORTH_A_THREAD = 384 << 10
+_MOST_THREADS = min((os.cpu_count() or 1) // 2, 6)
+
+
+class _Copy:
+    """Threads take its pieces as they come, so nobody waits for one that has yet to wake."""
+
+    def __init__(self, dst: np.ndarray, src: np.ndarray, size: int, count: int) -> None:
+        step = -(-size // count // 4096) * 4096
+        self._pieces = [(dst[at : min(at + step, size)], src[at : min(at + step, size)]) for at in range(0, size, step)]
+        # Each helper holds one of these while it works.
+        self._helpers: list[threading.Lock] = []
+
+    def _work(self) -> None:
+        while True:
+            try:
+                dst, src = self._pieces.pop()
+            except IndexError:
+                return
+            dst[:] = src
+
+    def help(self) -> None:
+        with (working := threading.Lock()):
+            self._helpers.append(working)
+            self._work()
+
+    def lead(self, helpers: int) -> None:
+        try:
+            for inbox in _inboxes()[:helpers]:
+                inbox.put(self)
+            self._work()
+        finally:
+            # Even if interrupted, the caller may be about to unmap the memory.
+            self._pieces.clear()
+            for working in self._helpers:
+                working.acquire()
+
+
+def _serve(inbox: SimpleQueue[_Copy]) -> None:
+    while True:
+        inbox.get().help()
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS - 1, "litegpu-copy")
+def _inboxes() -> list[SimpleQueue[_Copy]]:
+    """One for each helper. Those of an executor share a queue, and so wake one after another."""
+    inboxes = []
+    # As Python ends, it starts no more threads.
+    with suppress(RuntimeError):
+        for _ in range(_MOST_THREADS - 1):
+            inbox: SimpleQueue[_Copy] = SimpleQueue()
+            threading.Thread(target=_serve, args=[inbox], name="litegpu-copy", daemon=True).start()
+            inboxes.append(inbox)
+    return inboxes
 
 
 def copy_bytes(dst: np.ndarray, src: np.ndarray) -> None:
     """Copies as much as the shorter of two 1-D uint8 arrays holds. One core cannot fill the memory bus."""
     size = min(len(dst), len(src))
-    pieces = min(size // _PIECE, _THREADS)
-    if pieces < 2:
+    if size < 4 * _WORTH_A_THREAD or _MOST_THREADS < 2:
         dst[:size] = src[:size]
         return
-    step = -(-size // pieces)
-    parts = [slice(start, min(start + step, size)) for start in range(0, size, step)]
-    pending = [_pool().submit(np.copyto, dst[part], src[part]) for part in parts[1:]]
-    try:
-        dst[parts[0]] = src[parts[0]]
-    finally:
-        for future in pending:
-            future.result()
+    if not dst.flags.writeable:
+        raise ValueError("the array to copy to is read-only")
+    threads = min(round(math.sqrt(size / _WORTH_A_THREAD)), _MOST_THREADS)
+    _Copy(dst, src, size, 2 * threads).lead(threads - 1)

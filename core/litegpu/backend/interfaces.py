@@ -141,6 +141,13 @@ class Recording(Resource):
         self.submit(inputs)
         self.collect(outputs)
 
+    def stream(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        """As `submit`, when other work is to follow at once and `collect` will be given `outputs`, or empty arrays.
+
+        Override it to move the data beside the next job's kernels, or to write to `outputs` in the meantime.
+        """
+        self.submit(inputs)
+
     def profile(self) -> list[float]:
         """Runs the dispatches alone, one after another, and returns each one's device time in seconds."""
         raise UnsupportedError("this backend cannot time kernels")
@@ -169,6 +176,14 @@ class Device(Resource):
     def allocate_constants(self, size: int) -> Buffer:
         """For weights. Several threads write it, each part once and before any job uses it, so no write need wait."""
         return self.allocate(size)
+
+    def pin(self, memory: np.ndarray) -> Resource:
+        """Until the release, downloads to an array that starts where `memory` does need no copy on the host.
+
+        It is uint8, and its address and size are multiples of 64 KiB. Keep a reference to any array that the device
+        may still write to: the core uses the memory again as soon as there is none.
+        """
+        raise UnsupportedError("this backend cannot write to the caller's memory")
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         """From float32 or float16 of shape (height, width, 4). Needed if `info.max_textures` is not 0."""

@@ -41,9 +41,7 @@ class Launcher:
         """For one batch."""
         slot = self._take(key, record)
         (replay,) = slot.replays.values()
-        recording = replay.recording
-        replay.submit(recording, values)
-        slot.flight = Flight(self._lock, lambda: replay.collect(recording, {}))
+        slot.flight = Flight(self._lock, replay.submit(replay.recording, values))
         return slot.flight
 
     def _take(self, key: Hashable, record: Callable[[], Replays]) -> _Slot:

@@ -20,7 +20,7 @@ class _Lane:
 
     def __init__(self, runner: Runner, executable: Executable) -> None:
         self.executable = executable
-        self.pending: deque[tuple[Recording, Values]] = deque()
+        self.pending: deque[tuple[Recording, Values, Callable[[], None]]] = deque()
         self._runner = runner
         self._holdings = executable.holdings
         self._replay = executable.replays[0]
@@ -35,18 +35,18 @@ class _Lane:
         # The caller may reuse an input's memory before an output that is that very input is handed back.
         values = {t: a.copy() if t in self._passed_through else a for t, a in zip(graph.inputs, inputs, strict=True)}
         self._holdings.traffic.take()
-        self._replay.submit(self._idle[-1], values)
+        land = self._replay.submit(self._idle[-1], values, streamed=True)
         self._runner.moved = self._holdings.traffic.take()
-        self.pending.append((self._idle.pop(), values))
+        self.pending.append((self._idle.pop(), values, land))
         self._holdings.unfinished[self.pending[-1][0]] = len(self._replay.job.downloads)
 
     def collect(self) -> Arrays:
         with self._runner.engine.lock:
             self._runner.engine.check_usable()
-            recording, values = self.pending.popleft()
+            recording, values, land = self.pending.popleft()
             self._idle.append(recording)
             del self._holdings.unfinished[recording]
-            self._replay.collect(recording, values)
+            land()
             return self.executable.results(values)
 
     def drain(self) -> Iterator[Arrays]:
@@ -59,7 +59,7 @@ class _Lane:
             # A closed engine frees them itself, and a forked child must not wait for its parent's work.
             if self._runner.engine.closed or self._holdings.context.forked:
                 return
-            for recording in self._idle + [recording for recording, _ in self.pending]:
+            for recording in self._idle + [recording for recording, _, _ in self.pending]:
                 self._holdings.disown(recording)
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+import math
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from ..backend.interfaces import Job, Recording
 from ..compiler.plan import Batch
 from ..device.holdings import Holdings
+from ..device.landings import LARGE, Landings
 from ..errors import InputError
 from ..graph import Origin, Tensor
 
@@ -53,6 +55,11 @@ class Replay:
         self._uploads = [(each.tensor, each.wire) for each in batch.uploads]
         self._downloads = [(each.tensor, each.wire) for each in batch.downloads]
         self._shapes = {t: (lengths[t],) if lengths and t in lengths else t.shape for t, _ in self._downloads}
+        self._landings = {
+            tensor: Landings(holdings, self._shapes[tensor], wire)
+            for tensor, wire in self._downloads
+            if math.prod(self._shapes[tensor]) * wire.itemsize in LARGE
+        }
         self._converted = [tensor for tensor, wire in self._downloads if wire != tensor.dtype]
         self._errors = batch.errors if batch.flag else None
         if sum(view.size for view in job.uploads + job.downloads) <= _STAGED_AT_LOAD:
@@ -66,6 +73,8 @@ class Replay:
         """Frees its recording, and with it the host memory that it pins, until it is next run."""
         if "recording" in vars(self):
             self._holdings.disown(vars(self).pop("recording"))
+        for landings in self._landings.values():
+            landings.release()
 
     def run(self, values: Values, targets: Mapping[Tensor, np.ndarray]) -> None:
         payload = self._payload(values)
@@ -77,15 +86,20 @@ class Replay:
             raise self._context.failure(error)  # noqa: B904
         self._settle(values, raw)
 
-    def submit(self, recording: Recording, values: Values) -> None:
+    def submit(self, recording: Recording, values: Values, streamed: bool = False) -> Callable[[], None]:
+        """Returns what waits for it, and puts its downloads in `values`."""
         payload = self._payload(values)
+        raw = self._landing(values, {})
         try:
-            recording.submit(payload)
+            if streamed:
+                recording.stream(payload, raw)
+            else:
+                recording.submit(payload)
         except Exception as error:
             raise self._context.failure(error)  # noqa: B904
+        return partial(self._collect, recording, values if self._converted else {}, raw)
 
-    def collect(self, recording: Recording, values: Values) -> None:
-        raw = self._landing(values, {})
+    def _collect(self, recording: Recording, values: Values, raw: list[np.ndarray]) -> None:
         try:
             recording.collect(raw)
         except Exception as error:
@@ -116,7 +130,9 @@ class Replay:
         for tensor, wire in self._downloads:
             array = targets.get(tensor)
             if array is None or array.dtype != wire:
-                array = np.empty(self._shapes[tensor], wire)
+                array = (
+                    self._landings[tensor].take() if tensor in self._landings else np.empty(self._shapes[tensor], wire)
+                )
             values[tensor] = array
             # A subclass such as np.matrix may not flatten.
             raw.append(np.asarray(array).ravel().view(_BYTE))

@@ -26,6 +26,7 @@ from ..backend.interfaces import (
     Program,
     ProgramSource,
     Recording,
+    Resource,
     Texture,
 )
 from ..backend.makers import family_fields
@@ -95,6 +96,9 @@ class LimitedDevice(Device):
     def allocate_shared(self, size: int) -> Buffer:
         _at_most(size, self.info.max_buffer_bytes, "bytes in a buffer")
         return self.inner.allocate_shared(size) if self.info.shares_cuda_memory else self.allocate(size)
+
+    def pin(self, memory: np.ndarray) -> Resource:
+        return self.inner.pin(memory)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         _at_most(max(texels.shape[:2]), self.info.max_texture_size, "texels along a texture")

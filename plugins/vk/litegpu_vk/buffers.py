@@ -71,7 +71,7 @@ def upload_memory(context: Context, size: int) -> Sequence[int]:
     return (_WINDOW, *HOST_MEMORY) if roomy and context.physical.info.kind == "discrete" else HOST_MEMORY
 
 
-def _allocate(handles: Handles, needs: Any, preferences: Sequence[int], export: Any = NULL) -> tuple[Any, int]:
+def allocate_memory(handles: Handles, needs: Any, preferences: Sequence[int], external: Any = NULL) -> tuple[Any, int]:
     """Takes the first preference that there is room for. Returns the memory and its properties."""
     device, offered = handles.context.device, handles.context.physical.memory
     memory, result = ffi.new("VkDeviceMemory*"), vk.VK_ERROR_OUT_OF_DEVICE_MEMORY
@@ -85,7 +85,7 @@ def _allocate(handles: Handles, needs: Any, preferences: Sequence[int], export: 
         ]
         if suitable:
             # Drivers list the types with the fewest other properties first.
-            request = new("MemoryAllocateInfo", pNext=export, allocationSize=needs.size, memoryTypeIndex=suitable[0])
+            request = new("MemoryAllocateInfo", pNext=external, allocationSize=needs.size, memoryTypeIndex=suitable[0])
             result = vk.vkAllocateMemory(device, request, NULL, memory)
             if result == vk.VK_SUCCESS:
                 break
@@ -93,16 +93,18 @@ def _allocate(handles: Handles, needs: Any, preferences: Sequence[int], export: 
     return handles.adopt(vk.vkFreeMemory, memory[0]), offered.memoryTypes[suitable[0]].propertyFlags
 
 
-def _create_buffer(handles: Handles, size: int, preferences: Sequence[int], exported: int = 0) -> tuple[Any, Any, int]:
+def _create_buffer(
+    handles: Handles, size: int, preferences: Sequence[int], exported: int = 0, **fields: Any
+) -> tuple[Any, Any, int]:
     """`exported` has the kinds of handle that other APIs may ask for."""
     device = handles.context.device
     external, export = (
         new(name, handleTypes=exported) if exported else NULL
         for name in ("ExternalMemoryBufferCreateInfo", "ExportMemoryAllocateInfo")
     )
-    buffer = handles.create("Buffer", pNext=external, size=max(size, 4), usage=_USAGE)
+    buffer = handles.create("Buffer", pNext=external, size=max(size, 4), usage=_USAGE, **fields)
     needs = fetch("MemoryRequirements", vk.vkGetBufferMemoryRequirements, device, buffer)
-    memory, properties = _allocate(handles, needs, preferences, export)
+    memory, properties = allocate_memory(handles, needs, preferences, export)
     check(vk.vkBindBufferMemory(device, buffer, memory, 0), "bind a buffer's memory")
     return buffer, memory, properties
 
@@ -121,8 +123,20 @@ class Staging:
     """A buffer that the host sees as `bytes`, until `handles` is released."""
 
     def __init__(self, handles: Handles, size: int, preferences: Sequence[int] = HOST_MEMORY) -> None:
-        self.handle, memory, _ = _create_buffer(handles, size, preferences)
+        self.handle, memory, properties = _create_buffer(handles, size, preferences)
+        self.on_card = properties & preferences[0] == _WINDOW
         self.bytes = _map(handles.context, memory, size)
+
+
+def relay_buffer(handles: Handles, size: int) -> Any:
+    """Device memory that both the kernels' queue and the transfer queues may use."""
+    families = sorted({family for family, _ in handles.context.physical.queues})
+    sharing = {
+        "sharingMode": vk.VK_SHARING_MODE_CONCURRENT,
+        "queueFamilyIndexCount": 2,
+        "pQueueFamilyIndices": families,
+    }
+    return _create_buffer(handles, size, [_device_memory(handles.context)], **sharing if len(families) > 1 else {})[0]
 
 
 class Courier:
@@ -224,7 +238,7 @@ class VulkanTexture(Texture):
                 usage=vk.VK_IMAGE_USAGE_SAMPLED_BIT | vk.VK_IMAGE_USAGE_TRANSFER_DST_BIT,
             )
             needs = fetch("MemoryRequirements", vk.vkGetImageMemoryRequirements, context.device, self._image)
-            memory, _ = _allocate(handles, needs, [_device_memory(context)])
+            memory, _ = allocate_memory(handles, needs, [_device_memory(context)])
             check(vk.vkBindImageMemory(context.device, self._image, memory, 0), "bind a texture's memory")
             self.view = handles.create(
                 "ImageView",

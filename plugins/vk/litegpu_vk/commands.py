@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from .api import NULL, check, fetch, new, vk
-from .context import Handles
+from .context import Batch, Handles
 
 
 class Stage(NamedTuple):
@@ -36,18 +36,25 @@ def _memory_barrier(before: Stage, after: Stage) -> Any:
 class Commands:
     """A command buffer. It has a pool to itself, so writing it involves no other thread."""
 
-    def __init__(self, handles: Handles) -> None:
+    def __init__(self, handles: Handles, queue: int = 0, waits: Any = None, signals: Any = None) -> None:
+        """Each submission `waits` for one semaphore and `signals` another, if there are any."""
         self._context = context = handles.context
-        self._pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queue_family)
+        self._pool = handles.create("CommandPool", queueFamilyIndex=context.physical.queues[queue][0])
         request = new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
         self.handle = fetch("CommandBuffer", vk.vkAllocateCommandBuffers, context.device, request)
-        self._batch = new("SubmitInfo", commandBufferCount=1, pCommandBuffers=[self.handle])
+        fields = {"commandBufferCount": 1, "pCommandBuffers": [self.handle]}
+        if waits:
+            fields |= {"waitSemaphoreCount": 1, "pWaitSemaphores": [waits], "pWaitDstStageMask": [TRANSFER.mask]}
+        if signals:
+            fields |= {"signalSemaphoreCount": 1, "pSignalSemaphores": [signals]}
+        self.batch = Batch(queue, new("SubmitInfo", **fields))
 
     def begin(self) -> None:
-        """Starts afresh, with a barrier against all earlier submissions."""
+        """Starts afresh, with a barrier against all earlier submissions to its queue."""
         check(vk.vkResetCommandPool(self._context.device, self._pool, 0), "record commands")
         check(vk.vkBeginCommandBuffer(self.handle, _BEGIN), "record commands")
-        self.barrier(ANY_WORK, ANY_WORK)
+        work = TRANSFER if self.batch.queue else ANY_WORK
+        self.barrier(work, work)
 
     def barrier(self, before: Stage, after: Stage) -> None:
         memory = _memory_barrier(before, after)
@@ -56,7 +63,7 @@ class Commands:
     def copy(self, source: Any, source_offset: int, target: Any, target_offset: int, size: int) -> None:
         vk.vkCmdCopyBuffer(self.handle, source, target, 1, [(source_offset, target_offset, size)])
 
-    def finish(self) -> Any:
+    def finish(self) -> Batch:
         """The batch to submit, any number of times."""
         check(vk.vkEndCommandBuffer(self.handle), "record commands")
-        return self._batch
+        return self.batch

@@ -1,4 +1,4 @@
-"""The logical device: its queue, its waits, and the ownership of its objects."""
+"""The logical device: its queues, its waits, and the ownership of its objects."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import atexit
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from litegpu.plugin import DeviceError
 
@@ -21,6 +22,13 @@ _SOFTWARE_WAIT_SECONDS = 1800.0
 _SLEEP_NANOSECONDS = 100_000_000
 # Waking from a sleep takes up to 0.2 ms, as long as a small model does.
 _SPIN_SECONDS = 0.005
+
+
+class Batch(NamedTuple):
+    """A `VkSubmitInfo`, and the position of its queue in `PhysicalDevice.queues`."""
+
+    queue: int
+    info: Any
 
 
 class Handles:
@@ -86,7 +94,7 @@ class Fence:
             self._in_flight = False
         check(vk.vkResetFences(self._context.device, 1, self._as_array), "reset a fence")
 
-    def submit(self, batches: Sequence[Any]) -> None:
+    def submit(self, batches: Sequence[Batch]) -> None:
         self._in_flight = True
         self._number = self._context.submit(batches, self._handle)
 
@@ -112,9 +120,13 @@ class Context:
         self.wait_seconds = _SOFTWARE_WAIT_SECONDS if software else _GPU_WAIT_SECONDS
         self._spin_seconds = 0.0 if software else _SPIN_SECONDS
         self._device = _create_device(physical)
-        self._queue = fetch("Queue", vk.vkGetDeviceQueue, self._device, physical.queue_family, 0)
+        self._queues = [fetch("Queue", vk.vkGetDeviceQueue, self._device, *each) for each in physical.queues]
+        # Those that have had work.
+        self._used = {0}
+        # The caller's memory that the device can write to, by address.
+        self.pinned: dict[int, Any] = {}
         # Reentrant, as the garbage collector may release a recording in the middle of a submission.
-        self._queue_lock = threading.RLock()
+        self.lock = threading.RLock()
         # Numbers of the last submission, and of the last that is known to have ended.
         self._submitted = self._finished = 0
         self._process = os.getpid()
@@ -126,19 +138,21 @@ class Context:
             raise DeviceError("the Vulkan device has been closed")
         return self._device
 
-    def submit(self, batches: Sequence[Any], fence: Any) -> int:
+    def submit(self, batches: Sequence[Batch], fence: Any) -> int:
         """Returns the submission's number. A driver may join the batches of one call, so each gets its own."""
-        with self._queue_lock:
+        with self.lock:
             self._submitted += 1
             for batch in batches:
-                if result := vk.vkQueueSubmit(self._queue, 1, batch, fence if batch is batches[-1] else NULL):
+                queue, info = batch
+                self._used.add(queue)
+                if result := vk.vkQueueSubmit(self._queues[queue], 1, info, fence if batch is batches[-1] else NULL):
                     check(result, "submit work")
             return self._submitted
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """All earlier work has ended, and no other thread adds any, so the host may touch the device's memory."""
-        with self._queue_lock:
+        with self.lock:
             if self._finished != self._submitted or self._device is None:
                 self.drain()
             yield
@@ -161,16 +175,21 @@ class Context:
 
     def drain(self) -> None:
         """Waits for all submitted work. Unlike vkQueueWaitIdle, it is bounded and blocks no other thread."""
+        for queue in sorted(self._used, reverse=True):
+            self._drain(queue)
+
+    def _drain(self, queue: int) -> None:
         handles = Handles(self)
         with handles.released_on_error():
             fence = handles.create("Fence")
         try:
-            number = self.submit([new("SubmitInfo")], fence)
+            number = self.submit([Batch(queue, new("SubmitInfo"))], fence)
         except DeviceError:
             handles.release()
             raise
         try:
-            self.wait(fence, number)
+            # The end of a transfer queue says nothing of the kernels.
+            self.wait(fence, 0 if queue else number)
         except BaseException:
             # A fence that the device has yet to signal must stay, until `close`.
             if vk.vkGetFenceStatus(self.device, fence) != vk.VK_NOT_READY:
@@ -190,11 +209,12 @@ class Context:
 
     def close(self) -> None:
         atexit.unregister(self._finish_before_exit)
-        with self._queue_lock:
+        with self.lock:
             if self._device is None or not self.is_at_rest():
                 return
             for handles in reversed(list(self.owners)):
                 handles.release()
+            self.pinned.clear()
             device, self._device = self._device, None
             vk.vkDestroyDevice(device, NULL)
 
@@ -206,12 +226,15 @@ class Context:
 
 def _create_device(physical: PhysicalDevice) -> Any:
     features = [new(f"PhysicalDevice{name}", **members) for name, members in physical.features.items()]
-    queue = new("DeviceQueueCreateInfo", queueFamilyIndex=physical.queue_family, queueCount=1, pQueuePriorities=[1.0])
+    queues = [
+        new("DeviceQueueCreateInfo", queueFamilyIndex=family, queueCount=count, pQueuePriorities=[1.0] * count)
+        for family, count in Counter(family for family, _ in set(physical.queues)).items()
+    ]
     info = new(
         "DeviceCreateInfo",
         pNext=chain(*features),
-        queueCreateInfoCount=1,
-        pQueueCreateInfos=queue,
+        queueCreateInfoCount=len(queues),
+        pQueueCreateInfos=[queue[0] for queue in queues],
         enabledExtensionCount=len(physical.extensions),
         ppEnabledExtensionNames=strings(physical.extensions),
     )

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from litegpu.plugin import DeviceError, UnsupportedError
@@ -16,6 +16,10 @@ from .api import check, fetch, ffi, new, vk
 from .buffers import Courier, VulkanBuffer
 
 _OPAQUE_FD = 1
+_NON_BLOCKING = 1
+# CUDA copies within a card on its compute engine, which takes 0.3 ms to switch from Vulkan and back. To and from pinned
+# memory it uses the copy engines, which need no switch, and up to this size the detour is quicker even on a slow bus.
+_MOST_RELAYED = 2 << 20
 
 
 class _MemoryHandle(ctypes.Structure):
@@ -50,6 +54,24 @@ class _Cuda:
     def call(self, name: str, *args: Any) -> None:
         if status := getattr(self._library, name)(*args):
             raise DeviceError(f"CUDA's {name} failed with error {status}")
+
+    @cached_property
+    def _relay(self) -> tuple[c_void_p, c_void_p]:
+        memory, stream = c_void_p(), c_void_p()
+        self.call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+        self.call("cuMemAllocHost_v2", byref(memory), c_size_t(_MOST_RELAYED))
+        return memory, stream
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """After all of CUDA's work, and waits for it."""
+        self.call("cuCtxSynchronize")
+        if nbytes > _MOST_RELAYED:
+            self.call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(nbytes))
+        else:
+            memory, stream = self._relay
+            self.call("cuMemcpyDtoHAsync_v2", memory, c_uint64(source), c_size_t(nbytes), stream)
+            self.call("cuMemcpyHtoDAsync_v2", c_uint64(target), memory, c_size_t(nbytes), stream)
+        self.call("cuCtxSynchronize")
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -107,9 +129,7 @@ class SharedBuffer(VulkanBuffer):
     def copy_from_cuda(self, address: int, nbytes: int) -> None:
         cuda, (_, own) = self._cuda, self.cuda_place()
         with self._courier.context.alone(), cuda.current():
-            cuda.call("cuCtxSynchronize")
-            cuda.call("cuMemcpyDtoD_v2", c_uint64(own), c_uint64(address), c_size_t(nbytes))
-            cuda.call("cuCtxSynchronize")
+            cuda.copy(own, address, nbytes)
 
     def wait_for_cuda(self) -> None:
         with self._cuda.current():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from litegpu.plugin import Buffer, Device, Job, Program, ProgramSource, Recording, Texture
+from litegpu.plugin import Buffer, Device, Job, Program, ProgramSource, Recording, Resource, Texture
 
 from .buffers import Courier, VulkanBuffer, VulkanTexture
 from .context import Context, Handles
@@ -14,6 +14,7 @@ from .cuda import SharedBuffer
 from .dialect import VulkanDialect
 from .dispatch import VulkanRecording
 from .physical import PhysicalDevice
+from .pinning import PinnedMemory
 from .programs import compile_all
 
 
@@ -38,6 +39,9 @@ class VulkanDevice(Device):
 
     def allocate_constants(self, size: int) -> Buffer:
         return VulkanBuffer(self._courier, size, constant=True)
+
+    def pin(self, memory: np.ndarray) -> Resource:
+        return PinnedMemory(self._context, memory)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         return VulkanTexture(self._courier, texels)

@@ -3,79 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from itertools import accumulate, pairwise
-from typing import Any, cast
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from litegpu.plugin import BufferView, DeviceError, Job, Recording, copy_bytes
+from litegpu.plugin import DeviceError, Job, Recording, copy_bytes
 
 from .api import check, ffi, vk
-from .buffers import HOST_MEMORY, Courier, Staging, VulkanBuffer, upload_memory
-from .commands import ANY_WORK, COMPUTE, HOST, TRANSFER, Commands
+from .buffers import Courier
+from .commands import COMPUTE
 from .context import Fence, Handles
 from .descriptors import BoundDispatch, bind
-
-
-class _Transfers:
-    """A job's uploads or its downloads: in the views' own memory, or side by side in one staging buffer."""
-
-    def __init__(self, handles: Handles, views: Sequence[BufferView], upwards: bool, in_place: bool) -> None:
-        *starts, size = accumulate((-(-view.size // 256) * 256 for view in views), initial=0)
-        buffers = [cast(VulkanBuffer, view.buffer) for view in views]
-        # The host's side of each view, and the arguments of its copy.
-        self.arrays: list[np.ndarray] = []
-        self.copies: list[tuple[Any, int, Any, int, int]] = []
-        if not views or (in_place and all(each.host_writes if upwards else each.host_reads for each in buffers)):
-            self.arrays = [
-                buffer.bytes[view.offset :][: view.size] for view, buffer in zip(views, buffers, strict=True)
-            ]
-            return
-        staging = Staging(handles, size, upload_memory(handles.context, size) if upwards else HOST_MEMORY)
-        for view, buffer, start in zip(views, buffers, starts, strict=True):
-            near, far = (staging.handle, start), (buffer.handle, view.offset)
-            self.arrays.append(staging.bytes[start : start + view.size])
-            self.copies.append((*near, *far, view.size) if upwards else (*far, *near, view.size))
-
-
-class _Route:
-    """A job's commands, with the memory that its data takes to and from the host."""
-
-    def __init__(self, handles: Handles, job: Job, parts: Sequence[Sequence[BoundDispatch]], in_place: bool) -> None:
-        self.uploads = _Transfers(handles, job.uploads, True, in_place)
-        self.downloads = _Transfers(handles, job.downloads, False, in_place)
-        self.batches = [self._record(Commands(handles), part, part is parts[0], part is parts[-1]) for part in parts]
-
-    def _record(self, commands: Commands, dispatches: Sequence[BoundDispatch], first: bool, last: bool) -> Any:
-        commands.begin()
-        if first and self.uploads.copies:
-            for copy in self.uploads.copies:
-                commands.copy(*copy)
-            commands.barrier(TRANSFER, ANY_WORK)
-        for index, dispatch in enumerate(dispatches):
-            if dispatch.barrier and index:
-                commands.barrier(COMPUTE, COMPUTE)
-            dispatch.write(commands)
-        if last and self.downloads.copies:
-            commands.barrier(COMPUTE, TRANSFER)
-            for copy in self.downloads.copies:
-                commands.copy(*copy)
-            commands.barrier(TRANSFER, HOST)
-        elif last and self.downloads.arrays:
-            commands.barrier(ANY_WORK, HOST)
-        return commands.finish()
+from .routes import Route, Transfers, Way
 
 
 class VulkanRecording(Recording):
     """Where memory is shared, `run` copies straight to and from the views. Only jobs left in flight need staging."""
 
     def __init__(self, courier: Courier, sampler: Any, job: Job) -> None:
-        self._courier, self._job = courier, job
+        self._courier, self._context, self._job = courier, courier.context, job
         self._handles = handles = Handles(courier.context)
-        self._shared = courier.context.physical.info.kind == "integrated" and bool(job.uploads or job.downloads)
-        # By whether they work in place; None after the release.
-        self._routes: dict[bool, _Route] | None = {}
+        shared = courier.context.physical.info.kind == "integrated" and bool(job.uploads or job.downloads)
+        self._way_of_run = Way.IN_PLACE if shared else Way.STAGED
+        self._routes: dict[Way, Route] = {}
+        # By whether they are in place.
+        self._transfers: dict[bool, tuple[Transfers, Transfers]] = {}
+        self._released = False
+        # The arrays that the device may be writing to. Their owner takes them back once nothing refers to them.
+        self._landings: Sequence[np.ndarray] = ()
         with handles.released_on_error():
             self._parts: list[list[BoundDispatch]] = [[]]
             for dispatch in bind(handles, sampler, job.dispatches):
@@ -83,31 +39,55 @@ class VulkanRecording(Recording):
                     self._parts.append([])
                 self._parts[-1].append(dispatch)
             self._fence = Fence(handles)
-            self._route(self._shared)
+            self._latest = self._make_route(self._way_of_run)
 
-    def _route(self, in_place: bool) -> _Route:
-        if self._routes is None:
+    def _make_route(self, way: Way) -> Route:
+        handles, job, in_place = self._handles, self._job, way is Way.IN_PLACE
+        if in_place not in self._transfers:
+            ups = Transfers(handles, job.uploads, True, in_place)
+            self._transfers[in_place] = ups, Transfers(handles, job.downloads, False, in_place)
+        self._routes[way] = Route(handles, *self._transfers[in_place], self._parts, way)
+        return self._routes[way]
+
+    def _start(self, way: Way, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] = ()) -> None:
+        if self._released:
             raise DeviceError("the recording has been released")
-        if in_place not in self._routes:
-            self._routes[in_place] = _Route(self._handles, self._job, self._parts, in_place)
-        return self._routes[in_place]
-
-    def submit(self, inputs: Sequence[np.ndarray], in_place: bool = False) -> None:
-        route = self._route(in_place)
+        route = self._latest = self._routes.get(way) or self._make_route(way)
         self._fence.prepare()
         for place, data in zip(route.uploads.arrays, inputs, strict=True):
             copy_bytes(place, data)
-        self._fence.submit(route.batches)
+        self._landings = outputs
+        try:
+            with self._context.lock:
+                route.aim(outputs)
+                self._fence.submit(route.batches)
+        except BaseException:
+            # A semaphore may have been left signalled.
+            self._routes.pop(Way.BESIDE, None)
+            raise
 
-    def collect(self, outputs: Sequence[np.ndarray], in_place: bool = False) -> None:
+    def submit(self, inputs: Sequence[np.ndarray]) -> None:
+        self._start(Way.STAGED, inputs)
+
+    def stream(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+        self._start(Way.BESIDE if self._latest.may_go_beside else Way.STAGED, inputs, outputs)
+
+    def collect(self, outputs: Sequence[np.ndarray]) -> None:
         self._fence.wait()
-        for out, place in zip(outputs, self._route(in_place).downloads.arrays, strict=True):
-            copy_bytes(out, place)
+        if self._released:
+            raise DeviceError("the recording has been released")
+        self._landings = ()
+        for out, place in zip(outputs, self._latest.to_fetch, strict=True):
+            if place is not None:
+                copy_bytes(out, place)
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
-        with self._courier.context.alone() if self._shared else nullcontext():
-            self.submit(inputs, self._shared)
-            self.collect(outputs, self._shared)
+        if self._way_of_run is Way.STAGED:
+            self._start(Way.STAGED, inputs, outputs)
+            return self.collect(outputs)
+        with self._context.alone():
+            self._start(Way.IN_PLACE, inputs, outputs)
+            self.collect(outputs)
 
     def profile(self) -> list[float]:
         if not self._courier.context.physical.timestamp_bits:
@@ -136,6 +116,7 @@ class VulkanRecording(Recording):
         return [(end - start) % wrap * physical.tick_seconds for start, end in pairwise(ticks)]
 
     def release(self) -> None:
-        self._routes = None
+        self._released = True
         if self._fence.settle():
+            self._landings = ()
             self._handles.release()

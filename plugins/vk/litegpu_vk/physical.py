@@ -75,6 +75,14 @@ def _instance() -> Any:
     return _create_instance([_PORTABILITY])
 
 
+def _transfer_queues(families: Any) -> list[tuple[int, int]]:
+    """Up to one for each direction, of a family that does nothing else and so has engines of its own."""
+    for index, family in enumerate(families):
+        if family.queueFlags & ~vk.VK_QUEUE_SPARSE_BINDING_BIT == vk.VK_QUEUE_TRANSFER_BIT:
+            return [(index, number) for number in range(min(family.queueCount, 2))]
+    return []
+
+
 class PhysicalDevice:
     """A device's `info`, and the extensions and features that must be enabled to make it true."""
 
@@ -88,7 +96,8 @@ class PhysicalDevice:
         offered = fetch_all("ExtensionProperties", vk.vkEnumerateDeviceExtensionProperties, handle, NULL)
         self._offered = {text(extension.extensionName) for extension in offered}
         self.memory = fetch("PhysicalDeviceMemoryProperties", vk.vkGetPhysicalDeviceMemoryProperties, handle)
-        self.queue_family, self.timestamp_bits = self._choose_queue()
+        families = fetch_all("QueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, handle)
+        family, self.timestamp_bits = self._choose_queue(families)
         self.tick_seconds = self._properties.limits.timestampPeriod * 1e-9
 
         self.extensions = sorted(self._offered & {"VK_KHR_portability_subset"})
@@ -97,6 +106,11 @@ class PhysicalDevice:
         # Pipelines must ask for the subgroup size, as the device has several.
         self.subgroups_vary = False
         self.info = self._describe().with_family()
+        # The family and the index of each queue: first that of the kernels, then any that only transfer.
+        self.queues = [(family, 0), *(_transfer_queues(families) if self.info.kind == "discrete" else ())]
+        # Of the caller's memory, if the device can write to that. An integrated GPU's own is the host's anyway.
+        pins = self.info.kind != "integrated" and self._enable("VK_EXT_external_memory_host", {})
+        self.host_alignment = pins and self._query("ExternalMemoryHostPropertiesEXT").minImportedHostPointerAlignment
         # The cost model is fitted to NVIDIA's own driver, whose variants are taken as they are ranked.
         self.reports_spills = (
             self._vendor != "NVIDIA"
@@ -124,8 +138,7 @@ class PhysicalDevice:
         self.features.update({name: dict.fromkeys(members, 1) for name, members in features.items()})
         return True
 
-    def _choose_queue(self) -> tuple[int, int]:
-        families = fetch_all("QueueFamilyProperties", vk.vkGetPhysicalDeviceQueueFamilyProperties, self.handle)
+    def _choose_queue(self, families: Any) -> tuple[int, int]:
         # On NVIDIA's cards, a submission to a queue that only computes takes 40 µs longer.
         for wanted in (vk.VK_QUEUE_COMPUTE_BIT | vk.VK_QUEUE_GRAPHICS_BIT, vk.VK_QUEUE_COMPUTE_BIT):
             for index, family in enumerate(families):

@@ -13,7 +13,9 @@ from ...backend.choice import find_devices
 from ...backend.discovery import DeviceEntry
 from ...device.opened import open_context
 from ...errors import FallbackWarning, InputError
-from . import dispatch, frames, language, memory, models, operators, selectors  # noqa: F401 (they fill CHECKS)
+
+# They fill CHECKS.
+from . import dispatch, frames, language, memory, models, operators, selectors, streaming  # noqa: F401
 from .registry import CHECKS, GROUPS, Absent, group_of
 from .rig import Rig
 

@@ -1,0 +1,76 @@
+"""Arrays for a large download, which the device writes to directly. Their memory is used again once they are gone.
+
+It is NumPy's own memory, so an array outlives the model and the device, and a forked child can read it.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..backend.interfaces import Resource
+from ..errors import DeviceError, UnsupportedError
+from ..graph import Shape
+from .holdings import Holdings
+
+# In bytes. Less is copied as quickly, and more would keep too much of the host's memory pinned.
+LARGE = range(1 << 19, (64 << 20) + 1)
+ALIGNMENT = 1 << 16
+# Two in flight, one that the caller has, and one that it is about to drop.
+_MOST = 4
+# While the caller keeps them all, arrays are plain ones. After this many, the oldest is left to it for good.
+_PATIENCE = 16
+
+
+def aligned_memory(nbytes: int) -> np.ndarray:
+    size = -(-nbytes // ALIGNMENT) * ALIGNMENT
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+
+@dataclass
+class _Landing:
+    # Not an array, so that all views of one that is made from this refer to that one.
+    memory: memoryview
+    pin: Resource
+    user: weakref.ref[np.ndarray] | None = None
+
+
+class Landings:
+    def __init__(self, holdings: Holdings, shape: Shape, dtype: np.dtype) -> None:
+        self._holdings, self._shape, self._dtype, self._count = holdings, shape, dtype, math.prod(shape)
+        self._landings: list[_Landing] = []
+        self._misses, self._refused = 0, False
+
+    def take(self) -> np.ndarray:
+        landing = next((each for each in self._landings if not each.user or each.user() is None), None) or self._add()
+        if landing is None:
+            return np.empty(self._shape, self._dtype)
+        array = np.frombuffer(landing.memory, self._dtype, self._count)
+        landing.user = weakref.ref(array)
+        return array.reshape(self._shape)
+
+    def _add(self) -> _Landing | None:
+        if len(self._landings) == _MOST:
+            self._misses += 1
+            if self._misses % _PATIENCE:
+                return None
+            self._holdings.disown(self._landings.pop(0).pin)
+        if self._refused:
+            return None
+        context, memory = self._holdings.context, aligned_memory(self._count * self._dtype.itemsize)
+        try:
+            with context.guard():
+                pin = self._holdings.own(context.device.pin(memory))
+        except (UnsupportedError, DeviceError):
+            self._refused = True
+            return None
+        self._landings.append(_Landing(memory.data, pin))
+        return self._landings[-1]
+
+    def release(self) -> None:
+        while self._landings:
+            self._holdings.disown(self._landings.pop().pin)
