@@ -273,11 +273,24 @@ def gather(b):
     return b.op("GATHER", x, b.input(indices) if b.chance() else indices, axis=axis)
 
 
+def _scattered(b, x):
+    """Some rows of `x` are added to or replaced, as converters write that."""
+    limits = x.shape[: b.between(1, x.rank)]
+    rows = b.rng.integers(0, limits, (b.between(1, 3), len(limits))).astype(np.int32)
+    at, new = b.input(rows) if b.chance(0.8) else b.constant(rows), b.partner((len(rows), *x.shape[len(limits) :]))
+    if b.chance():
+        hits = b.op("SCATTER_ND", at, np.ones(new.shape, np.float32), x.shape)
+        x = b.op("MUL", b.op("SUB", np.ones(x.shape, np.float32), hits), x)
+    return b.op("ADD", x, b.exposed(b.op("SCATTER_ND", at, new, x.shape)))
+
+
 @step(3)
 def update(b):
     """Often of an input, which is then written over if nothing else needs it."""
     x = b.ranked(1, 5)
     x = b.new_input(x.shape) if b.chance(0.4) else x
+    if b.chance(0.3):
+        return _scattered(b, x)
     sizes = [size if b.chance() else b.between(1, size) for size in x.shape]
     start = np.array([b.between(-1, size) for size in x.shape], np.int32)
     return b.op("DYNAMIC_UPDATE_SLICE", x, b.partner(sizes), b.input(start) if b.chance() else start)

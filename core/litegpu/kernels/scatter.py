@@ -1,21 +1,26 @@
-"""Writing at positions held in a tensor. Each output element collects its own updates, in order, so none race."""
+"""Writing at positions held in a tensor. Each output element collects its own updates, in order, so none race.
+
+Where few elements change, only those have a thread: that of the first update to reach each.
+"""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from ..codegen.kernel import Arguments
+from ..descriptors import Access
 from ..graph import Node, Shape, Tensor, constant
 from .gather import find_row, known_inside
 from .integers import wrapped
-from .toolkit.context import Lowering
-from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_expression, read_as
+from .toolkit.context import Lowering, compute_type
+from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_copy, emit_expression, read_as
 from .toolkit.parallel_fold import fold_of
 from .toolkit.picking import emit_picked, number, scalar, zero
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
-from .toolkit.template import digits, fill
+from .toolkit.template import ceil_div, digits, fill
 
 # With constant targets, `order` lists the updates by row, and `starts` says where each row's begin.
 _SORTED = """
@@ -37,6 +42,31 @@ _SEARCHED = """
     }
 """
 
+# `own` is the update that this thread has a value of. `reaches` tells whether update `item` is for the same element.
+_PATCH = """
+    int at = GROUP_ID * {threads} + LOCAL_ID;
+    if (at < {size}) {
+      int own = at / {inner};
+      {locate}
+      for (int item = 0; item < own; item++) {
+        {compare}
+        first = first && !reaches;
+      }
+      if (first) {
+        {begin}
+        for (int item = own; item < {count}; item++) {
+          {compare}
+          if (reaches) {
+            {take}
+          }
+        }
+        args.dst.Write({result}, {place});
+      }
+    }
+"""
+
+_ROW_RESULTS = {"ADD": "{0} + {1}", "SUB": "{0} - {1}", "BLEND": "({2}) * {0} + {1}", "SELECT": "{1}"}
+
 # More comparisons than this would take seconds, where the CPU takes milliseconds.
 _MOST_SEARCHED = 2**32
 _LIMITS = "with run-time indices, updates times output size is at most 2^32"
@@ -49,6 +79,22 @@ def combined(how: str, dtype: np.dtype) -> str:
     how = {"SUM": "MAX", "PROD": "MIN"}.get(how, how) if dtype.kind == "b" else how
     text = fill(fold_of(how, dtype).combine, "picked", "update")
     return text if how in ("MAX", "MIN") else wrapped(text, dtype)
+
+
+def emit_patch(ctx: Lowering, node: Node, args: Arguments, shape: Shape, count: int, size: int, **parts: str) -> None:
+    """The node's output starts as its first input, in the same memory if it can. `size` counts the updates' values.
+
+    `parts` fill `_PATCH`, where `locate` declares `first`, and `dst` is the output as `shape`.
+    """
+    source, output, threads = node.input(0), node.output, ctx.threads_for(size)
+    ctx.check_trips(count + 4)
+    # A thread that writes one half would spoil its neighbour's.
+    if source in ctx.half_inputs or not ctx.take_over(source, output):
+        ctx.allocate(output).storage.mutable = True
+        emit_copy(ctx, source, output)
+    args["dst"] = replace(ctx.write(output, shape), access=Access.READ_WRITE)
+    code = fill(_PATCH, threads=threads, size=size, inner=size // count, count=count, **parts)
+    ctx.emit("patch_scattered", code, args, ceil_div(size, threads), threads)
 
 
 def _emit_scatter(
@@ -105,6 +151,33 @@ def scatter_nd(ctx: Lowering, node: Node) -> None:
     limits = node.output.shape[: indices.shape[-1]]
     targets = _target_rows(ctx, node, indices, limits, math.prod(indices.shape[:-1]))
     _emit_scatter(ctx, node, targets, math.prod(limits), updates, "SUM", zero(updates))
+
+
+@kernel("UPDATE_ROWS", types=NUMBERS)
+def update_rows(ctx: Lowering, node: Node) -> None:
+    indices, updates, output = node.input(1), node.input(2), node.output
+    limits, count = output.shape[: indices.shape[-1]], math.prod(indices.shape[:-1])
+    rows, inner, dtype = math.prod(limits), updates.size // count, output.dtype
+    targets = _target_rows(ctx, node.like(op="SCATTER_ND"), indices, limits, count)
+    args: Arguments = {"targets": ctx.read_indices(targets), "updates": ctx.read(updates, (count, inner))}
+    kind, old = compute_type(dtype), "args.dst.Read(row, column)"
+    # Integers wrap round.
+    cast = "float" if kind == "float" else "uint"
+    result = fill(_ROW_RESULTS[node.attrs["how"]], f"{cast}({old})", f"{cast}(picked)", f"{cast}(1 - hits)")
+    emit_patch(
+        ctx,
+        node,
+        args,
+        (rows, inner),
+        count,
+        updates.size,
+        locate=f"int row = args.targets.Read(own);\nint column = at % {inner};\nbool first = true;",
+        compare="bool reaches = args.targets.Read(item) == row;",
+        begin=f"{kind} picked = {zero(output)};\nint hits = 0;",
+        take=f"{kind} update = args.updates.Read(item, column);\npicked = {combined('SUM', dtype)};\nhits++;",
+        result=f"{kind}({result})",
+        place="row, column",
+    )
 
 
 @kernel("SPARSE_TO_DENSE", types=MOVABLE, limits=_LIMITS)

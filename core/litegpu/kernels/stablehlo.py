@@ -10,8 +10,8 @@ from ..codegen.kernel import Arguments
 from ..descriptors import Layout, View
 from ..graph import Node, Tensor, constant
 from ..ops.stablehlo import Slices, filler, reduced_window, slices, spacings
-from .scatter import combined
-from .toolkit.context import Lowering
+from .scatter import combined, emit_patch
+from .toolkit.context import Lowering, compute_type
 from .toolkit.expression import broadcast, materialise
 from .toolkit.picking import emit_picked, scalar
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
@@ -124,34 +124,56 @@ def _in_fours(operand: Tensor, sliced: Tensor, found: Slices) -> bool:
     return along and operand.shape[-1] % 4 == sliced.shape[-1] % 4 == 0
 
 
-@kernel("STABLEHLO_SCATTER", types=NUMBERS, limits="starts times output size is at most 2^32")
+@kernel(
+    "STABLEHLO_SCATTER",
+    types=NUMBERS,
+    limits="starts times the size of the updates, or else of the output, is at most 2^32",
+)
 def scatter(ctx: Lowering, node: Node) -> None:
     source, updates, found = node.input(0), node.input(2), slices(node)
-    count = math.prod(found.batch)
+    count, sparse = math.prod(found.batch), 2 * updates.size <= source.size
     if not updates.size:
         ctx.views[node.output] = ctx.view(source)
         return
-    if count * source.size > _MOST_SEARCHED:
+    if count * (updates if sparse else source).size > _MOST_SEARCHED:
         raise Unsupported("it has too many indices for the size of its output")
-    # A thread may run the loop once for each of four elements.
-    ctx.check_trips(4 * count + 4)
     extents = {axis: updates.shape[own] for own, axis in found.window_axes.items()}
     by_start = transpose(ctx, updates, [*found.batch_axes, *found.window_axes])
-    args: Arguments = {
-        "src": ctx.read(source),
-        "updates": ctx.read(by_start, (count, *extents.values())),
-        "dst": ctx.write(node.output),
-    }
+    args: Arguments = {"updates": ctx.read(by_start, (count, *extents.values()))}
     if found.started:
         args["starts"] = ctx.read_indices(_starts(ctx, node, found))
-    starts = {axis: f" - uint(args.starts.Read(item, {entry}))" for entry, axis in enumerate(found.started)}
-    places = enumerate(digits("at", source.shape))
-    body = fill(
-        _SCATTER,
-        count=count,
-        offsets="\n".join(f"uint offset{axis} = uint({place}){starts.get(axis, '')};" for axis, place in places),
-        inside=" && ".join(f"offset{axis} < {extents.get(axis, 1)}u" for axis in range(source.rank)) or "true",
-        coordinates=", ".join(["item", *(f"int(offset{axis})" for axis in extents)]),
-        combined=combined(_COMBINED[_how(node, "combine")], source.dtype),
+    axes, entries = range(source.rank), {axis: entry for entry, axis in enumerate(found.started)}
+
+    def start(axis: int, item: str) -> str:
+        return f"uint(args.starts.Read({item}, {entries[axis]}))" if axis in entries else "0u"
+
+    places = [f"place{axis}" for axis in axes] if sparse else digits("at", source.shape)
+    offsets = "\n".join(f"uint offset{axis} = uint({places[axis]}) - {start(axis, 'item')};" for axis in axes)
+    inside = " && ".join(f"offset{axis} < {extents.get(axis, 1)}u" for axis in axes) or "true"
+    coordinates = ", ".join(["item", *(f"int(offset{axis})" for axis in extents)])
+    how = combined(_COMBINED[_how(node, "combine")], source.dtype)
+    if not sparse:
+        # A thread may run the loop once for each of four elements.
+        ctx.check_trips(4 * count + 4)
+        args.update(src=ctx.read(source), dst=ctx.write(node.output))
+        body = fill(_SCATTER, count=count, offsets=offsets, inside=inside, coordinates=coordinates, combined=how)
+        in_fours = source.dtype.kind == "f" and _in_fours(source, updates, found)
+        return emit_picked(ctx, "scatter_slices", body, args, in_fours, 0)
+    within = dict(zip(extents, digits("at", (count, *extents.values()))[1:], strict=True))
+    locate = [f"int place{axis} = int({start(axis, 'own')} + uint({within.get(axis, 0)}));" for axis in axes]
+    locate.append(f"bool first = {' && '.join(f'uint(place{axis}) < {source.shape[axis]}u' for axis in axes)};")
+    kind, place = compute_type(source.dtype), ", ".join(places)
+    emit_patch(
+        ctx,
+        node,
+        args,
+        source.shape,
+        count,
+        updates.size,
+        locate="\n".join(locate),
+        compare=f"{offsets}\nbool reaches = {inside};",
+        begin=f"{kind} picked = args.dst.Read({place});",
+        take=f"{kind} update = args.updates.Read({coordinates});\npicked = {how};",
+        result="picked",
+        place=place,
     )
-    emit_picked(ctx, "scatter_slices", body, args, source.dtype.kind == "f" and _in_fours(source, updates, found), 0)

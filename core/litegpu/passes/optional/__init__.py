@@ -12,6 +12,7 @@ from .fold_affine import fold_affine
 from .fold_padding import fold_padding
 from .fuse_attention import fuse_attention
 from .fuse_normalization import fuse_normalization
+from .fuse_scatters import fuse_scatters
 from .fuse_shortcuts import fuse_shortcuts
 from .fuse_squeeze_excite import fuse_squeeze_excite
 from .keep_precision import keep_precision
@@ -35,6 +36,7 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
         remove_roundings,
         merge_slices,
         remove_no_ops,
+        fuse_scatters,
         # Before transpositions move into its arithmetic; its scale and shift may then be folded.
         fuse_normalization,
         sink_transposes,
