@@ -50,7 +50,7 @@ class SharingDevice(LimitedDevice):
         def wait():
             SharingDevice.waits += 1
 
-        buffer.cuda_place = lambda: (buffer.read(0, mirror), (0, mirror.ctypes.data))[1]
+        buffer.cuda_place, buffer.show = lambda: (0, mirror.ctypes.data), lambda: buffer.read(0, mirror)
         buffer.copy_from_cuda = lambda at, count: buffer.write(0, np.frombuffer(ctypes.string_at(at, count), np.uint8))
         buffer.wait_for_cuda = wait
         return buffer
@@ -64,6 +64,8 @@ def sharing(backend):
 
 def seen_by_cuda(array):
     tensor = dlpack.dense_tensor(array)
+    for buffer in array._context.pool.lent:
+        buffer.show()
     size = int(np.prod(tensor.shape)) * tensor.dtype.itemsize
     return np.frombuffer(ctypes.string_at(tensor.address, size), tensor.dtype).reshape(tensor.shape)
 
@@ -117,9 +119,16 @@ def test_without_the_capability_all_goes_through_the_host(backend, call):
         unregister_backend("apart")
 
 
-def test_cupy_shares_a_real_card():
-    cupy = pytest.importorskip("cupy")
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_real_card_is_shared(library):
+    xp = pytest.importorskip(library)
+    if library == "torch" and not xp.cuda.is_available():
+        pytest.skip("PyTorch has no CUDA here")
+    place = {"device": "cuda"} if library == "torch" else {}
     with litegpu.load(dense(), backend="vk") as model:
-        results = [cupy.from_dlpack(model.on_device(cupy.asarray(sample(seed)))[0]) for seed in range(50)]
+        # CUDA makes each input just before the call.
+        results = [xp.from_dlpack(model.on_device(xp.asarray(sample(seed), **place) * 1)[0]) for seed in range(50)]
         assert (model.report.bytes_up, model.report.bytes_down, model.report.notes) == (0, 0, [])
-    assert_close([y.get() for y in results], [expected(sample(seed)) for seed in range(50)], 1e-5)
+    assert_close([np.float32(y.tolist()) for y in results], [expected(sample(seed)) for seed in range(50)], 1e-5)
+    large = np.arange(1 << 20, dtype=np.float32)
+    np.testing.assert_array_equal(litegpu.to_device(xp.asarray(large, **place) * 1, backend="vk").numpy(), large)

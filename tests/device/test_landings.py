@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from conftest import BACKENDS
+from support.child import script
 
 import litegpu
 from litegpu.backend import copy
@@ -59,3 +61,33 @@ def test_threads_copy_every_byte_and_no_more(monkeypatch, size):
         copy.copy_bytes(target[:room], source)
         end = min(room, size)
         assert np.array_equal(target[:end], source[:end]) and not target[end:].any()
+
+
+@pytest.mark.parametrize("backend", [each for each in BACKENDS if each != "gl"], indirect=True)
+def test_the_host_copies_no_large_output_where_memory_can_be_pinned(model, backend, monkeypatch):
+    if model.report.device.kind == "integrated":
+        pytest.skip("an integrated GPU's memory is the host's")
+    sizes = []
+    monkeypatch.setattr(
+        f"litegpu_{backend}.dispatch.copy_bytes", lambda dst, src: sizes.append(len(src)) or copy.copy_bytes(dst, src)
+    )
+    results = [model(X), *model.map([X])]
+    assert all(np.array_equal(y, -X) for y, _ in results) and sizes.count(X.nbytes) == len(results)
+
+
+def test_parent_and_child_keep_their_own_results(backend):
+    source = """
+        import os, numpy as np
+        from litegpu.testing import GraphBuilder
+        b, x = GraphBuilder(), np.ones(1 << 17, np.float32)
+        model = litegpu.load(b.build(b.op("NEG", b.input(x))))
+        (y,), (told, tell) = model(x), os.pipe()
+        if not (child := os.fork()):
+            os.read(told, 1)
+            os._exit(int((y != -1).any()))
+        y[:] = 0
+        model(2 * x, out=[y])
+        os.write(tell, b".")
+        print(set(y.tolist()), os.waitpid(child, 0)[1])
+    """
+    assert script(source, backend) == ["{-2.0} 0"]

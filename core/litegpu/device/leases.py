@@ -31,6 +31,7 @@ class Pool:
         self.dropped: list[object] = []
         # Those that CUDA has been given.
         self.lent: set[Buffer] = set()
+        self.cuda_places: dict[Buffer, tuple[int, int]] = {}
         self.lock = new_lock()
         # For reads and writes, which wait for the device.
         self.copying = new_lock()
@@ -69,9 +70,11 @@ class Lease:
                 self.buffer.wait_for_cuda()
 
     def cuda_place(self) -> tuple[int, int] | None:
-        with self._context.pool.lock, suppress(UnsupportedError), self._context.guard():
-            return self.buffer.cuda_place()
-        return None
+        pool = self._context.pool
+        if self.buffer not in pool.cuda_places:
+            with pool.lock, suppress(UnsupportedError), self._context.guard():
+                pool.cuda_places[self.buffer] = self.buffer.cuda_place()
+        return pool.cuda_places.get(self.buffer)
 
 
 def _drop_large(owner: weakref.ref[Context], lease: weakref.ref[Lease]) -> None:
@@ -90,4 +93,5 @@ def free_idle(context: Context, keep: int = 0) -> None:
         while pool.idle and (len(pool.idle) > _IDLE_COUNT or pool.idle_bytes > keep):
             pool.idle_bytes -= (buffer := pool.idle.pop(0)).size
             pool.lent.discard(buffer)
+            pool.cuda_places.pop(buffer, None)
             context.release(buffer, after_work=True)

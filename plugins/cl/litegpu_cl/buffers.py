@@ -71,10 +71,11 @@ class ClTexture(Texture):
 class Staging:
     """Host memory that the driver has pinned, so that the device copies to and from it directly."""
 
-    def __init__(self, queue: Queue, size: int) -> None:
+    def __init__(self, queue: Queue, size: int, own: np.ndarray | None = None) -> None:
         self._queue = queue
+        source = cl.mem_flags.ALLOC_HOST_PTR if own is None else cl.mem_flags.USE_HOST_PTR
         with translated(f"allocate {size} bytes of staging memory"), queue.lock:
-            memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+            memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | source, size, own)
             queue.drain()
             access: Any = cl.map_flags.READ | cl.map_flags.WRITE
             mapped: Any = cl.enqueue_map_buffer(queue.wrapper, memory, access, 0, (size,), np.dtype(np.uint8))

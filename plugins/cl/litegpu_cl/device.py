@@ -22,7 +22,9 @@ from litegpu.plugin import (
     Program,
     ProgramSource,
     Recording,
+    Resource,
     Texture,
+    UnsupportedError,
     skip_device,
 )
 
@@ -33,6 +35,7 @@ from .dialect import ClDialect
 from .dispatch import ClRecording
 from .info import describe, is_usable, nvidia_capability
 from .nvidia import NvidiaDialect
+from .pinning import ClPin
 from .pocl import PoclCompiler
 from .programs import Compiler
 from .queue import Queue
@@ -95,6 +98,11 @@ class ClDevice(Device):
 
     def allocate(self, size: int) -> Buffer:
         return ClBuffer(self._queue, size)
+
+    def pin(self, memory: np.ndarray) -> Resource:
+        if self.info.kind == "integrated":
+            raise UnsupportedError("an integrated GPU copies to any memory directly")
+        return ClPin(self._queue, memory)
 
     def create_texture(self, texels: np.ndarray) -> Texture:
         return ClTexture(self._queue.context, texels)

@@ -17,10 +17,13 @@ from litegpu.plugin import BufferView, DeviceError, Dispatch, Job, Recording, Te
 from .api import Call, check, failure, handle, hold, let_go, lib, translated
 from .buffers import ClBuffer, ClTexture, Staging
 from .command_buffers import CommandBuffers
+from .pinning import is_pinned
 from .programs import ClProgram
 from .queue import Queue
 
 _STAGING_ALIGNMENT = 256
+# Only a download of this size may be to pinned memory.
+_LARGE = 1 << 19
 # A function that enqueues, and its arguments between the queue and the events.
 _Command = tuple[Any, ...]
 _FLUSH: _Command = ()
@@ -44,6 +47,8 @@ class ClRecording(Recording):
         # The last command of the latest submission.
         self._event = c_void_p()
         self._in_flight = False
+        # The caller's arrays that it writes to directly, by position.
+        self._landings: dict[int, np.ndarray] = {}
         try:
             self._prepare(job)
         except BaseException:
@@ -75,6 +80,8 @@ class ClRecording(Recording):
         uploads = _copies(lib.clEnqueueWriteBuffer, job.uploads, self._inputs)
         downloads = _copies(lib.clEnqueueReadBuffer, job.downloads, self._outputs)
         self._calls = self._calls_of(uploads + self._work + downloads, last=True)
+        self._before_downloads = self._calls_of(uploads + self._work, last=False)
+        self._large = [at for at, view in enumerate(job.downloads) if view.size >= _LARGE]
 
     def _calls_of(self, commands: Sequence[_Command], last: bool) -> list[Call]:
         """The `last` commands of a submission set its event, and are flushed."""
@@ -135,23 +142,35 @@ class ClRecording(Recording):
         return self._regions[binding]
 
     def submit(self, inputs: Sequence[np.ndarray]) -> None:
+        self.stream(inputs, ())
+
+    def stream(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         self._settle()
         if not self._calls:
             self._prepare_staging()
         for staged, array in zip(self._inputs, inputs, strict=True):
             copy_bytes(staged, array)
-        self._enqueue(self._calls)
+        with self._queue.lock:
+            self._landings = {at: outputs[at] for at in self._large if outputs and is_pinned(self._queue, outputs[at])}
+            if not self._landings:
+                return self._enqueue(self._calls)
+            targets = [self._landings.get(at, staged) for at, staged in enumerate(self._outputs)]
+            downloads = _copies(lib.clEnqueueReadBuffer, self._job.downloads, targets)
+            self._enqueue(self._before_downloads + self._calls_of(downloads, last=True))
 
     def collect(self, outputs: Sequence[np.ndarray]) -> None:
         self._queue.wait(self._event)
         self._in_flight = False
-        for array, staged in zip(outputs, self._outputs, strict=True):
-            copy_bytes(array, staged)
+        landed, self._landings = self._landings, {}
+        for at, (array, staged) in enumerate(zip(outputs, self._outputs, strict=True)):
+            if at not in landed:
+                copy_bytes(array, staged)
 
     def run(self, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
         """Where memory is shared, the driver copies straight from and to the caller's arrays."""
         if not self._shares_memory:
-            return super().run(inputs, outputs)
+            self.stream(inputs, outputs)
+            return self.collect(outputs)
         self._settle()
         inputs = [np.ascontiguousarray(array) for array in inputs]
         uploads = self._calls_of(_copies(lib.clEnqueueWriteBuffer, self._job.uploads, inputs), last=False)
@@ -199,9 +218,13 @@ class ClRecording(Recording):
             lib.clReleaseEvent(c_void_p(event))
 
     def release(self) -> None:
+        if self._landings:
+            with suppress(DeviceError):
+                self._queue.drain()
+                self._landings = {}
         self._drop_event()
         self._calls, self._launches, self._inputs, self._outputs = [], [], [], []
-        self._work, self._work_calls = [], []
+        self._work, self._work_calls, self._before_downloads = [], [], []
         self._owned.close()
         let_go(*self._regions.values())
         self._regions.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Any
 
 import pyopencl as cl
 
@@ -23,6 +24,8 @@ class Queue:
         self.handle = handle(self.wrapper)
         # Held while enqueueing, so that submissions do not interleave.
         self.lock = threading.RLock()
+        # The caller's memory that the driver has pinned, by address.
+        self.pinned: dict[int, Any] = {}
         # Seconds. A software device needs the core that a spin would take.
         self.spin = 0.0 if software else 0.003
         self.patience = 1800.0 if software else 120.0

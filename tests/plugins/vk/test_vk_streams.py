@@ -1,6 +1,5 @@
 """Large transfers on Vulkan: on queues of their own, and into the caller's memory."""
 
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -60,24 +59,6 @@ def test_the_host_copies_nothing_to_pinned_memory(bench, monkeypatch):
 def test_memory_off_a_page_is_not_pinned(bench):
     with pytest.raises(UnsupportedError):
         bench.device.pin(aligned_memory(4 * LENGTH)[4:])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_fork_leaves_parent_and_child_their_own_results(bench):
-    out, recording = pinned(bench), bench.keep(bench.device.record(bench.chain(3, LENGTH)))
-    assert_streams(recording, 1, out)
-    told, tell = os.pipe()
-    if not (child := os.fork()):
-        os.close(tell)
-        os.read(told, 1)
-        os._exit(int((out != 4).any()))
-    try:
-        out[:] = 0
-        assert_streams(recording, 2, out)
-    finally:
-        os.close(tell)
-        os.close(told)
-    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("allowed", [0, 1, 2])
