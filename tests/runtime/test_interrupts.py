@@ -71,3 +71,18 @@ def test_interrupts_leave_the_lock_of_a_callers_context_free(backend):
     print(guest.call(int, "7"), elsewhere(lambda: guest._lock.acquire(timeout=5)))
     """
     assert script(PRELUDE + source, backend) == ["7 [True]"]
+
+
+def test_interrupted_maps_leave_no_device_object(backend):
+    source = """
+    model, x = litegpu.load(dense()), sample()
+    context = model._engine.context
+    list(model.map([x, x, x]))
+    before = len(context.alive)
+    interrupted(lambda: list(model.map([x, x, x])), 600)
+    litegpu.backend.process.finish_deferred()
+    print(len(context.alive) - before, len(model._runner.pinned))
+    model.close()
+    print(len(context.alive))
+    """
+    assert script(PRELUDE + source, backend) == ["0 0", "0"]

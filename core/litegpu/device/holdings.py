@@ -43,20 +43,24 @@ class Holdings:
         self._resources: dict[Resource, None] = {}
 
     def own(self, resource: ResourceT) -> ResourceT:
-        self._resources[self.context.track(resource)] = None
-        return resource
+        self._resources[resource] = None
+        return self.context.track(resource)
 
     def record(self, job: Job) -> Recording:
         with self.context.guard():
-            return self.own(self.context.device.record(job))
+            recording = self.context.device.record(job)
+            # Before any call, at which Ctrl-C could come.
+            self._resources[recording] = None
+            return self.own(recording)
 
     def disown(self, resource: Resource) -> None:
+        """It is forgotten last, so that another call can finish what Ctrl-C has cut short."""
         if resource in self._resources:
-            del self._resources[resource]
             if isinstance(resource, Recording) and resource in self.unfinished:
                 with contextlib.suppress(Exception), self.context.guard():
                     resource.collect([np.empty(0, np.uint8)] * self.unfinished.pop(resource))
             self.context.release(resource)
+            self._resources.pop(resource, None)
 
     def release(self) -> None:
         for resource in reversed(list(self._resources)):

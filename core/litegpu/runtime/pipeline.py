@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 
 from ..backend.interfaces import Recording
 from ..backend.process import run_when_safe
+from ..device.holdings import Holdings
 from .executable import Arrays, Executable
 from .replay import Values
 from .runner import Runner
@@ -22,21 +24,25 @@ class _Lane:
         self.executable = executable
         self.pending: deque[tuple[Recording, Values, Callable[[], None]]] = deque()
         self._runner = runner
-        self._holdings = executable.holdings
+        self._traffic = executable.holdings.traffic
+        # Apart from the executable's, so that `close` finds them all wherever Ctrl-C has come.
+        self._holdings = Holdings(executable.holdings.context, executable.holdings.constants)
         self._replay = executable.replays[0]
         self._idle: list[Recording] = []
         self._passed_through = set(executable.graph.inputs) & set(executable.graph.outputs)
-        runner.pinned.append(executable)
 
     def submit(self, inputs: Arrays) -> None:
+        if self not in self._runner.pinned:
+            self._runner.pinned[self] = self.executable
+            self.executable.before_close.append(self._holdings.release)
         if not self._idle:
             self._idle.append(self._holdings.record(self._replay.job))
         graph = self.executable.graph
         # The caller may reuse an input's memory before an output that is that very input is handed back.
         values = {t: a.copy() if t in self._passed_through else a for t, a in zip(graph.inputs, inputs, strict=True)}
-        self._holdings.traffic.take()
+        self._traffic.take()
         land = self._replay.submit(self._idle[-1], values, streamed=True)
-        self._runner.moved = self._holdings.traffic.take()
+        self._runner.moved = self._traffic.take()
         self.pending.append((self._idle.pop(), values, land))
         self._holdings.unfinished[self.pending[-1][0]] = len(self._replay.job.downloads)
 
@@ -54,13 +60,15 @@ class _Lane:
             yield self.collect()
 
     def close(self) -> None:
+        """May be called again, and then does what an interrupt has left undone."""
         with self._runner.engine.lock:
-            self._runner.pinned.remove(self.executable)
+            self._runner.pinned.pop(self, None)
             # A closed engine frees them itself, and a forked child must not wait for its parent's work.
             if self._runner.engine.closed or self._holdings.context.forked:
                 return
-            for recording in self._idle + [recording for recording, _, _ in self.pending]:
-                self._holdings.disown(recording)
+            self._holdings.release()
+            with suppress(ValueError):
+                self.executable.before_close.remove(self._holdings.release)
 
 
 def pipelined(
@@ -95,12 +103,15 @@ def pipelined(
             elif lane and inputs is not None:
                 # The shapes have changed, so this item waits for the lane to empty.
                 yield from lane.drain()
-                finished = lane
+                lane.close()
                 lane = None
-                finished.close()
             elif lane and len(lane.pending) == _DEPTH:
                 yield lane.collect()
-        yield from lane.drain() if lane else ()
+        if lane:
+            yield from lane.drain()
+            # Here rather than below, where nothing would finish it after an interrupt.
+            lane.close()
+            lane = None
     finally:
         # The garbage collector may be what ends this generator.
         if lane:

@@ -33,8 +33,8 @@ class Runner:
     def __init__(self, engine: Engine, lowered: Graph | KeyedGraph) -> None:
         self.engine = engine
         self.latest: Executable | Staged | None = None
-        # In use by a pipeline, and so not to be evicted.
-        self.pinned: list[Executable] = []
+        # By the pipeline that uses each. They are not to be evicted.
+        self.pinned: dict[object, Executable] = {}
         self._last_report = Report(engine.device)
         # By the last call: bytes up and down, and whether arrays on the device had to pass through the host.
         self.moved = 0, 0, False
@@ -62,7 +62,8 @@ class Runner:
         return self.latest
 
     def _evict(self) -> None:
-        idle = [(shapes, compiled) for shapes, compiled in self._compiled.items() if compiled not in self.pinned]
+        pinned = self.pinned.values()
+        idle = [(shapes, compiled) for shapes, compiled in self._compiled.items() if compiled not in pinned]
         room = _ARENA_BYTES_KEPT
         for age, (shapes, compiled) in enumerate(reversed(idle)):
             room -= compiled.report.arena_bytes if isinstance(compiled, Executable) else _ARENA_BYTES_KEPT
