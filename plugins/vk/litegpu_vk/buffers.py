@@ -133,7 +133,7 @@ def relay_buffer(handles: Handles, size: int) -> Any:
     families = sorted({family for family, _ in handles.context.physical.queues})
     sharing = {
         "sharingMode": vk.VK_SHARING_MODE_CONCURRENT,
-        "queueFamilyIndexCount": 2,
+        "queueFamilyIndexCount": len(families),
         "pQueueFamilyIndices": families,
     }
     return _create_buffer(handles, size, [_device_memory(handles.context)], **sharing if len(families) > 1 else {})[0]

@@ -122,7 +122,8 @@ class Route:
                 commands.copy(
                     buffer, offset, self._down_relay if at in downloads.large else downloads.staging, start, size
                 )
-            commands.barrier(TRANSFER, HOST)
+            if len(downloads.large) < len(downloads.copies):
+                commands.barrier(TRANSFER, HOST)
         elif last and downloads.arrays and not downloads.copies:
             commands.barrier(ANY_WORK, HOST)
         return commands.finish()
