@@ -75,6 +75,9 @@ def main() -> None:
     parser.add_argument("--backends", default="vk,cl,gl")
     parser.add_argument("--only", default=",".join(ROWS), help="these tasks")
     parser.add_argument("--calls", type=int, default=300)
+    parser.add_argument(
+        "--frames", type=int, default=1, help="copies of the frame to take in turn, past the CPU's cache"
+    )
     parser.add_argument("--gpu-seconds", type=int, default=20, help="patience with MediaPipe's GPU path; 0 skips it")
     args = parser.parse_args()
     backends = args.backends.split(",")
@@ -91,13 +94,14 @@ def main() -> None:
         want, cells = None, []
         if args.mediapipe:
             want, rival = time_mediapipe(args.mediapipe, case, model, frame, max(args.calls // 10, 2), args.gpu_seconds)
+        frames = [frame.copy() for _ in range(args.frames)]
         for backend in backends:
             with vision.load(model, backend=backend, cpu_fallback=False, **case.keywords) as task:
                 result, end = task(frame), time.perf_counter() + WARM_UP
                 while time.perf_counter() < end:
                     task(frame)
                 apart = 0 if want is None else max(differences(case, result, want, frame), default=0)
-                for answers in (map(task, itertools.repeat(frame)), task.map(itertools.repeat(frame))):
+                for answers in (map(task, itertools.cycle(frames)), task.map(itertools.cycle(frames))):
                     cells.append(f"{median_ms(answers, args.calls):.2f}" + f" ({apart:.0%} off)" * int(apart > LIMIT))
         found = len(result.detections) or ""
         print("|", " | ".join(map(str, [name, found, target or "", *cells, *rival])), "|", flush=True)

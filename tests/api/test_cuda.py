@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 import pytest
-from support.models import dense, expected, sample
+from support.models import dense, expected, lookup, sample
 
 import litegpu
 from litegpu.device import dlpack
@@ -79,6 +79,22 @@ def test_tensors_go_in_and_out_without_the_host(sharing):
         waits = SharingDevice.waits
         model.on_device(y)
         assert SharingDevice.waits > waits
+
+
+def test_memory_that_cuda_had_is_used_again_only_after_one_wait(sharing):
+    with litegpu.load(dense(), backend=sharing) as model:
+        x = litegpu.to_device(X, backend=sharing)
+        for given in (x, CudaTensor(X), x):
+            seen_by_cuda(model.on_device(x)[0])
+            before = SharingDevice.waits
+            kept = model.on_device(given), model.on_device(x)
+            assert SharingDevice.waits == before + 1
+            del kept
+
+
+def test_no_capsule_is_given_for_a_failed_call(sharing):
+    with litegpu.load(lookup(), backend=sharing) as model, pytest.raises(litegpu.InputError, match="GATHER"):
+        model.on_device(np.int32([0, 99, 1]))[0].__dlpack__()
 
 
 def test_a_capsule_keeps_its_memory_from_being_used_again(sharing):

@@ -86,7 +86,6 @@ class DeviceArray:
         """Its own memory as a CUDA tensor where CUDA can see that, or else a copy on the host. It waits."""
         own = self.__dlpack_device__()
         wanted, contents = tuple(dl_device or own), contents_of(self)
-        contents.wait()
         shares = wanted[0] == dlpack.CUDA and contents.wire == self._dtype and not copy
         if wanted not in (own, (dlpack.CPU, 0)) or (copy is False and not shares):
             raise BufferError(f"an array on {self.device} cannot be given to DLPack's device {wanted} in that way")
@@ -95,8 +94,11 @@ class DeviceArray:
         lease = contents.lease if shares else _written(self._context, self.numpy())
         place = lease.cuda_place() if lease else None
         assert lease and place
+        # All else is done while the device still works.
         self._context.pool.lent.add(lease.buffer)
-        return dlpack.cuda_capsule(lease, *place, self._shape, self._dtype)
+        capsule = dlpack.cuda_capsule(lease, *place, self._shape, self._dtype)
+        contents.wait()
+        return capsule
 
     def close(self) -> None:
         """Frees it now, as dropping the last reference to it would."""
@@ -181,6 +183,8 @@ def from_cuda(context: Context, value: Any) -> DeviceArray | None:
     lease = Lease(context, nbytes)
     if (lease.cuda_place() or (None,))[0] != tensor.ordinal:
         return None
-    with context.pool.copying, context.guard():
+    # The copy waits for all of CUDA's work, so the buffers that are idle now need no wait of their own.
+    with context.pool.copying, context.pool.lock, context.guard():
         lease.buffer.copy_from_cuda(tensor.address, nbytes)
+        context.pool.lent.difference_update(context.pool.idle)
     return DeviceArray(context, tensor.shape, tensor.dtype, Contents(lease, tensor.dtype))
