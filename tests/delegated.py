@@ -7,7 +7,7 @@ from reference import LiteRT
 
 import litegpu
 from litegpu.kernels.toolkit.registry import KERNELS
-from litegpu.litert.graph_reader import KEPT_BY_LITERT
+from litegpu.litert.graph_reader import COMPOSITE, KEPT_BY_LITERT
 
 # For what does not depend on the plugin.
 one_backend = pytest.mark.parametrize("backend", BACKENDS[-1:], indirect=True)
@@ -26,5 +26,5 @@ class Delegated(LiteRT):
 
     @property
     def left(self):
-        """The operators on the CPU, without those that LiteRT always keeps."""
-        return [op.op for op in self.delegate.report.cpu_ops if op.op not in KEPT_BY_LITERT]
+        """The operators on the CPU, without those that steer or hold others."""
+        return [op.op for op in self.delegate.report.cpu_ops if op.op not in (*KEPT_BY_LITERT, COMPOSITE)]

@@ -10,7 +10,7 @@ from ops.test_host_models import files
 from litegpu.graph import ModelDef
 from litegpu.kernels.toolkit.registry import CPU_ONLY
 from litegpu.litert import abi, callbacks
-from litegpu.litert.graph_reader import KEPT_BY_LITERT, read_subgraph
+from litegpu.litert.graph_reader import COMPOSITE, KEPT_BY_LITERT, read_subgraph
 from litegpu.litert.layout_check import LayoutMismatch, check_context, check_node
 from litegpu.ops import OPS
 from litegpu.testing import GraphBuilder
@@ -68,14 +68,23 @@ def options(node):
     return {name: (type(value), value) for name, value in attrs.items()}
 
 
+def assert_same_nodes(graph, want):
+    for node, wanted in zip(graph.nodes, want.nodes, strict=True):
+        assert (node.op, node.origins, options(node)) == (wanted.op, wanted.origins, options(wanted))
+        pairs = [(node, wanted)]
+        if node.op == COMPOSITE:
+            pairs.append((*node.subgraphs, *wanted.subgraphs))
+            assert_same_nodes(*pairs[-1])
+        for ours, theirs in pairs:
+            assert list(map(facts, ours.inputs)) == list(map(facts, theirs.inputs))
+            assert list(map(facts, ours.outputs)) == list(map(facts, theirs.outputs))
+
+
 def assert_same_graphs(data):
     interpreter, reads = spy_on(data, lambda subgraph: read_subgraph(subgraph, subgraph.locate()[0]))
     for read, want in zip(reads, read_model(data).subgraphs, strict=True):
         assert all(node.op in WITH_REGION for node in read.unreadable)
-        for node, wanted in zip(read.graph.nodes, want.nodes, strict=True):
-            assert (node.op, node.origins, options(node)) == (wanted.op, wanted.origins, options(wanted))
-            assert list(map(facts, node.inputs)) == list(map(facts, wanted.inputs))
-            assert list(map(facts, node.outputs)) == list(map(facts, wanted.outputs))
+        assert_same_nodes(read.graph, want)
         used, made = want.readers(), want.producers()
         assert {t.index for t in read.graph.inputs if t.size} == {t.index for t in want.inputs if t.size and t in used}
         assert {t.index for t in read.graph.outputs} == {t.index for t in want.outputs if t in made}

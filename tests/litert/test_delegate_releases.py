@@ -20,6 +20,7 @@ from delegated import Delegated
 from litegpu.testing import assert_close
 from litegpu.testing.cases import CASES
 from litert.test_delegate_graph import WITH_OPTIONS, assert_same_graphs, test_each_option_alone
+from litert.test_delegate_composites import WHOLE, check_whole
 from reference import run_litert
 
 def accepts(data):
@@ -36,6 +37,9 @@ for data in files:
 for op in set(WITH_OPTIONS) - set(sys.argv[3:]):
     test_each_option_alone(op)
 
+for build in [] if "COMPOSITE" in sys.argv else WHOLE:
+    check_whole(build)
+
 kept = []
 for name in ("conv_3x3", "conv_2d_int8", "transpose_conv_2x2", "fully_connected") * 3:
     data, inputs = CASES[name].make()
@@ -48,7 +52,7 @@ for name in ("conv_3x3", "conv_2d_int8", "transpose_conv_2x2", "fully_connected"
 @pytest.mark.parametrize(
     ("package", "version", "needs", "unknown"),
     [
-        ("tflite_runtime", "2.14.0", ["numpy<2"], ["blockwise", "DILATE", "REDUCE_WINDOW"]),
+        ("tflite_runtime", "2.14.0", ["numpy<2"], ["blockwise", "DILATE", "REDUCE_WINDOW", "COMPOSITE"]),
         ("ai_edge_litert", "1.4.0", [], []),
     ],
 )

@@ -127,6 +127,16 @@ class DelegateParams(ctypes.Structure):
     _fields_ = (("delegate", c_void_p), ("nodes", c_void_p), ("inputs", c_void_p), ("outputs", c_void_p))
 
 
+class CompositeParams(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("subgraph_index", c_int),
+        ("version", c_int),
+        ("attributes", c_void_p),
+        ("attributes_size", c_size_t),
+    )
+
+
 class Context(ctypes.Structure):
     _fields_ = (
         ("tensors_size", c_size_t),
@@ -155,6 +165,15 @@ class Context(ctypes.Structure):
         ("AcquireSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p))),
         ("ReleaseSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int)),
     )
+
+
+def is_pointer(address: int | None) -> bool:
+    """Whether it might be one."""
+    return address is not None and address > 1 << 16 and address % 4 == 0
+
+
+def read_text(raw: bytes | None) -> str:
+    return (raw or b"").decode(errors="replace")
 
 
 def read_array(address: int | None, element: Any = c_int) -> list[Any]:

@@ -14,7 +14,7 @@ from ..errors import Error
 from . import abi
 from .delegated_node import Partition
 from .layout_check import can_report, check_context
-from .native import Subgraph, Subset
+from .native import KERNEL_NAME, Subgraph, Subset
 
 
 class Owner(Protocol):
@@ -158,7 +158,7 @@ _REGISTRATION = _immortal(
         free=abi.Free(_free),
         prepare=_entry("prepare"),
         invoke=_entry("invoke"),
-        custom_name=b"litegpu",
+        custom_name=KERNEL_NAME,
         version=1,
     )
 )

@@ -13,12 +13,14 @@ from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..kernels.toolkit.registry import CPU_ONLY, KERNELS
 from ..ops import OPS
 from ..passes import DynamicShape, lower, specialize
+from ..passes.required.check_support import reachable
 from ..runtime.engine import Engine
 from ..runtime.stages import runs_on_host
-from .graph_reader import KEPT_BY_LITERT, ReadSubgraph
+from .graph_reader import COMPOSITE, KEPT_BY_LITERT, ReadSubgraph
 from .native import Subgraph, Subset
 
-_KEPT = "LiteRT keeps control flow, composites and resource variables; the operators inside are delegated"
+_KEPT = "LiteRT keeps control flow and resource variables; the operators inside are delegated"
+_COMPOSITE_KEPT = "LiteRT keeps this composite, as {}; the operators inside are delegated"
 _FEEDS_LITERT = "it makes a constant for an operator that LiteRT keeps"
 _SHARED_STATE = "several operators share a variable tensor, and partitions would change their order"
 # These need no kernel at any shape, since they fold.
@@ -39,8 +41,9 @@ class Claims:
 
     @property
     def fallbacks(self) -> dict[Origin, str]:
-        """Without what LiteRT keeps whatever the device."""
-        return {origin: reason for origin, reason in self.reasons.items() if reason not in (_KEPT, _FEEDS_LITERT)}
+        """Without what LiteRT keeps whatever the device, or only to call a subgraph."""
+        reasons = {origin: reason for origin, reason in self.reasons.items() if origin.op != COMPOSITE}
+        return {origin: reason for origin, reason in reasons.items() if reason not in (_KEPT, _FEEDS_LITERT)}
 
 
 def position_of(node: Node) -> int:
@@ -52,7 +55,7 @@ def claim(subgraph: Subgraph, read: ReadSubgraph, engine: Engine) -> Claims:
     trial = _Trial(engine, graph)
     constants = {tensor for tensor in graph.readers() if tensor.is_constant}
     for node in graph.nodes:
-        if reason := _plain_refusal(node, read, engine):
+        if reason := _plain_refusal(node, read, engine) or _refusal_inside(node, read, engine):
             trial.skip(node)
         else:
             reason = trial.refusal(node)
@@ -60,7 +63,7 @@ def claim(subgraph: Subgraph, read: ReadSubgraph, engine: Engine) -> Claims:
             if reason and node in read.unresolved and engine.options.cpu_fallback:
                 continue
         if reason:
-            claims.left[node] = reason
+            claims.left[node] = _COMPOSITE_KEPT.format(reason) if node.op == COMPOSITE else reason
         elif constants.issuperset(node.present_inputs) and trial.folded(node):
             claims.constant.add(node)
             constants.update(node.outputs)
@@ -92,6 +95,18 @@ def _plain_refusal(node: Node, read: ReadSubgraph, engine: Engine) -> str:
     if any(tensor.dtype.kind == "O" for tensor in node.present_inputs + node.outputs):
         return "a GPU holds no strings, resources or variants"
     return "there is no usable GPU" if engine.device is None else ""
+
+
+def _refusal_inside(node: Node, read: ReadSubgraph, engine: Engine) -> str:
+    for inner in nodes_inside(node):
+        if reason := _plain_refusal(inner, read, engine):
+            return f"it holds {inner.op}" + f" ({reason})" * (reason != _KEPT)
+    return ""
+
+
+def nodes_inside(node: Node) -> list[Node]:
+    """Those of a composite's decomposition, at any depth."""
+    return [inner for body in node.subgraphs for graph in reachable(body) for inner in graph.nodes]
 
 
 def _reorders_state(graph: Graph, subsets: Sequence[Subset]) -> bool:
@@ -134,7 +149,9 @@ class _Trial:
             static = specialize(lowered, [tensor.shape for tensor in lowered.inputs], {})
         except DynamicShape as dynamic:
             self.skip(node)
-            if runs_on_host(lowered.nodes[dynamic.position], [tensor.size for tensor in dynamic.tensors]):
+            sizes = [tensor.size for tensor in dynamic.tensors]
+            # Such a composite is several round trips anyway, and its operators are better judged one by one.
+            if node.op == COMPOSITE or runs_on_host(lowered.nodes[dynamic.position], sizes):
                 return "its output's shape depends on the data"
             return _refusal_at_any_shape(lowered)
         except ModelError:

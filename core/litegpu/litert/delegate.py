@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -11,16 +12,16 @@ import numpy as np
 
 from ..backend.choice import candidates, named_choice
 from ..errors import DeviceError, InputError
-from ..graph import Graph, Origin
+from ..graph import Graph, Node, Origin
 from ..options import Options
 from ..runtime.engine import Engine, memory_needed, resolve_options
 from ..runtime.gl_binding import GlBindings
 from ..runtime.report import Report, combine, op_reports
 from . import callbacks
-from .claiming import claim
+from .claiming import Claims, claim, nodes_inside
 from .cutting import check_bindings, cut
 from .delegated_node import Partition
-from .graph_reader import read_subgraph
+from .graph_reader import COMPOSITE, callee, read_subgraph
 from .native import Subgraph, Subset
 
 
@@ -29,7 +30,33 @@ class _Taken:
     """What became of one subgraph."""
 
     left: dict[Origin, str]
+    fallbacks: dict[Origin, str]
     partitions: list[Partition]
+    # The subgraphs of the composites that LiteRT keeps, and those that the partitions have taken in.
+    called: set[int]
+    inlined: set[int]
+
+
+def _callees(graph: Graph, claims: Claims) -> tuple[set[int], set[int]]:
+    inlined = (each for node in graph.nodes if node not in claims.left for each in (node, *nodes_inside(node)))
+    return _decompositions(claims.left), _decompositions(inlined)
+
+
+def _decompositions(nodes: Iterable[Node]) -> set[int]:
+    return {callee(node) for node in nodes if node.op == COMPOSITE}
+
+
+def _in_use(taken: dict[int, _Taken]) -> list[_Taken]:
+    """Without the decompositions that run only as part of their callers' partitions.
+
+    They are delegated all the same, as nothing tells whether one is also a signature or the body of a loop.
+    """
+    inlined = {index for each in taken.values() for index in each.inlined} - {0}
+    idle = {i: taken[i] for i in inlined & taken.keys() if not any(part.invoked for part in taken[i].partitions)}
+    found = [each for index, each in taken.items() if index not in idle]
+    for each in found:
+        found += [idle.pop(index) for index in each.called & idle.keys()]
+    return found
 
 
 class Delegate:
@@ -61,7 +88,7 @@ class Delegate:
     def report(self) -> Report:
         """For the interpreter that was given the delegate last, at its current shapes."""
         device = self._engine.device if self._engine else None
-        taken = list(self._taken.values())
+        taken = _in_use(dict(self._taken))
         left = [Report(device, cpu_ops=op_reports(each.left)) for each in taken]
         return combine(device, left + [partition.report for each in taken for partition in each.partitions])
 
@@ -87,15 +114,17 @@ class Delegate:
             if interpreter != self._interpreter or (index == 0 and all(partition.retired for partition in ours)):
                 self._interpreter, self._taken = interpreter, {}
             claims = claim(subgraph, read, engine)
-            engine.refuse_fallback(claims.fallbacks)
+            taken = _Taken(claims.reasons, claims.fallbacks, [], *_callees(read.graph, claims))
+            for each in _in_use(self._taken | {index: taken}):
+                engine.refuse_fallback(each.fallbacks)
             parts = cut(read.graph, claims)
             bindings = self._bindings if index == 0 and self._bindings else None
             if bindings:
                 check_bindings(bindings, read.graph, claims, parts)
             shape_values: dict[int, np.ndarray] = {}
-            partitions = [Partition(subgraph, part, engine, bindings, shape_values) for part in parts]
-            self._taken[index] = _Taken(claims.reasons, partitions)
-        return dict(zip(claims.subsets, partitions, strict=True))
+            taken.partitions = [Partition(subgraph, part, engine, bindings, shape_values) for part in parts]
+            self._taken[index] = taken
+        return dict(zip(claims.subsets, taken.partitions, strict=True))
 
     def _engine_for(self, graph: Graph) -> Engine:
         """One serves all partitions, subgraphs and interpreters, which thus share equal weights."""

@@ -21,8 +21,8 @@ from ..runtime.gl_binding import GlBindings
 from ..runtime.report import Report, op_reports
 from ..runtime.runner import Runner
 from . import abi
-from .graph_reader import bytes_at
 from .native import Subgraph
+from .tensor_reader import bytes_at
 
 # Shapes, axes and paddings are no longer than this.
 _MOST_SHAPE_VALUES = 16
@@ -48,7 +48,7 @@ class Partition:
     ) -> None:
         self._subgraph, self._engine, self._bindings = subgraph, engine, bindings
         self._shape_values = shape_values
-        self.retired = False
+        self.invoked = self.retired = False
         self._graph = lower(graph, expose_variables=True)
         self._states = self._graph.inputs[len(graph.inputs) :]
         self._results = graph.outputs
@@ -143,6 +143,7 @@ class Partition:
                 self._store(runner.run(inputs))
 
     def _map_buffers(self) -> None:
+        self.invoked = True
         subgraph, outputs = self._subgraph, self._results + self._states
         self._arrays = [self._view(tensor, subgraph.shape(tensor.index)) for tensor in self._inputs]
         if self._output_shapes is not None:

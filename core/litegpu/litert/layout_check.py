@@ -40,10 +40,6 @@ def _are_code(context: abi.Context, functions: tuple[str, ...]) -> bool:
     return min(addresses) > 1 << 16 and max(addresses) - min(addresses) < _CODE_SPAN
 
 
-def _is_pointer(address: int | None) -> bool:
-    return address is not None and address > 1 << 16 and address % 4 == 0
-
-
 def can_report(context: abi.Context) -> bool:
     """Whether the head of the context, which ends with ReportError, is as expected."""
     return context.tensors_size < _MOST_ITEMS and _are_code(context, _FUNCTIONS[:4])
@@ -51,7 +47,7 @@ def can_report(context: abi.Context) -> bool:
 
 def check_context(context: abi.Context) -> None:
     sound = sys.byteorder == "little" and can_report(context) and _are_code(context, _FUNCTIONS)
-    if not sound or not _is_pointer(context.impl) or (context.tensors_size and not _is_pointer(context.tensors)):
+    if not sound or not abi.is_pointer(context.impl) or (context.tensors_size and not abi.is_pointer(context.tensors)):
         raise LayoutMismatch("TfLiteContext")
     tensors = (abi.Tensor * context.tensors_size).from_address(context.tensors or 0)
     # With a wrong size, the second tensor is already nonsense.
@@ -69,9 +65,9 @@ def _is_plausible(tensor: abi.Tensor) -> bool:
     pointers = (tensor.dims, parameters, tensor.sparsity, tensor.dims_signature)
     return (
         all(0 <= kind < _MOST_KINDS for kind in kinds)
-        and all(address is None or _is_pointer(address) for address in pointers)
+        and all(address is None or abi.is_pointer(address) for address in pointers)
         and max(tensor.is_variable, tensor.data_is_stale) <= 1
-        and (tensor.buffer_handle == -1 or _is_pointer(tensor.delegate))
+        and (tensor.buffer_handle == -1 or abi.is_pointer(tensor.delegate))
     )
 
 
@@ -82,7 +78,7 @@ def _item_size(tensor: abi.Tensor) -> int:
 
 def check_node(node: abi.Node, registration: abi.Registration, tensor_count: int) -> None:
     lists = (node.inputs, node.outputs, node.intermediates)
-    if not all(map(_is_pointer, (*lists, node.temporaries))) or node.custom_initial_data_size < 0:
+    if not all(map(abi.is_pointer, (*lists, node.temporaries))) or node.custom_initial_data_size < 0:
         raise LayoutMismatch("TfLiteNode")
     for address in lists:
         length = ctypes.c_int.from_address(address).value

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_int, c_void_p
 from typing import NamedTuple
 
 from ..errors import Error
 from ..graph import Shape
+from ..tflite.schema import OPERATORS
 from . import abi
 from .layout_check import check_node
 
+# Of the nodes that stand for our partitions.
+KERNEL_NAME = b"litegpu"
+_DELEGATE = OPERATORS.index("DELEGATE")
 _TENSOR_BYTES = ctypes.sizeof(abi.Tensor)
 # LiteRT cuts each report at 1,023 bytes, and joins them with nothing between.
 _REPORT_BYTES = 1000
@@ -75,10 +80,29 @@ class Subgraph:
             self.context.ReleaseSubgraphContext(self.address, index)
         return index, first
 
+    @contextmanager
+    def acquired(self, index: int) -> Iterator[Subgraph]:
+        """Another of the interpreter's subgraphs."""
+        found = c_void_p()
+        _succeed(self.context.AcquireSubgraphContext(self.address, index, byref(found)), f"find subgraph {index}")
+        try:
+            yield Subgraph(found.value or 0)
+        finally:
+            self.context.ReleaseSubgraphContext(self.address, index)
+
     def execution_plan(self) -> list[int]:
         plan = c_void_p()
         _succeed(self.context.GetExecutionPlan(self.address, byref(plan)), "list the operators")
         return abi.read_array(plan.value)
+
+    def plan_without_ours(self) -> list[int]:
+        """The execution plan, with the nodes that our partitions have replaced, which LiteRT still has."""
+        plan: list[int] = []
+        for position in self.execution_plan():
+            node, registration = self.node(position)
+            ours = registration.builtin_code == _DELEGATE and registration.custom_name == KERNEL_NAME
+            plan += abi.read_array(abi.DelegateParams.from_address(node.builtin_data).nodes) if ours else [position]
+        return sorted(plan)
 
     def node(self, index: int) -> tuple[abi.Node, abi.Registration]:
         addresses = c_void_p(), c_void_p()
