@@ -19,25 +19,6 @@ def _normalize(node: Node, x: np.ndarray) -> np.ndarray:
     return wide / np.sqrt(attrs["gain"] * np.square(wide).mean(attrs["axes"], keepdims=True) + attrs["epsilon"])
 
 
-def _infer_attention(node: Node) -> list[Shape]:
-    (batches, queries, _), heads = node.input(0).shape, node.attrs["heads"]
-    return [(batches // heads, queries, heads, node.input(2).shape[2])]
-
-
-@op("ATTENTION", infer=_infer_attention, inputs=(3, 4))
-def _attention(node: Node, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None = None) -> np.ndarray:
-    """softmax(scale * q k' + mask) v, for operands of shape (batches, rows, depth).
-
-    The mask broadcasts to `scores_shape`, a reshape of the scores. Each row of the result has `heads` batches.
-    """
-    scores = q @ k.swapaxes(1, 2) * np.float32(node.attrs["scale"])
-    if mask is not None:
-        scores += np.broadcast_to(mask, node.attrs["scores_shape"]).reshape(scores.shape)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    result = weights @ v / weights.sum(-1, keepdims=True)
-    return result.reshape(-1, node.attrs["heads"], *result.shape[1:]).swapaxes(1, 2)
-
-
 def _infer_squeeze_excite(node: Node) -> list[Shape]:
     x, first, second = node.input(0), node.input(1), node.input(3)
     pooled = x.size // math.prod(x.shape[axis] for axis in node.attrs["axes"])

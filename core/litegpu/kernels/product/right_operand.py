@@ -12,16 +12,16 @@ from ..toolkit.matrices import Matrix
 
 
 class Computed(Matrix):
-    def __init__(self, ctx: Lowering, tensor: Tensor) -> None:
+    def __init__(self, ctx: Lowering, tensor: Tensor, name: str = "weights") -> None:
         super().__init__(tensor.shape)
-        self._source = ctx.read(tensor)
-        self.args = {"weights": self._source}
+        self._source, self._name = ctx.read(tensor), name
+        self.args = {name: self._source}
 
     def across(self, k: str) -> str:
         inside = f"min({k}, {self.depth - 1})" if self.depth % 4 else k
-        row = f"args.weights.Read4({self.g}, {inside}, n)"
+        row = f"args.{self._name}.Read4({self.g}, {inside}, n)"
         if self.columns % 4:
-            lanes = [f"args.weights.Read({self.g}, {inside}, min(n + {i}, {self.columns - 1}))" for i in range(4)]
+            lanes = [f"args.{self._name}.Read({self.g}, {inside}, min(n + {i}, {self.columns - 1}))" for i in range(4)]
             row = f"vec4({', '.join(lanes)})"
         return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if self.depth % 4 else row
 
@@ -32,4 +32,4 @@ class Computed(Matrix):
         if layout is None or self.depth % 4 or not layout.aligned(4):
             return super().block()
         rows = replace(self._source, view=View(view.storage, layout), shape=(self.batches, self.columns, self.depth))
-        return self._block_of(f"args.weights.Read4({self.g}, {{}}, k)"), {"weights": rows}
+        return self._block_of(f"args.{self._name}.Read4({self.g}, {{}}, k)"), {self._name: rows}

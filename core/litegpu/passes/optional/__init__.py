@@ -17,6 +17,7 @@ from .fuse_shortcuts import fuse_shortcuts
 from .fuse_squeeze_excite import fuse_squeeze_excite
 from .keep_precision import keep_precision
 from .mark_reused import mark_reused
+from .merge_duplicates import merge_duplicates
 from .merge_projections import merge_projections
 from .merge_slices import merge_slices
 from .open_concatenations import open_concatenations
@@ -47,9 +48,10 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
         open_concatenations,
         partial(fold_affine, half=half),
         fuse_shortcuts,
-        partial(fuse_attention, info=info),
+        fuse_attention,
         merge_projections,
         partial(fuse_squeeze_excite, info=info),
+        merge_duplicates,
     ]
     graph = graph.with_nodes([_with_optimized_subgraphs(node, info, half) for node in graph.nodes])
     for optional_pass in passes:

@@ -3,27 +3,26 @@
 q, k -> BATCH_MATMUL -> MUL(scale) -> ADD(mask) -> SOFTMAX -> BATCH_MATMUL(v) -> TRANSPOSE(heads)
                                                                     becomes      ATTENTION(q, k, v, mask)
 
-Reshapes and transpositions may lie between the steps, and either product may be written transposed.
+A TANH may cap the scores, and a SELECT_V2 may stand for the ADD. Reshapes and transpositions may lie between the
+steps, and either product may be written transposed.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from ...backend.info import GpuInfo
 from ...descriptors import Layout
-from ...graph import Graph, Node, Shape, Tensor
-from ...graph.sizes import current, divides
+from ...graph import Graph, Node, Tensor
+from .attention_masks import Mask, masks_of, spans_of
 from .polynomials import VIEWS, moved
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
 
-_MOST_STEPS = 12
-# Beyond these, tiled products are quicker than what the fusion saves.
-_MOST_MULTIPLIES, _MOST_KEYS, _MOST_DEPTH = 1 << 28, 4096, 256
+_MOST_STEPS = 16
+# A thread keeps a row's share of both in its registers.
+_MOST_DEPTH = 512
 
 
 @dataclass(frozen=True)
@@ -33,19 +32,15 @@ class _Scores:
     product: Node
     layout: Layout
     scale: float = 1.0
-    mask: Tensor | None = None
-    # What the mask is broadcast to.
-    shape: Shape = ()
+    # Once past a TANH: the factor after it.
+    cap: float = 0.0
+    mask: Mask | None = None
     # Once past the softmax: whether that ran along the product's last axis, rather than the one before.
     keys_last: bool | None = None
 
 
-def fuse_attention(graph: Graph, info: GpuInfo) -> Graph:
-    if not any(node.op == "SOFTMAX" for node in graph.nodes):
-        return graph
-    # Half of shared memory is left for the queries and for joining sums.
-    most_keys = min(info.shared_memory_bytes // 8, _MOST_KEYS)
-    return rewrite(rewrite(graph, partial(_fuse, most_keys=most_keys)), _merge_heads)
+def fuse_attention(graph: Graph) -> Graph:
+    return rewrite(rewrite(graph, _fuse, "SOFTMAX"), _merge_heads, "ATTENTION")
 
 
 def _scaling(node: Node) -> tuple[Tensor, float] | None:
@@ -63,17 +58,15 @@ def _trace(sweep: Sweep, tensor: Tensor, steps: int = _MOST_STEPS) -> _Scores | 
         return None
     if node.op == "BATCH_MATMUL":
         return _Scores(node, Layout.dense(tensor.size))
-    if node.op == "ADD":
-        for operand, mask in (node.present_inputs, node.present_inputs[::-1]):
-            found = _trace(sweep, operand, steps - 1) if operand.size == tensor.size else None
-            if found and found.keys_last is None and not found.mask and found.layout.contiguous:
-                return replace(found, mask=mask, shape=tensor.shape)
-        return None
-    if scaling := _scaling(node):
-        found = _trace(sweep, scaling[0], steps - 1)
+    for operand, mask in masks_of(sweep, node):
+        found = _trace(sweep, operand, steps - 1)
+        if found and found.keys_last is None and not found.mask and found.layout.contiguous:
+            return replace(found, mask=mask)
+    if (scaling := _scaling(node)) or node.op == "TANH":
+        found = _trace(sweep, scaling[0] if scaling else node.input(0), steps - 1)
         if found is None or found.keys_last is not None or found.mask:
             return None
-        return replace(found, scale=found.scale * scaling[1])
+        return _scaled(found, scaling[1]) if scaling else None if found.cap else replace(found, cap=1.0)
     if node.op not in VIEWS | {"SOFTMAX"} or not has_constant_parameters(node):
         return None
     found = _trace(sweep, node.input(0), steps - 1)
@@ -81,6 +74,10 @@ def _trace(sweep: Sweep, tensor: Tensor, steps: int = _MOST_STEPS) -> _Scores | 
         return _past_softmax(found, node)
     layout = moved(found.layout, node) if found else None
     return replace(found, layout=layout) if found and layout else None
+
+
+def _scaled(scores: _Scores, factor: float) -> _Scores:
+    return replace(scores, cap=scores.cap * factor) if scores.cap else replace(scores, scale=scores.scale * factor)
 
 
 def _past_softmax(scores: _Scores, softmax: Node) -> _Scores | None:
@@ -91,7 +88,7 @@ def _past_softmax(scores: _Scores, softmax: Node) -> _Scores | None:
     keys_last = runs[-1] == [(columns, 1)]
     if scores.mask and (beta != 1 or not keys_last):
         return None
-    return replace(scores, scale=scores.scale * beta, keys_last=keys_last)
+    return replace(_scaled(scores, beta), keys_last=keys_last)
 
 
 def _unscaled(sweep: Sweep, tensor: Tensor, nodes: list[Node]) -> tuple[Tensor, float]:
@@ -123,13 +120,13 @@ def _adjoint(product: Node, side: int) -> bool:
     return bool(product.attrs["adj_y" if side else "adj_x"])
 
 
-def _fuse(sweep: Sweep, node: Node, most_keys: int) -> Replacement:
+def _fuse(sweep: Sweep, node: Node) -> Replacement:
     if node.op != "BATCH_MATMUL" or node.output.dtype != np.float32:
         return None
     for side in (0, 1):
         scores = _trace(sweep, node.input(side))
         if scores and scores.keys_last is not None and _sums_over_keys(scores, node, side):
-            return _replacement(sweep, scores, node, side, most_keys)
+            return _replacement(sweep, scores, node, side)
     return None
 
 
@@ -147,7 +144,7 @@ def _sums_over_keys(scores: _Scores, blend: Node, side: int) -> bool:
     return scores.layout == dense.transposed((batches, rows, columns), (0, 2, 1)) and shape == (columns, rows)
 
 
-def _replacement(sweep: Sweep, scores: _Scores, blend: Node, side: int, most_keys: int) -> list[Node] | None:
+def _replacement(sweep: Sweep, scores: _Scores, blend: Node, side: int) -> list[Node] | None:
     nodes: list[Node] = []
     factors, scale = [], scores.scale
     for position, tensor in enumerate(scores.product.present_inputs):
@@ -157,11 +154,19 @@ def _replacement(sweep: Sweep, scores: _Scores, blend: Node, side: int, most_key
     q, k = factors if scores.keys_last else factors[::-1]
     v = _matrices(blend.input(1 - side), _adjoint(blend, 1 - side) != bool(side), nodes)
     (batches, queries, depth), (_, keys, width) = q.shape, v.shape
-    widest = max(depth, width)
-    if keys > most_keys or widest > _MOST_DEPTH or batches * queries * keys * widest > _MOST_MULTIPLIES:
+    if max(depth, width) > _MOST_DEPTH:
         return None
-    attrs = {"scale": scale, "heads": 1, "scores_shape": scores.shape}
-    nodes.append(Node("ATTENTION", [q, k, v, scores.mask], [fresh(blend.output, (batches, queries, 1, width))], attrs))
+    mask = scores.mask
+    attrs = {
+        "scale": scale,
+        "cap": scores.cap,
+        "heads": 1,
+        "length": queries,
+        "mask_runs": mask.layout.runs if mask else (),
+        "masked_score": mask.masked_score if mask else None,
+    }
+    inputs = [q, k, v, mask.source if mask else None, spans_of(mask, keys, nodes) if mask else None]
+    nodes.append(Node("ATTENTION", inputs, [fresh(blend.output, (batches, queries, 1, width))], attrs))
     if side:
         nodes.append(transpose_node(nodes[-1].output, (0, 3, 2, 1)))
     return [*nodes, reshape_node(nodes[-1].output, blend.output)]
@@ -177,10 +182,16 @@ def _merge_heads(sweep: Sweep, node: Node) -> Replacement:
     attention = sweep.private_producer(source, "ATTENTION")
     if attention is None or attention.attrs["heads"] != 1:
         return None
-    (batches, queries, _, width), dense = source.shape, Layout.dense(source.size)
-    for heads in (n for n in range(2, current(batches) + 1) if divides(n, batches)):
-        if moved(dense, node) == dense.transposed((batches // heads, heads, queries, width), (0, 2, 1, 3)):
-            result = fresh(node.output, (batches // heads, queries, heads, width))
-            merged = attention.like(outputs=[result], attrs={**attention.attrs, "heads": heads})
-            return [merged, reshape_node(result, node.output)]
-    return None
+    layout, width = moved(Layout.dense(source.size), node), source.shape[3]
+    # Grouped heads are one batch of many queries, so the runs are found from the transposition alone.
+    runs = {stride: size for size, stride in layout.runs} if layout else {}
+    length = runs.get(width, 0)
+    heads = runs.get(width * length, 0)
+    shape = (source.size // (heads * length * width), heads, length, width) if heads else None
+    if shape is None or math.prod(shape) != source.size:
+        return None
+    if layout != Layout.dense(source.size).transposed(shape, (0, 2, 1, 3)):
+        return None
+    result = fresh(node.output, (shape[0], length, heads, width))
+    merged = attention.like(outputs=[result], attrs={**attention.attrs, "heads": heads, "length": length})
+    return [merged, reshape_node(result, node.output)]

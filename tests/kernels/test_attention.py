@@ -1,0 +1,101 @@
+"""Attention's kernels in each of their variants, against LiteRT."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from reference import judge
+
+import litegpu
+from litegpu.kernels.attention import emit
+from litegpu.kernels.attention.teamed import Teamed
+from litegpu.kernels.attention.tiled import Tiled, tiled_shapes
+from litegpu.testing import GraphBuilder, assert_close
+from litegpu.testing.cases.samples import floats
+from litegpu.testing.poison import run_poisoned
+
+
+def visible(queries, keys, start, window=None):
+    gap = start + np.arange(queries)[:, None] - np.arange(keys)
+    return (gap >= 0) & (gap < (window or keys))
+
+
+def attention(
+    queries, keys, depth, width=None, heads=2, group=1, mask=None, masked=-1e9, cap=0, by_columns=False, gain=1
+):
+    """As exporters write it. `group` heads of queries share one of keys. `masked` is a bool for a SELECT_V2."""
+    b, width = GraphBuilder(), width or depth
+    q, k = floats(b, 1, heads, group * queries, depth), floats(b, 1, heads, keys, depth)
+    v = floats(b, 1, heads, *((width, keys) if by_columns else (keys, width)))
+    scores = b.op("MUL", b.op("BATCH_MATMUL", q, k, adj_y=True), gain * depth**-0.5)
+    if cap:
+        scores = b.op("MUL", b.op("TANH", b.op("DIV", scores, float(cap))), float(cap))
+    if mask is not None:
+        given = b.input((mask if masked is True else np.where(mask, 0, masked).astype(np.float32))[None, None])
+        repeated = b.op("CONCATENATION", *[given] * group, axis=2) if group > 1 else given
+        scores = b.op("SELECT_V2", repeated, scores, -1e4, dtype=np.float32) if masked is True else b.op("ADD", scores, repeated)
+    result = b.op("BATCH_MATMUL", b.op("SOFTMAX", scores), v, adj_y=by_columns)
+    result = b.op("TRANSPOSE", b.op("RESHAPE", result, [1, heads * group, queries, width]), [0, 2, 1, 3])
+    return b.build(b.op("ABS", result)), b.samples
+
+
+def blind_row(mask):
+    mask[1] = False
+    return mask
+
+
+FORMS = {
+    "decode": dict(queries=1, keys=320, depth=32, group=3, mask=visible(1, 320, 140), by_columns=True),
+    "odd cache": dict(queries=1, keys=299, depth=16, group=2, mask=visible(1, 299, 298), masked=True, by_columns=True),
+    "odd sizes": dict(queries=5, keys=37, depth=7, width=10, cap=2),
+    "prefill": dict(queries=24, keys=320, depth=32, group=2, mask=visible(24, 320, 200), by_columns=True),
+    "odd prefill": dict(queries=19, keys=299, depth=16, mask=visible(19, 299, 280), masked=True, by_columns=True),
+    "sliding": dict(queries=40, keys=300, depth=16, mask=visible(40, 300, 150, 20), masked=-np.inf, cap=5),
+    "a row that sees nothing": dict(queries=17, keys=300, depth=16, mask=blind_row(visible(17, 300, 9)), masked=True),
+    "encoder": dict(queries=70, keys=70, depth=32, width=48),
+    "peaks that keep growing": dict(queries=20, keys=400, depth=16, heads=1, gain=12),
+    "wide": dict(queries=16, keys=40, depth=16, width=160, heads=1),
+}
+
+
+def check(form, variant, limit=2e-5, **options):
+    data, inputs = attention(**FORMS[form])
+    with (
+        mock.patch.object(emit, "_variants", variant),
+        litegpu.load(data, cpu_fallback=False, cache_dir=False, **options) as model,
+    ):
+        assert_close(run_poisoned(model, inputs), judge(data, inputs, 1)[0], limit)
+        assert model.report.dispatches <= 4
+
+
+TEAMED = [Teamed(4, 16, 1, 1, 3), Teamed(2, 1, 8, 2, 1), Teamed(16, 4, 1, 2, 1), Teamed(1, 1, 32, 1, 2)]
+
+
+@pytest.mark.parametrize("variant", TEAMED, ids=lambda variant: "-".join(map(str, variant)))
+@pytest.mark.parametrize("form", FORMS)
+def test_teamed(form, variant, backend):
+    check(form, lambda _: [variant], backend=backend)
+
+
+@pytest.mark.parametrize(("place", "parts"), [(0, 1), (-1, 3)])
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form["queries"] >= 16])
+def test_on_matrix_units(form, place, parts, matrix_device):
+    def variant(problem):
+        return [Tiled(*tiled_shapes(problem.ctx.info, problem)[place], parts)]
+
+    check(form, variant, 5e-3, device=matrix_device, precision_loss_allowed=True)
+
+
+@pytest.mark.parametrize("masked", [-30000.0, -np.inf, True])
+def test_keys_past_the_filled_length_are_never_read(masked, backend):
+    data, (q, k, v, mask) = attention(1, 1024, 16, group=2, mask=visible(1, 1024, 99), masked=masked)
+    want = judge(data, [q, k, v, mask], 1)[0]
+    k[:, :, 512:] = v[:, :, 512:] = np.nan
+    with litegpu.load(data, backend=backend) as model:
+        assert_close(model(q, k, v, mask), want, 2e-5)
+
+
+def test_a_row_of_minus_infinity_gives_nan(backend):
+    data, inputs = attention(3, 300, 8, mask=blind_row(visible(3, 300, 9)), masked=-np.inf)
+    with litegpu.load(data, backend=backend) as model:
+        assert np.isnan(model(*inputs)[0]).all(axis=(0, 2, 3)).tolist() == [False, True, False]
