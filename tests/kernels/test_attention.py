@@ -33,7 +33,11 @@ def attention(
     if mask is not None:
         given = b.input((mask if masked is True else np.where(mask, 0, masked).astype(np.float32))[None, None])
         repeated = b.op("CONCATENATION", *[given] * group, axis=2) if group > 1 else given
-        scores = b.op("SELECT_V2", repeated, scores, -1e4, dtype=np.float32) if masked is True else b.op("ADD", scores, repeated)
+        scores = (
+            b.op("SELECT_V2", repeated, scores, -1e4, dtype=np.float32)
+            if masked is True
+            else b.op("ADD", scores, repeated)
+        )
     result = b.op("BATCH_MATMUL", b.op("SOFTMAX", scores), v, adj_y=by_columns)
     result = b.op("TRANSPOSE", b.op("RESHAPE", result, [1, heads * group, queries, width]), [0, 2, 1, 3])
     return b.build(b.op("ABS", result)), b.samples

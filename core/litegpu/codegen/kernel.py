@@ -76,6 +76,8 @@ class Kernel:
     # If each thread makes its own `lanes` elements and needs no other: the code that sets `value_0`, and its loads.
     element: Body = ()
     element_reads: int = 0
+    # If a per-element kernel may make its `src` at `$staged_value$`: how often it would make each value.
+    stage_repeats: int = 0
     # Multiply-adds, where they far outnumber the values that it moves.
     multiplies: int = 0
     # If it runs only some of a kernel's groups: code that gives the number of the first.

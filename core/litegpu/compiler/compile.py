@@ -15,7 +15,7 @@ from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.registry import Build
 from ..passes import optimize, specialize
 from ..passes.optional.keep_precision import ranks_floats
-from .fusion import fuse
+from .fusion import fuse, merge_side_by_side
 from .guarding import guard_updates
 from .host_steps import own
 from .linking import Linker
@@ -81,6 +81,8 @@ def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
         _narrow(cut.drafts.values())
     for batch, draft in () if settings.half_caches else cut.drafts.items():
         batch.guarded = guard_updates(draft, info)
+    for draft in cut.drafts.values() if settings.optimized and settings.priority != "min_memory_usage" else ():
+        draft.kernels = merge_side_by_side(draft.kernels, info)
 
     places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}
     for number, (storage, _) in enumerate(cut.state.variables.values()):

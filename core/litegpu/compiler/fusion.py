@@ -4,6 +4,8 @@
 2. Each product gets its variant. With that, a per-element kernel that only it reads may go into its input stage,
        depthwise -> tensor -> 1x1 convolution      becomes      1x1 convolution, which computes its rows itself
    and the product that reads its rows may be chained to it, so that they pass through shared memory.
+   A matrix-vector product and the update of a cache take in such a kernel too.
+3. Small kernels that may run side by side become one dispatch.
 """
 
 from __future__ import annotations
@@ -12,9 +14,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ..backend.info import GpuInfo
 from ..backend.shader import SharedArray
 from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
 from ..codegen.kernel import Kernel, within_binding_limits
+from ..codegen.side_by_side import SideBySide
 from ..codegen.transformer import Hazards, KernelGraph, NodeTransformation, TransformStatus
 from ..descriptors import Storage, TensorDescriptor, View
 from ..graph.sizes import varies
@@ -24,6 +28,11 @@ from ..kernels.product.costs import Size
 from ..kernels.product.emit import OpenProduct, write_variant
 from ..kernels.product.variants import Variant, ranked
 from ..kernels.toolkit.context import Lowering
+from .schedule import waves
+
+_MOST_SIDE_BY_SIDE, _MOST_SMALL_THREADS = 6, 1 << 15
+# Loads that a staged kernel may make in all. More would take longer than its own dispatch.
+_MOST_STAGED_READS = 1 << 22
 
 
 def fuse(ctx: Lowering, kernels: Iterable[Kernel], needed: Iterable[Storage], enabled: bool) -> list[Kernel]:
@@ -36,6 +45,36 @@ def fuse(ctx: Lowering, kernels: Iterable[Kernel], needed: Iterable[Storage], en
     return graph.kernels
 
 
+def merge_side_by_side(kernels: Sequence[Kernel], info: GpuInfo) -> list[Kernel]:
+    merged: list[Kernel] = []
+    for wave in waves(kernels):
+        # The last set of each size of group is still open.
+        sets: dict[int, list[Kernel]] = {}
+        for kernel in wave:
+            if not _is_small(kernel):
+                merged.append(kernel)
+                continue
+            members = sets.setdefault(kernel.threads, [])
+            # No two bindings of a dispatch may overlap a write.
+            apart = not any(storage in each.writes for each in members for storage in kernel.writes)
+            fits = within_binding_limits(SideBySide.of([*members, kernel]).arguments, info)
+            if members and not (apart and fits and len(members) < _MOST_SIDE_BY_SIDE):
+                merged.append(_together(members))
+                sets[kernel.threads] = members = []
+            members.append(kernel)
+        merged += map(_together, sets.values())
+    return merged
+
+
+def _is_small(kernel: Kernel) -> bool:
+    plain = not (kernel.shared or kernel.multiplies or kernel.choice or varies(kernel.groups))
+    return plain and kernel.groups * kernel.threads <= _MOST_SMALL_THREADS
+
+
+def _together(members: list[Kernel]) -> Kernel:
+    return members[0] if len(members) == 1 else SideBySide.of(members)
+
+
 def _view(kernel: Kernel, name: str) -> View:
     argument = kernel.args[name]
     assert isinstance(argument, TensorDescriptor)
@@ -44,6 +83,11 @@ def _view(kernel: Kernel, name: str) -> View:
 
 def _without(kernel: Kernel, name: str) -> Kernel:
     return replace(kernel, args={own: arg for own, arg in kernel.args.items() if own != name})
+
+
+def _stage(node: Kernel, producer: Kernel, graph: KernelGraph) -> None:
+    node.stage, graph.replaced[producer] = _without(producer, "dst"), []
+    node.name, node.origins = f"{producer.name}+{node.name}", producer.origins + node.origins
 
 
 def _is_stageable(kernel: Kernel) -> bool:
@@ -68,9 +112,15 @@ class SettleProducts(NodeTransformation):
             hazards.note(kernel, position)
 
     def apply_to_node(self, node: Kernel, graph: KernelGraph) -> TransformStatus:
+        if node.stage_repeats and (producer := self._producer(node)):
+            if _view(node, "src").layout.size // 4 * node.stage_repeats * producer.element_reads > _MOST_STAGED_READS:
+                return TransformStatus.DECLINED
+            _stage(node, producer, graph)
+            del node.args["src"]
+            return TransformStatus.APPLIED
         if not isinstance(node, OpenProduct) or node in graph.replaced:
             return TransformStatus.SKIPPED
-        producer, link = self._producer(node), None
+        producer, link = self._producer(node) if _is_stageable(node) else None, None
         variant = node.variant
         if variant is None:
             size = node.size._replace(staged_reads=producer.element_reads) if producer else node.size
@@ -78,8 +128,7 @@ class SettleProducts(NodeTransformation):
         if producer:
             producer.choice = node.choice
         if producer and isinstance(variant, Blocking) and variant.mode == STAGED:
-            node.stage, graph.replaced[producer] = _without(producer, "dst"), []
-            node.name, node.origins = f"{producer.name}+{node.name}", producer.origins + node.origins
+            _stage(node, producer, graph)
         graph.replaced[node] = write_variant(self._ctx, node, variant, "head" if link else "")
         if link:
             self._chain(node, *link)
@@ -103,11 +152,11 @@ class SettleProducts(NodeTransformation):
         tail.variant = pair.second if isinstance(pair, Chained) else ranked(tail.size, info)[: pair.rank + 1][-1]
         return pair.first, link if isinstance(pair, Chained) else None
 
-    def _producer(self, node: OpenProduct) -> Kernel | None:
-        """The per-element kernel that makes the product's left operand for it alone."""
-        view = _view(node, "src") if _is_stageable(node) else None
-        producer = self._writers.get(view.storage) if view else None
-        if view is None or producer is None or not producer.element_reads or producer.lanes != 4:
+    def _producer(self, node: Kernel) -> Kernel | None:
+        """The per-element kernel that makes the node's `src` for it alone."""
+        view = _view(node, "src")
+        producer = self._writers.get(view.storage)
+        if producer is None or not producer.element_reads or producer.lanes != 4:
             return None
         result = producer.args["dst"]
         if not isinstance(result, TensorDescriptor) or (result.view, result.compute_type) != (view, "float"):

@@ -6,8 +6,10 @@ import math
 
 from ..graph import Node, Tensor
 from .product import emit_matmul
+from .product.dense import matmul_product
+from .product.vector import RowNorm, emit_vector, is_vector
 from .toolkit.context import Lowering
-from .toolkit.expression import broadcast
+from .toolkit.expression import broadcast, emit_expression
 from .toolkit.registry import kernel
 from .toolkit.viewing import rearrange
 
@@ -17,6 +19,21 @@ def fully_connected(ctx: Lowering, node: Node) -> None:
     units, depth = node.input(1).shape
     b = rearrange(ctx, node.input(1), (units, depth), (1, 0), (1, depth, units))
     emit_matmul(ctx, "dense", node.input(0), b, node.optional(2), node.output)
+
+
+@kernel("NORMALIZED_DENSE")
+def normalized_dense(ctx: Lowering, node: Node) -> None:
+    (units, depth), gains = node.input(1).shape, node.optional(3)
+    x, b = ctx.alias(node.input(0), (depth,)), rearrange(ctx, node.input(1), (units, depth), (1, 0), (1, depth, units))
+    product = matmul_product(ctx, "dense", x, b, node.optional(2), node.output)
+    if is_vector(ctx, product, normalised=True):
+        return emit_vector(ctx, product, RowNorm(float(node.attrs["gain"]), float(node.attrs["epsilon"]), gains))
+    normalised = ctx.scratch((depth,))
+    ctx.lower(Node("NORMALIZE", [x], [normalised], {**node.attrs, "axes": (0,), "centred": False}))
+    if gains:
+        operands, normalised = [normalised, ctx.alias(gains, (depth,))], ctx.scratch((depth,))
+        emit_expression(ctx, "{0} * {1}", operands, normalised)
+    emit_matmul(ctx, "dense", normalised, b, node.optional(2), node.output)
 
 
 @kernel("BATCH_MATMUL")

@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from ..codegen.kernel import Arguments
 from ..descriptors import Access
+from ..descriptors.base import vector_of
 from ..graph import Node, Shape
 from ..ops.operands import static_ints
 from ..ops.views import Span, masked, strided_selection
-from .toolkit.context import Lowering, lanes_for
+from .toolkit.context import Lowering, compute_type, lanes_for
 from .toolkit.picking import complain, emit_picked, index, zero
 from .toolkit.registry import MOVABLE, kernel
 from .toolkit.template import ceil_div, digits, fill, suffix
@@ -24,9 +25,10 @@ _UPDATE = """
 """
 
 _PATCH = """
-    int at = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
-    if (at < {size}) {
-      args.dst.Write{wide}(args.update.Read{wide}(at), {place});
+    int out_index = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
+    if (out_index < {size}) {
+      {read}
+      args.dst.Write{wide}(value_0, {place});
     }
 """
 
@@ -137,6 +139,23 @@ def _patch_halves(ctx: Lowering, node: Node, args: Arguments, starts: Sequence[s
     ctx.emit("patch_slice", code, args, ceil_div(runs * fours, threads), threads)
 
 
+def _patch(ctx: Lowering, node: Node, args: Arguments, starts: Sequence[str], inner: int) -> None:
+    source, update, rank = node.input(0), node.input(1), len(starts)
+    lanes = lanes_for(source.dtype, inner)
+    if source in ctx.half_inputs and lanes == 1:
+        return _patch_halves(ctx, node, args, starts, inner)
+    *outer, within = digits("out_index", (*update.shape[:rank], inner))
+    args.update(src=args.pop("update"), dst=ctx.write(node.output, (*source.shape[:rank], inner)))
+    staged = lanes == 4 and source.dtype.kind == "f"
+    declared = f"{vector_of(compute_type(source.dtype), lanes)} value_0"
+    read = f"{declared};\n$staged_value$" if staged else f"{declared} = args.src.Read{suffix(lanes)}(out_index);"
+    threads = ctx.threads_for(update.size // lanes)
+    place = ", ".join([*(f"{digit} + {start}" for digit, start in zip(outer, starts, strict=True)), within])
+    code = fill(_PATCH, threads=threads, lanes=lanes, size=update.size, wide=suffix(lanes), place=place, read=read)
+    made = ctx.emit("patch_slice", code, args, ceil_div(update.size // lanes, threads), threads, lanes=lanes)
+    made.stage_repeats = int(staged)
+
+
 @kernel("DYNAMIC_UPDATE_SLICE", types=MOVABLE, takes_empty=True)
 def update_slice(ctx: Lowering, node: Node) -> None:
     source, update = node.input(0), node.input(1)
@@ -152,16 +171,7 @@ def update_slice(ctx: Lowering, node: Node) -> None:
         for i, count in enumerate(update.shape[:rank])
     ]
     if ctx.take_over(source, node.output):
-        if source in ctx.half_inputs:
-            return _patch_halves(ctx, node, args, starts, inner)
-        lanes = lanes_for(source.dtype, inner)
-        *outer, within = digits("at", (*update.shape[:rank], inner))
-        args["dst"] = ctx.write(node.output, (*source.shape[:rank], inner))
-        threads = ctx.threads_for(update.size // lanes)
-        place = ", ".join([*(f"{digit} + {start}" for digit, start in zip(outer, starts, strict=True)), within])
-        code = fill(_PATCH, threads=threads, lanes=lanes, size=update.size, wide=suffix(lanes), place=place)
-        ctx.emit("patch_slice", code, args, ceil_div(update.size // lanes, threads), threads, lanes=lanes)
-        return
+        return _patch(ctx, node, args, starts, inner)
     args.update(src=ctx.read(source), dst=ctx.write(node.output))
     *outer, within = digits("at", (*source.shape[:rank], inner))
     places, coordinates, inside = [], [], []

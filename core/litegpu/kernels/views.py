@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from ..codegen.kernel import Arguments
 from ..descriptors import View
-from ..graph import Node
+from ..graph import Node, Tensor
+from ..graph.sizes import is_one
 from ..ops.views import spans_taken
 from .slicing import emit_moving_slice
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast, emit_copy, materialise
+from .toolkit.picking import emit_picked, scalar
 from .toolkit.registry import MOVABLE, Unsupported, kernel
 from .toolkit.viewing import part, transpose
+
+# Each may take a binding.
+_MOST_SCALARS = 6
 
 
 @kernel("RESHAPE", "SQUEEZE", "EXPAND_DIMS", types=MOVABLE | {"complex64"})
@@ -49,6 +57,14 @@ def strided(ctx: Lowering, node: Node) -> None:
             ctx.views[output] = View(view.storage, layout)
 
 
+def _list_scalars(ctx: Lowering, inputs: list[Tensor], output: Tensor) -> None:
+    """Such as the start of a slice, in one kernel."""
+    args: Arguments = {"dst": ctx.write(output)}
+    *others, last = (scalar(ctx, args, f"part{position}", tensor) for position, tensor in enumerate(inputs))
+    choices = "".join(f"at == {position} ? {value} : " for position, value in enumerate(others))
+    emit_picked(ctx, "list", f"picked = {choices}{last};", args, in_fours=False)
+
+
 @kernel("CONCATENATION", "PACK", types=MOVABLE, takes_empty=True)
 def concatenate(ctx: Lowering, node: Node) -> None:
     """Each input is copied to its view of the output, and each copy fuses into that input's producer."""
@@ -57,6 +73,13 @@ def concatenate(ctx: Lowering, node: Node) -> None:
         ctx.views[output] = ctx.view(inputs[0])
         return
     axis = node.attrs["axis"] % output.rank
+    outer, inner = output.shape[:axis], inputs[0].shape[axis:]
+    if all(tensor is inputs[0] for tensor in inputs):
+        repeated = broadcast(ctx, ctx.alias(inputs[0], (*outer, 1, *inner)), (*outer, len(inputs), *inner))
+        ctx.views[output] = ctx.view(repeated)
+        return
+    if output.dtype == np.int32 and len(inputs) <= _MOST_SCALARS and all(is_one(tensor.size) for tensor in inputs):
+        return _list_scalars(ctx, inputs, output)
     ctx.allocate(output)
     start = 0
     for tensor in inputs:

@@ -37,3 +37,28 @@ def _squeeze_excite(node: Node, x: np.ndarray, *layers: np.ndarray) -> np.ndarra
         activated = OPS[name].run(Node(name, [node.output], [node.output]), hidden)
         hidden = hidden * activated if node.attrs["gated"] else activated
     return hidden @ second + second_bias
+
+
+def _rms_scaled(node: Node, x: np.ndarray, gains: np.ndarray | None) -> np.ndarray:
+    """NORMALIZE along the last axis, and then times `gains`."""
+    wide = x.astype(np.float64)
+    wide /= np.sqrt(node.attrs["gain"] * np.square(wide).mean(-1, keepdims=True) + node.attrs["epsilon"])
+    return wide if gains is None else wide * gains.reshape(-1)
+
+
+@op("ROTARY", infer=same_shape, inputs=(3, 4))
+def _rotary(node: Node, x: np.ndarray, cos: np.ndarray, sin: np.ndarray, gains: np.ndarray | None = None) -> np.ndarray:
+    """Turns each element of a row's first half with its partner in the second. The tables cover a row, or half of one.
+
+    With an `epsilon`, the rows are first normalised as NORMALIZE does without centring, and multiplied by `gains`.
+    """
+    x = x if node.attrs["epsilon"] is None else _rms_scaled(node, x, gains)
+    (low, high), times = np.split(x, 2, -1), x.shape[-1] // cos.shape[-1]
+    return x * np.tile(cos, times) + np.concatenate([-high, low], -1) * np.tile(sin, times)
+
+
+@op("NORMALIZED_DENSE", infer=lambda node: [(node.input(1).shape[0],)], inputs=(2, 4))
+def _normalized_dense(node: Node, x: np.ndarray, weights: np.ndarray, *vectors: np.ndarray | None) -> np.ndarray:
+    """FULLY_CONNECTED of one row, which is first normalised as in ROTARY. The gains come after the bias."""
+    bias, gains = (*vectors, None, None)[:2]
+    return weights @ _rms_scaled(node, x.reshape(-1), gains).astype(np.float32) + (0 if bias is None else bias)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...codegen.kernel import Arguments
 from ...graph import Node
+from ...graph.sizes import at_most
 from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, Unsupported, kernel
 from ..toolkit.template import ceil_div, fill
@@ -34,21 +35,24 @@ _MOST_PARTS, _FEWEST_KEYS, _KEYS_OF_MOST_PARTS = 8, 256, 4096
 
 def _splits(problem: Attention, groups: int, tile: int, trips: int, wanted: float) -> list[int]:
     """Numbers of parts, likeliest first, for `wanted` groups to a compute unit."""
-    info, tiles = problem.ctx.info, ceil_div(problem.keys, tile)
-    fewest = ceil_div(2 * tiles * trips, info.max_loop_trips) if info.max_loop_trips else 1
-    if info.kind == "software" or problem.keys <= _FEWEST_KEYS:
+    keys = problem.usual.keys
+    info, tiles = problem.ctx.info, ceil_div(keys, tile)
+    fewest = (
+        ceil_div(2 * ceil_div(at_most(problem.keys), tile) * trips, info.max_loop_trips) if info.max_loop_trips else 1
+    )
+    if info.kind == "software" or keys <= _FEWEST_KEYS:
         return [fewest]
-    most = min(tiles, _MOST_PARTS * ceil_div(problem.keys, _KEYS_OF_MOST_PARTS), 4 * _MOST_PARTS)
+    most = min(tiles, _MOST_PARTS * ceil_div(keys, _KEYS_OF_MOST_PARTS), 4 * _MOST_PARTS)
     best = min(round(wanted * (info.compute_units or _USUAL_UNITS) / groups), most)
     return list(dict.fromkeys(max(parts, fewest) for parts in (best, ceil_div(best, 2))))
 
 
 def _variants(problem: Attention) -> list[Teamed | Tiled]:
-    ctx, found = problem.ctx, []
+    ctx, usual, found = problem.ctx, problem.usual, []
     narrow = ctx.half and not any(tensor.needs_fp32 for tensor in (problem.q, problem.k, problem.v))
     for down, tile in tiled_shapes(ctx.info, problem) if narrow else ():
         assert ctx.info.matrix_shape is not None
-        groups = problem.batches * ceil_div(problem.queries, down * ctx.info.matrix_shape[0]) * column_blocks(problem)
+        groups = usual.batches * ceil_div(usual.queries, down * ctx.info.matrix_shape[0]) * column_blocks(problem)
         trips = (problem.depth + problem.width) * tile // 16
         found += [Tiled(down, tile, parts) for parts in _splits(problem, groups, tile, trips, 8 / down)]
     if found:
@@ -56,7 +60,7 @@ def _variants(problem: Attention) -> list[Teamed | Tiled]:
     variants: list[Teamed | Tiled] = []
     for shape in teamed_shapes(ctx.info, problem):
         team, abreast, down, rows = shape
-        groups = problem.batches * ceil_div(problem.queries, down * rows)
+        groups = usual.batches * ceil_div(usual.queries, down * rows)
         splits = _splits(problem, groups, 4 * abreast, teamed_trips(problem, shape), 512 / (team * abreast * down))
         variants += [Teamed(*shape, parts) for parts in splits]
     return variants
@@ -67,7 +71,7 @@ def attention(ctx: Lowering, node: Node) -> None:
     problem = Attention(ctx, node)
     if problem.keys >= 1 << 24:
         raise Unsupported("it has too many keys")
-    key = f"attention {[*problem.q.shape, *problem.v.shape[1:], len(node.present_inputs), int(ctx.half)]}"
+    key = f"attention {[*problem.usual, problem.depth, problem.width, len(node.present_inputs), int(ctx.half)]}"
     variant = ctx.choose(key, _variants(problem))
     written = tiled_kernel(problem, variant) if isinstance(variant, Tiled) else teamed_kernel(problem, variant)
     rows, width4 = problem.batches * problem.queries, ceil_div(problem.width, 4)
@@ -78,6 +82,8 @@ def attention(ctx: Lowering, node: Node) -> None:
     made.multiplies, made.choice = rows * problem.keys * (problem.depth + problem.width), key
     if variant.parts > 1:
         total = "total" if problem.lanes == 4 else "lane_of(total, column & 3)"
-        code = fill(_JOIN, width=problem.width, width4=width4, rows=rows, parts=variant.parts, lowest=LOWEST, total=total)
+        code = fill(
+            _JOIN, width=problem.width, width4=width4, rows=rows, parts=variant.parts, lowest=LOWEST, total=total
+        )
         args = {**{name: ctx.read(tensor) for name, tensor in partial.items()}, "dst": ctx.write(node.output)}
         ctx.emit_per_element("attention_join", code, args, problem.lanes, 2 * variant.parts).choice = key

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...descriptors import Layout, View
 from ...graph import Node
+from ...graph.sizes import divides, typical
 from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
 from ..toolkit.template import ceil_div, digits, each_lane, fill
@@ -53,6 +55,12 @@ _HAND_ON = """
 """
 
 
+class Usual(NamedTuple):
+    batches: int
+    queries: int
+    keys: int
+
+
 @dataclass
 class Attention:
     ctx: Lowering
@@ -61,6 +69,8 @@ class Attention:
     def __post_init__(self) -> None:
         self.q, self.k, self.v = (self.node.input(position) for position in range(3))
         (self.batches, self.queries, self.depth), (_, self.keys, self.width) = self.q.shape, self.v.shape
+        # What choices go by, where sizes vary.
+        self.usual = Usual(*map(typical, (self.batches, self.queries, self.keys)))
         self.lanes = 4 if self.width % 4 == 0 else 1
 
     def arguments(self) -> Arguments:
@@ -94,13 +104,13 @@ class Attention:
         if self.node.optional(3) is None:
             return "vec4(0.0f)"
         query = f"min({query}, {self.queries - 1})"
-        if self.keys % 4 == 0:
+        if divides(4, self.keys):
             return f"args.mask.Read4<float>(batch, {query}, min({key}, {self.keys - 4}))"
         lanes = (f"args.mask.Read<float>(batch, {query}, min({key} + {i}, {self.keys - 1}))" for i in range(4))
         return f"vec4({', '.join(lanes)})"
 
-    def adjust(self, key: str, whole: bool) -> str:
-        """Makes scores of the products in `vec4 score`, given `vec4 mask`. Unless `whole`, some keys do not exist."""
+    def adjust(self, key: str, tile: int) -> str:
+        """Makes scores of the products in `vec4 score`, given `vec4 mask`. Keys come in whole `tile`s."""
         attrs = self.node.attrs
         lines = [f"score *= {literal(float(attrs['scale']))};"]
         for position, lane in enumerate(each_lane(4)):
@@ -110,7 +120,7 @@ class Attention:
                 lines.append(f"if (mask{lane} == 0.0f) score{lane} = {literal(float(attrs['masked_score']))};")
             elif self.node.optional(3):
                 lines.append(f"score{lane} += mask{lane};")
-            if not whole:
+            if not divides(tile, self.keys):
                 lines.append(f"if ({key} + {position} >= {self.keys}) score{lane} = {literal(float('-inf'))};")
         return "\n".join(lines)
 
@@ -125,4 +135,6 @@ class Attention:
         if self.lanes == 4:
             return fill(_FINISH, past="", lane="", type="vec4", suffix="4", **common)
         lanes = enumerate(each_lane(4)[: self.width])
-        return "\n".join(fill(_FINISH, past=f"+ {i}", lane=lane, type="float", suffix="", **common) for i, lane in lanes)
+        return "\n".join(
+            fill(_FINISH, past=f"+ {i}", lane=lane, type="float", suffix="", **common) for i, lane in lanes
+        )

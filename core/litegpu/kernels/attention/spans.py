@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ...codegen.selectors import literal
 from ...graph import Node
+from ...graph.sizes import divides
 from ...ops.attention import MASK_GAP
 from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, kernel
 from ..toolkit.teams import MAX, MIN, form_teams
-from ..toolkit.template import each_lane, fill, suffix
+from ..toolkit.template import as_float, each_lane, fill, suffix
 from .problem import LOWEST
 
 _SPANS = """
@@ -39,7 +40,7 @@ _COUNTS = """
 def mask_spans(ctx: Lowering, node: Node) -> None:
     mask, rows, masked = node.input(0), node.output.shape[0], node.attrs["masked_score"]
     keys = mask.size // rows
-    lanes = 1 if keys % 4 else 4
+    lanes = 4 if divides(4, keys) else 1
     teams = form_teams(ctx.info, rows, keys // lanes, False, lanes)
     ctx.check_trips(2 * teams.turns(keys // lanes) + 64)
     read = f"{'vec4' if lanes == 4 else 'float'} seen = args.mask.Read{suffix(lanes)}<float>(team, k * {lanes});\n"
@@ -51,7 +52,7 @@ def mask_spans(ctx: Lowering, node: Node) -> None:
         _SPANS,
         place=teams.place(),
         lowest=LOWEST,
-        keys=float(keys),
+        keys=as_float(keys),
         find_top=teams.share(keys // lanes, read + "\n".join(f"top = max(top, {value});" for value in values)),
         join_top=teams.join("top", "float", MAX),
         find_ends=teams.share(keys // lanes, read + "".join(tests)),

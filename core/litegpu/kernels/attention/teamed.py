@@ -151,10 +151,10 @@ def _shuffled(info: GpuInfo, team: int, abreast: int) -> int:
 
 def teamed_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int, int]]:
     """`Teamed` but for its parts, likeliest first."""
-    vectors, most = ceil_div(max(problem.depth, problem.width), 4), largest_group(info)
+    vectors, most, usual = ceil_div(max(problem.depth, problem.width), 4), largest_group(info), problem.usual
     # Without shuffles a team meets at barriers, so it is as small as its registers allow.
     team = min(power_of_two_above(ceil_div(vectors, 2 if info.subgroup_size else 8)), most)
-    keys4, queries = power_of_two_above(ceil_div(problem.keys, 4)), power_of_two_above(problem.queries)
+    keys4, queries = power_of_two_above(ceil_div(usual.keys, 4)), power_of_two_above(usual.queries)
     heights = (4, 2, 1) if info.subgroup_size and info.kind != "software" and info.thread_registers != 64 else (1,)
 
     def down(threads: int, rows: int) -> tuple[int, int, int, int]:
@@ -167,11 +167,11 @@ def teamed_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int
         return team, abreast, 1, min(rows, queries)
 
     if info.kind == "software":
-        return [down(64, 1) if problem.queries >= _MANY_QUERIES else across(64, 1)]
+        return [down(64, 1) if usual.queries >= _MANY_QUERIES else across(64, 1)]
     # A few thousand threads would leave a large device idle.
-    filled = [rows for rows in heights if problem.batches * problem.queries * team >= rows * 16384]
-    wide = [down(128, rows) for rows in filled if problem.queries >= _MANY_QUERIES]
-    if problem.batches * problem.queries < 256:
+    filled = [rows for rows in heights if usual.batches * usual.queries * team >= rows * 16384]
+    wide = [down(128, rows) for rows in filled if usual.queries >= _MANY_QUERIES]
+    if usual.batches * usual.queries < 256:
         narrow = [across(32 * team, 1), across(16 * team, 1), across(64 * team, 1), across(32 * team, heights[0])]
     else:
         narrow = [across(threads, rows) for threads in (8 * team, 16 * team) for rows in heights[:2]]
@@ -186,12 +186,19 @@ def teamed_trips(problem: Attention, shape: tuple[int, int, int, int]) -> int:
 
 def teamed_kernel(problem: Attention, variant: Teamed) -> Written:
     ctx, (team, abreast, down, rows, parts) = problem.ctx, variant
-    info, threads, depth4, width4 = ctx.info, team * abreast * down, *(ceil_div(n, 4) for n in (problem.depth, problem.width))
+    info, threads, depth4, width4 = (
+        ctx.info,
+        team * abreast * down,
+        *(ceil_div(n, 4) for n in (problem.depth, problem.width)),
+    )
     place, groups = problem.place(rows * down, 4 * abreast, parts)
     read_keys, keys = Computed(ctx, transpose(ctx, problem.k, (0, 2, 1)), "keys").block()
     read_values, values = Computed(ctx, problem.v, "values").block()
     if problem.depth % 4:
-        lanes = (f"k + {i} < {problem.depth} ? args.q.Read(batch, query, min(k + {i}, {problem.depth - 1})) : 0.0f" for i in range(4))
+        lanes = (
+            f"k + {i} < {problem.depth} ? args.q.Read(batch, query, min(k + {i}, {problem.depth - 1})) : 0.0f"
+            for i in range(4)
+        )
         read_query = f"vec4({', '.join(lanes)})"
     else:
         read_query = f"k < {problem.depth} ? args.q.Read4(batch, query, min(k, {problem.depth - 4})) : vec4(0.0f)"
@@ -225,7 +232,7 @@ def teamed_kernel(problem: Attention, variant: Teamed) -> Written:
         read_keys=read_keys,
         read_values=read_values,
         join_score=teams.join("score", "vec4", ADD),
-        adjust=problem.adjust("key", whole=problem.keys % (4 * abreast) == 0),
+        adjust=problem.adjust("key", 4 * abreast),
         write_out=fill(_JOIN_LANES if abreast > 1 else _WRITE_OWN, **joins, **named),
         **named,
     )

@@ -13,6 +13,7 @@ from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
+from ...graph.sizes import divides
 from ..product.problem import Written
 from ..toolkit.template import ceil_div, fill
 from ..toolkit.viewing import transpose
@@ -165,7 +166,8 @@ _FLUSH = """
 _FETCH_KEYS = """
     $repeat:turn:{key_turns}$
       int item = min(turn * {threads} + LOCAL_ID, {tile} * {depth8} - 1);
-      next_keys[turn] = args.keys.ReadHalf8(batch, min(coming * {tile} + item / {depth8}, {keys} - 1), item % {depth8} * 8);
+      int key = min(coming * {tile} + item / {depth8}, {keys} - 1);
+      next_keys[turn] = args.keys.ReadHalf8(batch, key, item % {depth8} * 8);
     $end$
 """
 
@@ -182,7 +184,8 @@ _FETCH_COLUMNS = """
 _STORE_COLUMNS = """
     $repeat:turn:{value_loads}$
       int item = turn * {threads} + LOCAL_ID;
-      if (item < {columns} * {tile8}) tile[{values_at} + item / {tile8} * {value_pitch} + item % {tile8}] = next_values[turn];
+      int place = {values_at} + item / {tile8} * {value_pitch} + item % {tile8};
+      if (item < {columns} * {tile8}) tile[place] = next_values[turn];
     $end$
 """
 
@@ -237,7 +240,7 @@ def tiled_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int]]:
     unit_m, unit_n, unit_k = info.matrix_shape
     members, rest = divmod(info.subgroup_size, unit_m)
     step = math.lcm(unit_n, 8, 4 * max(members, 1)) * column_blocks(problem)
-    if rest or problem.queries < 16 or problem.depth > _MOST_DEPTH or problem.depth % math.lcm(unit_k, 8):
+    if rest or problem.usual.queries < 16 or problem.depth > _MOST_DEPTH or problem.depth % math.lcm(unit_k, 8):
         return []
     shapes = [(4, 64), (4, 32), (2, 64), (2, 32), (8, 32), (1, 32)]
     return [
@@ -245,7 +248,7 @@ def tiled_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int]]:
         for down, tile in shapes
         if not problem.width % step
         and not tile % math.lcm(unit_n, unit_k, 8 * members)
-        and (down == 1 or down * unit_m < 2 * problem.queries)
+        and (down == 1 or down * unit_m < 2 * problem.usual.queries)
         and down * info.subgroup_size <= info.max_work_group_size
         and _places(problem, down * unit_m, tile)[2] * 16 + 16 <= info.shared_memory_bytes
     ]
@@ -259,7 +262,7 @@ def _values(problem: Attention, tile: int, threads: int) -> tuple[str, str, dict
         parts: dict[str, str | int] = {"squares": eights // 8, "square_turns": turns, "value_loads": 8 * turns}
         return _FETCH_SQUARES, _STORE_SQUARES, parts, {"values": ctx.read(problem.v)}
     read = f"args.values.ReadHalf8(batch, column, min(key, {keys - 8}))"
-    if keys % 8:
+    if not divides(8, keys):
         lanes = [f"args.values.Read(batch, column, min(key + {i}, {keys - 1}))" for i in range(8)]
         read = f"pack_half8(vec4({', '.join(lanes[:4])}), vec4({', '.join(lanes[4:])}))"
     parts = {"read_column": read, "value_loads": ceil_div(eights, threads)}
@@ -321,7 +324,7 @@ def tiled_kernel(problem: Attention, variant: Tiled) -> Written:
         fetch=fill(_FETCH_KEYS, **named) + fill(fetch_values, **named),
         store_values=fill(store_values, **named),
         read_mask=problem.mask_at("query", key),
-        adjust=problem.adjust(key, whole=problem.keys % tile == 0),
+        adjust=problem.adjust(key, tile),
         flush=fill(_FLUSH, **named),
         ending=problem.ending(parts),
         **named,

@@ -8,6 +8,7 @@ from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
 from .emit import emit_product
 from .problem import Product
+from .vector import emit_vector, is_vector
 
 # A scattered operand this large is cheaper to gather once than in every tile.
 _WORTH_A_COPY = 1 << 17
@@ -44,4 +45,5 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
 
 
 def emit_matmul(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> None:
-    emit_product(ctx, matmul_product(ctx, name, a, b, bias, output))
+    product = matmul_product(ctx, name, a, b, bias, output)
+    (emit_vector if is_vector(ctx, product) else emit_product)(ctx, product)

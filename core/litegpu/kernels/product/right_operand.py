@@ -7,6 +7,7 @@ from dataclasses import replace
 from ...codegen.kernel import Arguments
 from ...descriptors import View
 from ...graph import Tensor
+from ...graph.sizes import divides
 from ..toolkit.context import Lowering
 from ..toolkit.matrices import Matrix
 
@@ -18,18 +19,19 @@ class Computed(Matrix):
         self.args = {name: self._source}
 
     def across(self, k: str) -> str:
-        inside = f"min({k}, {self.depth - 1})" if self.depth % 4 else k
+        ragged = not divides(4, self.depth)
+        inside = f"min({k}, {self.depth - 1})" if ragged else k
         row = f"args.{self._name}.Read4({self.g}, {inside}, n)"
-        if self.columns % 4:
+        if not divides(4, self.columns):
             lanes = [f"args.{self._name}.Read({self.g}, {inside}, min(n + {i}, {self.columns - 1}))" for i in range(4)]
             row = f"vec4({', '.join(lanes)})"
-        return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if self.depth % 4 else row
+        return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if ragged else row
 
     def block(self) -> tuple[str, Arguments]:
         """Where it lies with k innermost, four wide reads along k replace sixteen narrow ones."""
         view = self._source.view
         layout = view.layout.transposed(self._source.shape, (0, 2, 1))
-        if layout is None or self.depth % 4 or not layout.aligned(4):
+        if layout is None or not divides(4, self.depth) or not layout.aligned(4):
             return super().block()
         rows = replace(self._source, view=View(view.storage, layout), shape=(self.batches, self.columns, self.depth))
         return self._block_of(f"args.{self._name}.Read4({self.g}, {{}}, k)"), {self._name: rows}

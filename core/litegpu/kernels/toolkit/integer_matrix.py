@@ -11,7 +11,7 @@ from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...descriptors import BufferDescriptor
 from ...graph import Constant, Dequantized, recipe
-from ...graph.values import dense
+from ...graph.values import dense, joined, reshaped
 from ...tflite.packing import pack_numbers, unpack_numbers
 from .context import Lowering
 from .matrices import HALF_MAX, Eights, Weights
@@ -26,6 +26,14 @@ define_function("""
     uvec4 pack_small_half8(vec4 a, vec4 b) {
       return uvec4(pack_half2(a.x, a.y), pack_half2(a.z, a.w), pack_half2(b.x, b.y), pack_half2(b.z, b.w));
     }""")
+# Converting an int is slow. A field in a word's low half goes where it lies into a float whose unit is its lowest bit.
+define_function("""
+    float low_field(int w, int at, int bits) {
+      int origin = ((150 - at) << 23) | (1 << (at + bits - 1));
+      return intBitsToFloat((w & (((1 << bits) - 1) << at)) ^ origin) - intBitsToFloat(origin);
+    }""")
+_LOW = ", ".join(f"low_field(words.{lane}, at, bits)" for lane in "xyzw")
+define_function(f"vec4 low_fields(ivec4 words, int at, int bits) {{ return vec4({_LOW}); }}")
 define_function("ivec4 shifted_down(ivec4 v, int by) { return ivec4(v.x >> by, v.y >> by, v.z >> by, v.w >> by); }")
 
 
@@ -107,6 +115,22 @@ class IntegerMatrix(Weights):
             lines.append(f"vec4 b{i} = {self._across('words', str(i * self._bits), k)};")
         return "\n".join(lines), self.args
 
+    def times_vector(self) -> tuple[int, str, Arguments]:
+        if not self._shares_entries(self._each):
+            return super().times_vector()
+        lines = [
+            f"ivec4 words = args.weights.Read({self._row('k')} * {self.columns4} + n / 4);",
+            "vec4 part = vec4(0.0f);",
+        ]
+        for i in range(self._each):
+            if i * self._bits == 16:
+                lines.append("words = shifted_down(words, 16);")
+            fields = f"low_fields(words, {i * self._bits % 16}, {self._bits})"
+            real = self._real(fields, lambda name: self._entries(name, "k", "n"), scaled=False)
+            lines.append(f"part += left[{i // 4}].{'xyzw'[i % 4]} * {real};")
+        lines.append(f"sum += part * {self._entries('scales', 'k', 'n')};" if self._in_blocks else "sum += part;")
+        return self._each, "\n".join(lines), self.args
+
     def _word(self, k: str, n: str) -> str:
         return f"args.weights.Read({self._row(k)} * {self.columns4 * 4} + {n})"
 
@@ -145,14 +169,22 @@ class IntegerMatrix(Weights):
 def _as_words(rows: Constant, bits: int, words_deep: int) -> Constant:
     """`rows` has the depth innermost, as files mostly do; then the file's bytes need no unpacking."""
     batches, columns, depth = rows.shape
-    flat, shape = rows.reshape((rows.size,)), (batches, columns, words_deep)
-    if flat.function is unpack_numbers and depth * bits == 32 * words_deep:
-        raw = flat.args[0]
-    else:
+    shape, raw = (batches, columns, words_deep), _file_bytes(rows) if depth * bits == 32 * words_deep else None
+    if raw is None:
         whole = rows.pad([(0, 0), (0, 0), (0, words_deep * 32 // bits - depth)])
         raw = Constant(packed_fields, (whole.size * bits // 8,), np.uint8, whole, bits)
     flip = sum(1 << place for place in range(bits - 1, 32, bits)) if rows.dtype.kind == "u" else 0
     return Constant(signed_words, shape, np.int32, raw, shape, flip).transpose((0, 2, 1)).pad_to(1, 1, 4)
+
+
+def _file_bytes(values: Constant) -> Constant | None:
+    """What the values were unpacked from, if they are still in that order."""
+    flat = values.reshape((values.size,))
+    source = flat.args[0] if flat.function is reshaped else flat
+    if source.function is joined and source.args[0] == 0:
+        first, *others = parts = [raw for part in source.args[1:] if (raw := _file_bytes(part))] or [flat]
+        return first.join(others, 0) if len(parts) == len(source.args) - 1 else None
+    return flat.args[0] if flat.function is unpack_numbers else None
 
 
 @recipe

@@ -78,6 +78,12 @@ class Matrix(ABC):
 class Weights(Matrix):
     """A constant one."""
 
+    def times_vector(self) -> tuple[int, str, Arguments]:
+        """How many rows one step takes; statements that add to `sum` those from `k` times `left`, which holds their
+        factors in fours; and their arguments."""
+        block, args = self.block()
+        return 4, f"{block}\nsum = sum + left[0].x * b0 + left[0].y * b1 + left[0].z * b2 + left[0].w * b3;", args
+
     @abstractmethod
     def along(self, k: str, n: str) -> tuple[str, Arguments]:
         """B[0, k : k + 4, n] in real values, for a `k` that is a multiple of 4; and its arguments."""

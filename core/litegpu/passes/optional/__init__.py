@@ -10,8 +10,10 @@ from ...graph import Graph, Node
 from ..remove_dead_nodes import remove_dead_nodes
 from .fold_affine import fold_affine
 from .fold_padding import fold_padding
+from .fold_row_norms import fold_row_norms
 from .fuse_attention import fuse_attention
 from .fuse_normalization import fuse_normalization
+from .fuse_rotary import fuse_rotary
 from .fuse_scatters import fuse_scatters
 from .fuse_shortcuts import fuse_shortcuts
 from .fuse_squeeze_excite import fuse_squeeze_excite
@@ -40,6 +42,7 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
         fuse_scatters,
         # Before transpositions move into its arithmetic; its scale and shift may then be folded.
         fuse_normalization,
+        fuse_rotary,
         sink_transposes,
         fold_padding,
         # Folded padding leaves transpositions and reshapes next to each other.
@@ -50,6 +53,7 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
         fuse_shortcuts,
         fuse_attention,
         merge_projections,
+        fold_row_norms,
         partial(fuse_squeeze_excite, info=info),
         merge_duplicates,
     ]

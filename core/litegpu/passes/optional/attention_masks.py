@@ -12,6 +12,7 @@ import numpy as np
 
 from ...descriptors import Layout
 from ...graph import Node, Tensor, constant
+from ...graph.sizes import typical
 from ...ops.attention import MASK_GAP
 from ..folding import folded
 from .polynomials import VIEWS, moved
@@ -69,13 +70,15 @@ def _behind_copies(sweep: Sweep, tensor: Tensor, is_test: bool, steps: int) -> t
 
 def spans_of(mask: Mask, keys: int, nodes: list[Node]) -> Tensor | None:
     """The keys that count in each row of the mask, where those are worth knowing. A new node goes in `nodes`."""
+    if typical(keys) < _FEWEST_KEYS:
+        return None
     axes = mask.layout.by_axis((mask.layout.size // keys, keys))
     in_rows = axes is not None and axes[1] == [(keys, 1)] and not any(stride % keys for _, stride in axes[0])
-    if keys < _FEWEST_KEYS or not in_rows or not (mask.masked_score is None or mask.masked_score < -MASK_GAP):
+    if not in_rows or not (mask.masked_score is None or mask.masked_score < -MASK_GAP):
         return None
     spans = Tensor("spans", (mask.source.size // keys, 2), np.dtype(np.int32))
     node = Node("MASK_SPANS", [mask.source], [spans], {"keys": keys, "masked_score": mask.masked_score})
-    if mask.source.value is not None:
+    if mask.source.value is not None and not mask.source.value.varies:
         return constant(folded(node, [mask.source.value])[0])
     nodes.append(node)
     return spans

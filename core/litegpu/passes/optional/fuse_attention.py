@@ -184,11 +184,12 @@ def _merge_heads(sweep: Sweep, node: Node) -> Replacement:
         return None
     layout, width = moved(Layout.dense(source.size), node), source.shape[3]
     # Grouped heads are one batch of many queries, so the runs are found from the transposition alone.
-    runs = {stride: size for size, stride in layout.runs} if layout else {}
-    length = runs.get(width, 0)
-    heads = runs.get(width * length, 0)
-    shape = (source.size // (heads * length * width), heads, length, width) if heads else None
-    if shape is None or math.prod(shape) != source.size:
+    runs = layout.runs[-3:] if layout else ()
+    if len(runs) < 3:
+        return None
+    (length, _), (heads, _), _ = runs
+    shape = (source.size // (heads * length * width), heads, length, width)
+    if math.prod(shape) != source.size:
         return None
     if layout != Layout.dense(source.size).transposed(shape, (0, 2, 1, 3)):
         return None

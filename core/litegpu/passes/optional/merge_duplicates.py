@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ...graph import CUSTOM, Graph, Node, Tensor
+from ...graph.sizes import varies
 from ...ops import OPS
 from .rewriting import Replacement, Sweep, rewrite
 
@@ -23,7 +24,9 @@ def merge_duplicates(graph: Graph) -> Graph:
     def merge(_: Sweep, node: Node) -> Replacement:
         definition, result = OPS.get(node.op), node.output
         is_pure = definition and not definition.has_effects and not node.op.startswith(CUSTOM) and not node.subgraphs
-        if not is_pure or "variable" in node.attrs or result.size > _MOST_ELEMENTS or result in outputs:
+        if not is_pure or "variable" in node.attrs or result in outputs:
+            return None
+        if varies(*result.shape) or result.size > _MOST_ELEMENTS:
             return None
         if not all(isinstance(value, Hashable) for value in node.attrs.values()):
             return None
@@ -35,6 +38,6 @@ def merge_duplicates(graph: Graph) -> Graph:
 
 
 def _identity(tensor: Tensor | None) -> Hashable:
-    if tensor is None or tensor.value is None or tensor.size > 256 or tensor.dtype.kind == "O":
+    if tensor is None or tensor.value is None or tensor.value.varies or tensor.size > 256 or tensor.dtype.kind == "O":
         return tensor
     return tensor.shape, tensor.dtype, tensor.quant, tensor.value.array().tobytes()

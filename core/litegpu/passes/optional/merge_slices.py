@@ -16,7 +16,7 @@ from ...ops.views import Span, strided_selection
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, rewrite
 
 
-class _Box(NamedTuple):
+class Box(NamedTuple):
     source: Tensor
     start: Shape
     shape: Shape
@@ -26,13 +26,13 @@ def merge_slices(graph: Graph) -> Graph:
     return rewrite(graph, partial(_merge, parts_of_splits={}), "CONCATENATION")
 
 
-def _merge(sweep: Sweep, node: Node, parts_of_splits: dict[Tensor, _Box]) -> Replacement:
+def _merge(sweep: Sweep, node: Node, parts_of_splits: dict[Tensor, Box]) -> Replacement:
     if node.op != "CONCATENATION":
         return None
     axis = node.attrs["axis"] % node.output.rank
-    runs: list[tuple[Tensor | None, _Box]] = []
+    runs: list[tuple[Tensor | None, Box]] = []
     for tensor in node.present_inputs:
-        box = _box(sweep, tensor, parts_of_splits)
+        box = box_of(sweep, tensor, parts_of_splits)
         joined = _join(runs[-1][1], box, axis) if runs else None
         if joined:
             runs[-1] = (None, joined)
@@ -51,31 +51,31 @@ def _merge(sweep: Sweep, node: Node, parts_of_splits: dict[Tensor, _Box]) -> Rep
     return [*nodes, node.like(inputs=parts)]
 
 
-def _join(first: _Box, second: _Box, axis: int) -> _Box | None:
+def _join(first: Box, second: Box, axis: int) -> Box | None:
     following = with_axis(first.start, axis, first.start[axis] + first.shape[axis])
     if second.source is not first.source or second.start != following:
         return None
     return first._replace(shape=with_axis(first.shape, axis, first.shape[axis] + second.shape[axis]))
 
 
-def _box(sweep: Sweep, tensor: Tensor, parts_of_splits: dict[Tensor, _Box]) -> _Box:
+def box_of(sweep: Sweep, tensor: Tensor, known: dict[Tensor, Box] | None = None) -> Box:
     """The part of another tensor that `tensor` is; failing that, the whole of itself."""
-    origin = (0,) * tensor.rank
+    origin, parts_of_splits = (0,) * tensor.rank, {} if known is None else known
     node = sweep.producer(tensor, "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V")
     if node and node.op in ("SPLIT", "SPLIT_V"):
         if tensor not in parts_of_splits:
             source, axis_input = (node.input(1), 0) if node.op == "SPLIT" else (node.input(0), 2)
             axis, start = static_ints(node, axis_input)[0] % source.rank, 0
             for part in node.outputs:
-                parts_of_splits[part] = _Box(source, with_axis(origin, axis, start), part.shape)
+                parts_of_splits[part] = Box(source, with_axis(origin, axis, start), part.shape)
                 start += part.shape[axis]
         return parts_of_splits[tensor]
     if node and has_constant_parameters(node):
         source = node.input(0)
         if node.op == "SLICE":
-            return _Box(source, static_ints(node, 1), tensor.shape)
+            return Box(source, static_ints(node, 1), tensor.shape)
         selection = strided_selection(node, source.shape, *(static_ints(node, position) for position in (1, 2, 3)))
         starts = tuple(taken.start for taken in selection if isinstance(taken, Span) and taken.step == 1)
         if len(starts) == len(selection):
-            return _Box(source, starts, tensor.shape)
-    return _Box(tensor, origin, tensor.shape)
+            return Box(source, starts, tensor.shape)
+    return Box(tensor, origin, tensor.shape)
