@@ -5,14 +5,18 @@ from unittest import mock
 import numpy as np
 import pytest
 from reference import judge
+from test_packed_weights import CARD
 
 import litegpu
+from litegpu.compiler import Settings, compile_graph
 from litegpu.kernels.attention import emit
 from litegpu.kernels.attention.teamed import Teamed
 from litegpu.kernels.attention.tiled import Tiled, tiled_shapes
+from litegpu.passes import lower
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases.samples import floats
 from litegpu.testing.poison import run_poisoned
+from litegpu.tflite import read_model
 
 
 def visible(queries, keys, start, window=None):
@@ -103,3 +107,16 @@ def test_a_row_of_minus_infinity_gives_nan(backend):
     data, inputs = attention(3, 300, 8, mask=blind_row(visible(3, 300, 9)), masked=-np.inf)
     with litegpu.load(data, backend=backend) as model:
         assert np.isnan(model(*inputs)[0]).all(axis=(0, 2, 3)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_memory_grows_linearly_with_the_length(half):
+    def arena(length):
+        b = GraphBuilder()
+        q, k, v = (b.input(np.zeros((1, 8, length, 64), np.float32)) for _ in range(3))
+        data = b.build(b.op("BATCH_MATMUL", b.op("SOFTMAX", b.op("BATCH_MATMUL", q, k, adj_y=True)), v))
+        plan = compile_graph(lower(read_model(data).subgraphs[0]), CARD, Settings(half=half))
+        assert not plan.on_cpu
+        return sum(plan.arena)
+
+    assert arena(32768) <= 8 * arena(4096) <= 8 * 5 * 8 * 4096 * 64 * 4

@@ -18,9 +18,9 @@ def test_a_chat_streams_stops_and_reuses_its_cache(load):
     model = load(TALKER.litertlm())
     chat = model.chat(system="S")
     assert list(chat.send("a")) == list(ANSWER)
-    first = [START, USER, *b"S", END, USER, *b"a", END, BOT, *ANSWER.encode()]
+    first = [START, USER, *b"S", END, USER, *b"a", END, BOT, *ANSWER.encode(), END]
     assert "".join(chat.send("b")) == ANSWER
-    assert (model.usage.cached_tokens, model.usage.prompt_tokens, model.usage.tokens) == (len(first), len(first) + 5, 7)
+    assert (model.usage.cached_tokens, model.usage.prompt_tokens, model.usage.tokens) == (len(first), len(first) + 4, 7)
     assert contents(chat) == ["S", "a", ANSWER, "b", ANSWER]
 
 

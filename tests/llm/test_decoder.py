@@ -94,7 +94,7 @@ def test_a_cached_start_is_reused_until_reset(load, toy, after_fork):
     model = load(toy.litertlm())
 
     def cached(ids):
-        next(model.generate_ids(ids, stop_ids=()))
+        next(model.generate_ids(ids, 1, stop_ids=()))
         return model.usage.cached_tokens
 
     assert [cached(IDS[:20]), cached(IDS[:20]), cached(IDS[:30]), cached([*IDS[:12], 1, 2])] == [0, 20, 20, after_fork]

@@ -84,3 +84,8 @@ def test_real_weights_once(load, shared, filled):
 def test_real_weights(load, shared, filled, backend, name, half):
     model = load(filled(name), backend=backend, precision_loss_allowed=half)
     (assert_near if half else assert_exact)(model, cases(shared, name))
+
+
+@pytest.mark.parametrize(("name", "layers"), [("tiny_llama", 2), ("tiny_qwen2_embedder", 2), ("tiny_qwen3_gpu", 2)])
+def test_dispatches_of_a_decode_step(load, shared, name, layers):
+    assert load(shared / f"chat/{name}.litertlm").report.dispatches <= 7 * layers + 6

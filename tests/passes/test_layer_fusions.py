@@ -13,7 +13,7 @@ from litegpu.passes.optional import optimize
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
-from litegpu.testing.cases.fused import dense, group_norm, layer_norm, rms_norm
+from litegpu.testing.cases.fused import dense, group_norm, layer_norm, rms_norm, rotated
 from litegpu.testing.cases.samples import floats
 from litegpu.tflite import read_model
 
@@ -110,7 +110,15 @@ ATTENTIONS = {
         0,
     ),
     "shared values": ({"value_batches": 1}, 0),
-    "too many keys for shared memory": ({"keys": 4000}, 0),
+    "more keys than shared memory holds": ({"keys": 4000}, 1),
+    "capped": ({"before": lambda b, x: b.op("MUL", b.op("TANH", b.op("DIV", x, 3.0)), 3.0), "beta": 0.5}, 1),
+    "capped twice": ({"before": lambda b, x: b.op("TANH", b.op("TANH", x))}, 0),
+    "capped after the mask": ({"before": lambda b, x: b.op("TANH", masked(b, x))}, 0),
+    "selected": ({"before": lambda b, x: b.op("SELECT_V2", b.random(6, 6) > 0, x, -2.0, dtype=np.float32)}, 1),
+    "selected the other way": (
+        {"before": lambda b, x: b.op("SELECT_V2", b.random(6, 6) > 0, -2.0, x, dtype=np.float32)},
+        0,
+    ),
 }
 
 
@@ -175,3 +183,59 @@ def test_dispatches_of_a_fused_pattern(name, backend):
     with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
         model(*inputs)
         assert model.report.dispatches == DISPATCHES[name]
+
+
+def by_halves(b, x, second="ADD"):
+    low, high = b.op("SPLIT", 2, x, num_splits=2, dtype=[np.float32] * 2)
+    cos, sin = floats(b, 3, 8), floats(b, 3, 8)
+    first = b.op("SUB", b.op("MUL", low, cos), b.op("MUL", sin, high))
+    return b.op("CONCATENATION", first, b.op(second, b.op("MUL", low, sin), b.op("MUL", high, cos)), axis=-1)
+
+
+def whole(b, x, **options):
+    return rotated(b, x, floats(b, 3, 16), floats(b, 3, 16), **options)
+
+
+def normalised(b, x, gains=(16,), order=(0, 1, 2)):
+    return b.op("TRANSPOSE", b.op("MUL", rms_norm(b, x), b.random(*gains)), order)
+
+
+ROTATIONS = {
+    "whole": (lambda b: whole(b, floats(b, 2, 3, 16)), 1, 0),
+    "by halves": (lambda b: by_halves(b, floats(b, 2, 3, 16)), 1, 0),
+    "another sign": (lambda b: by_halves(b, floats(b, 2, 3, 16), "SUB"), 0, 0),
+    "another factor": (lambda b: whole(b, floats(b, 2, 3, 16), sign=-2.0), 0, 0),
+    "uneven parts": (lambda b: whole(b, floats(b, 2, 3, 16), cut=4), 0, 0),
+    "normalised": (lambda b: whole(b, normalised(b, floats(b, 3, 2, 16), order=(1, 0, 2))), 1, 0),
+    "normalised across the rows": (lambda b: whole(b, normalised(b, floats(b, 16, 3, 16), order=(2, 1, 0))), 1, 1),
+    "gains for each head": (lambda b: whole(b, normalised(b, floats(b, 2, 3, 16), (2, 1, 16))), 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_rotary(name):
+    define, *counts = ROTATIONS[name]
+    operators = optimized_operators(define)
+    assert [operators["ROTARY"], operators["NORMALIZE"]] == counts
+
+
+@pytest.mark.parametrize(("rows", "norm", "count"), [(1, rms_norm, 1), (2, rms_norm, 0), (1, layer_norm, 0)])
+def test_a_dense_layer_takes_the_rms_norm_of_one_row(rows, norm, count):
+    operators = optimized_operators(lambda b: dense(b, norm(b, floats(b, 1, rows, 12)), 5))
+    assert (operators["NORMALIZED_DENSE"], operators["NORMALIZE"]) == (count, 1 - count)
+
+
+def test_a_gate_and_what_it_weighs_are_one_layer():
+    def define(b):
+        x = floats(b, 1, 3, 8)
+        return b.op("MUL", b.op("GELU", dense(b, x, 12)), dense(b, x, 12))
+
+    assert optimized_operators(define)["FULLY_CONNECTED"] == 1
+
+
+def test_only_the_same_work_is_merged():
+    def define(b):
+        x = floats(b, 4)
+        return b.op("ADD_N", *(b.op("SIN", b.op("MUL", x, factor)) for factor in (2.0, 3.0, 2.0)))
+
+    assert optimized_operators(define)["SIN"] == 2

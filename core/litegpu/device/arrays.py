@@ -20,12 +20,14 @@ from .opened import Context
 class Contents:
     """What an array holds: values of type `wire`, once `pending` has run. With no GPU or no size, `host` has them."""
 
-    __slots__ = ("form", "host", "lease", "pending", "wire")
+    __slots__ = ("form", "host", "lease", "mirror", "pending", "wire")
 
     def __init__(self, memory: Lease | np.ndarray | None, wire: np.dtype, pending: Pending = ()) -> None:
         self.lease = memory if isinstance(memory, Lease) else None
         self.host = None if self.lease else memory
         self.wire, self.pending = wire, pending
+        # A copy that the call itself brings to the host.
+        self.mirror: np.ndarray | None = None
         self.form = (wire, self.lease.buffer.size) if self.lease else None
 
     def wait(self) -> None:
@@ -59,9 +61,9 @@ class DeviceArray:
     def numpy(self) -> np.ndarray:
         """A copy on the host. Waits for the calls that made it, and raises the first error among them."""
         contents = contents_of(self)
-        if contents.lease is None:
+        if contents.lease is None or contents.mirror is not None:
             contents.wait()
-            return np.array(contents.host)
+            return np.array(contents.host if contents.mirror is None else contents.mirror)
         contents.lease.settle()
         count, wire = math.prod(self._shape), contents.wire
         words = np.empty(-(-count * wire.itemsize // 4), np.int32)
@@ -96,6 +98,7 @@ class DeviceArray:
         assert lease and place
         # All else is done while the device still works.
         self._context.pool.lent.add(lease.buffer)
+        contents.mirror = None
         capsule = dlpack.cuda_capsule(lease, *place, self._shape, self._dtype)
         contents.wait()
         return capsule

@@ -61,18 +61,25 @@ def _first_largest(g: _Sketch, values: Tensor) -> Tensor:
     return g("RESHAPE", g("ARG_MAX", values, 0, dtype=np.int32, output_type=np.dtype(np.int32)), [1])
 
 
+def _with_token(g: _Sketch, token: Tensor, *numbers: Tensor) -> bytes:
+    return g.model(
+        g("CONCATENATION", g("CAST", token, dtype=np.float32), *numbers, axis=0), g("RESHAPE", token, [1, 1])
+    )
+
+
 def greedy_model(logits: TensorSpec, suppressed: Sequence[int]) -> bytes:
-    """From logits, [the best token, its logit]. A float holds any id exactly."""
+    """From logits, [the best token, its logit], and the token as a step takes it. A float holds any id exactly."""
     g = _Sketch()
     scores = _scores(g, logits, suppressed)
     best = _first_largest(g, scores)
-    return g.model(g("CONCATENATION", g("CAST", best, dtype=np.float32), g("GATHER", scores, best), axis=0))
+    return _with_token(g, best, g("GATHER", scores, best))
 
 
 def draw_model(logits: TensorSpec, suppressed: Sequence[int], top_k: int) -> bytes:
     """Draws among the `top_k` best tokens, or all if that is 0, leaving out those whose logit is not above a floor.
 
-    From logits and [1 / temperature, floor, a uniform number], [the token, its logit, the share of better tokens].
+    From logits and [1 / temperature, floor, a uniform number], [the token, its logit, the share of better tokens], and
+    the token as a step takes it.
     """
     g = _Sketch()
     scores, ids = _scores(g, logits, suppressed), None
@@ -95,5 +102,4 @@ def draw_model(logits: TensorSpec, suppressed: Sequence[int], top_k: int) -> byt
     drawn = _first_largest(g, where(reached, 1.0, 0.0))
     score = g("GATHER", scores, drawn)
     better = folded("SUM", where(g("GREATER", scores, score, dtype=bool), weights, 0.0))
-    token = g("CAST", g("GATHER", ids, drawn) if ids else drawn, dtype=np.float32)
-    return g.model(g("CONCATENATION", token, score, g("DIV", better, folded("SUM", weights)), axis=0))
+    return _with_token(g, g("GATHER", ids, drawn) if ids else drawn, score, g("DIV", better, folded("SUM", weights)))

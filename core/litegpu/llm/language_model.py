@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ class LanguageModel:
         return self._tokens(self._context(ids), max_tokens, stops, Sampling(temperature, top_k, top_p, seed))
 
     def _tokens(self, context: list[int], most: int | None, stops: frozenset[int], how: Sampling) -> Iterator[int]:
-        given = len(context)
+        given, choose = len(context), partial(self._sampler.choose, how)
         usage = self.usage = Usage(given)
         while usage.tokens != most:
             if len(context) > self.context_length:
@@ -99,7 +100,7 @@ class LanguageModel:
             with self._lock:
                 self._programs.start_counting()
                 begun = time.perf_counter()
-                token = self._sampler.choose(self._decoder.logits(context), how)
+                token = self._decoder.next_token(context, choose, goes_on=usage.tokens + 1 != most)
                 seconds = time.perf_counter() - begun
                 if not usage.tokens:
                     usage.cached_tokens, usage.prefill_seconds = self._decoder.reused, seconds

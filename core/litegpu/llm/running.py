@@ -11,7 +11,7 @@ import numpy as np
 from ..api import inspection
 from ..api.model import Function, Model
 from ..bundles.sections import MAIN
-from ..device.arrays import DeviceArray
+from ..device.arrays import DeviceArray, contents_of
 from ..errors import Error
 from ..options import Options
 from ..runtime.report import Report
@@ -61,7 +61,8 @@ class Programs:
 
     def fetch(self, array: DeviceArray) -> np.ndarray:
         values = array.numpy()
-        self._down += values.nbytes if self._device else 0
+        # A few bytes have come with their call.
+        self._down += values.nbytes if self._device and contents_of(array).mirror is None else 0
         return values
 
     def start_counting(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,22 +40,27 @@ class Sampler:
     def __init__(self, programs: Programs, logits: TensorSpec, suppressed: Sequence[int]) -> None:
         self._programs, self._logits, self._suppressed = programs, logits, suppressed
 
-    def choose(self, logits: Any, how: Sampling) -> int:
+    def choose(self, how: Sampling, logits: Any, meanwhile: Callable[[Any], None] | None = None) -> tuple[int, bool]:
+        """Also says whether it is the first token drawn, which `meanwhile` gets on the device before it is known."""
         if how.greedy:
             best = self._programs.beside("greedy", lambda: greedy_model(self._logits, self._suppressed))
-            return int(self._result(best, logits)[0])
+            return int(self._result(best, [logits], meanwhile)[0]), True
         top_k = how.top_k if how.top_k < self._logits.shape[-1] else 0
         draw = self._programs.beside(f"draw {top_k}", lambda: draw_model(self._logits, self._suppressed, top_k))
         # Top-p needs no sort: a token outside it is drawn again, among the better ones. That is exact, and rare.
-        floor = -math.inf
+        floor, is_first = -math.inf, True
         while True:
             settings = np.array([1 / how.temperature, floor, how.random.random(dtype=np.float32)], np.float32)
-            token, floor, better = self._result(draw, logits, settings)
+            token, floor, better = self._result(draw, [logits, settings], meanwhile if is_first else None)
             if better < how.top_p or how.top_p == 1:
-                return int(token)
+                return int(token), is_first
+            is_first = False
 
-    def _result(self, function: Any, *inputs: Any) -> list[float]:
-        numbers = self._programs.fetch(self._programs.call(function, inputs)[0])
+    def _result(self, function: Any, inputs: Sequence[Any], meanwhile: Callable[[Any], None] | None) -> list[float]:
+        drawn, token = self._programs.call(function, inputs)
+        if meanwhile:
+            meanwhile(token)
+        numbers = self._programs.fetch(drawn)
         if not np.isfinite(numbers).all():
             remedy = "load it without precision_loss_allowed" if self._programs.half else "its weights may be damaged"
             raise ModelError(f"the model's logits are not finite; {remedy}")

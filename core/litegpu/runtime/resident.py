@@ -99,6 +99,7 @@ class Resident:
             elif contents.lease is not leases[number] or contents.wire != wire:
                 contents = Contents(leases[number], wire)
             contents.pending = pending[keeps_values]
+            contents.mirror = values[tensor] if tensor in routing.mirrored and not keeps_values else None
             results.append(
                 refill(target, contents) if target else DeviceArray(context, tensor.shape, tensor.dtype, contents)
             )

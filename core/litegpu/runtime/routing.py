@@ -17,6 +17,8 @@ from .executable import Executable
 
 # The type of the values in a buffer, and its size.
 Form = tuple[np.dtype, int]
+# Bytes: a token, a class, a flag.
+_MOST_MIRRORED = 16
 
 
 class Move(NamedTuple):
@@ -66,7 +68,10 @@ class Routing:
         # The positions of the inputs that stay on the device, and of the others.
         self._placed = {t: at for at, t in enumerate(graph.inputs) if t not in on_host and self._is_readable(t, at)}
         self.from_host = [(tensor, at) for at, tensor in enumerate(graph.inputs) if tensor not in self._placed]
-        self.staying = {*self._placed, *self._downloads}
+        # These come down with the call too, so that reading one need not wait for the calls after it.
+        tiny = {t for t, each in self._downloads.items() if each.region.size <= _MOST_MIRRORED and each.wire == t.dtype}
+        self.mirrored = set() if self.waits else {t for t in tiny - self._uploads.keys() if t.dtype.itemsize == 4}
+        self.staying = {*self._placed, *self._downloads} - self.mirrored
         offers = list(enumerate(graph.outputs, len(graph.inputs)))
         self._place_inputs(offers)
         self._taken = set(self._readers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...codegen.kernel import Arguments
 from ...graph import Node
 from ...graph.sizes import at_most
+from ..product.costs import compute_units
 from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, Unsupported, kernel
 from ..toolkit.template import ceil_div, fill
@@ -28,7 +29,6 @@ _JOIN = """
     value_0 = {total} / weight;
 """
 
-_USUAL_UNITS = 16
 # Whoever joins the parts reads them all. Keys too few to be worth that are not split.
 _MOST_PARTS, _FEWEST_KEYS, _KEYS_OF_MOST_PARTS = 8, 256, 4096
 
@@ -43,7 +43,7 @@ def _splits(problem: Attention, groups: int, tile: int, trips: int, wanted: floa
     if info.kind == "software" or keys <= _FEWEST_KEYS:
         return [fewest]
     most = min(tiles, _MOST_PARTS * ceil_div(keys, _KEYS_OF_MOST_PARTS), 4 * _MOST_PARTS)
-    best = min(round(wanted * (info.compute_units or _USUAL_UNITS) / groups), most)
+    best = min(round(wanted * compute_units(info) / groups), most)
     return list(dict.fromkeys(max(parts, fewest) for parts in (best, ceil_div(best, 2))))
 
 

@@ -172,7 +172,7 @@ def teamed_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int
     filled = [rows for rows in heights if usual.batches * usual.queries * team >= rows * 16384]
     wide = [down(128, rows) for rows in filled if usual.queries >= _MANY_QUERIES]
     if usual.batches * usual.queries < 256:
-        narrow = [across(32 * team, 1), across(16 * team, 1), across(64 * team, 1), across(32 * team, heights[0])]
+        narrow = [across(threads * team, 1) for threads in (64, 32, 16)]
     else:
         narrow = [across(threads, rows) for threads in (8 * team, 16 * team) for rows in heights[:2]]
     return list(dict.fromkeys(wide + narrow))
@@ -193,7 +193,7 @@ def teamed_kernel(problem: Attention, variant: Teamed) -> Written:
     )
     place, groups = problem.place(rows * down, 4 * abreast, parts)
     read_keys, keys = Computed(ctx, transpose(ctx, problem.k, (0, 2, 1)), "keys").block()
-    read_values, values = Computed(ctx, problem.v, "values").block()
+    read_values, values = Computed(ctx, problem.v, "values", zeroed=False).block()
     if problem.depth % 4:
         lanes = (
             f"k + {i} < {problem.depth} ? args.q.Read(batch, query, min(k + {i}, {problem.depth - 1})) : 0.0f"

@@ -13,9 +13,10 @@ from ..toolkit.matrices import Matrix
 
 
 class Computed(Matrix):
-    def __init__(self, ctx: Lowering, tensor: Tensor, name: str = "weights") -> None:
+    def __init__(self, ctx: Lowering, tensor: Tensor, name: str = "weights", zeroed: bool = True) -> None:
+        """Unless it is `zeroed`, the rows past the last repeat that, which spares each read a branch."""
         super().__init__(tensor.shape)
-        self._source, self._name = ctx.read(tensor), name
+        self._source, self._name, self._zeroed = ctx.read(tensor), name, zeroed
         self.args = {name: self._source}
 
     def across(self, k: str) -> str:
@@ -25,7 +26,7 @@ class Computed(Matrix):
         if not divides(4, self.columns):
             lanes = [f"args.{self._name}.Read({self.g}, {inside}, min(n + {i}, {self.columns - 1}))" for i in range(4)]
             row = f"vec4({', '.join(lanes)})"
-        return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if ragged else row
+        return f"({k} < {self.depth} ? {row} : vec4(0.0f))" if ragged and self._zeroed else row
 
     def block(self) -> tuple[str, Arguments]:
         """Where it lies with k innermost, four wide reads along k replace sixteen narrow ones."""

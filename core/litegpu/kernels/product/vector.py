@@ -14,6 +14,7 @@ from ..toolkit.matrices import Weights
 from ..toolkit.teams import largest_group
 from ..toolkit.template import ceil_div, fill, power_of_two_above
 from ..toolkit.weights import weights_of
+from .costs import compute_units
 from .ending import finish
 from .problem import Product
 
@@ -83,7 +84,6 @@ _SHUFFLES = """
 _FEWEST_WEIGHTS = 1 << 16
 # Loads that a thread has in flight.
 _UNROLL = 4
-_USUAL_UNITS = 16
 # Loop trips that four values of the depth may cost, with what is staged, on a driver that unrolls nothing.
 _TRIPS_PER_FOUR = 96
 
@@ -100,21 +100,19 @@ def is_vector(ctx: Lowering, product: Product, normalised: bool = False) -> bool
 
 
 def _strips(info: GpuInfo, steps: int, columns4: int) -> list[Strip]:
-    """Likeliest first: enough groups for every compute unit, each thread with a load or two."""
+    """Likeliest first: groups for every compute unit, and one load to a thread as long as the device has threads."""
     if info.kind == "software":
         return [Strip(4, 8)]
-    most = largest_group(info) if info.subgroup_size else min(largest_group(info), 128)
-    units = info.compute_units or _USUAL_UNITS
-    across = min(max(power_of_two_above(columns4 // units + 1) // 2, 2), 8)
-    # Where there are groups to spare, a thread goes deeper and fewer sums need joining.
-    loads = 2 if columns4 // across < 4 * units else 8
+    most, units = largest_group(info) if info.subgroup_size else min(largest_group(info), 128), compute_units(info)
+    across = min(max(_power_of_two_below(2 * columns4 // (3 * units)), 1), 8)
+    deep = min(power_of_two_above(steps), _power_of_two_below(units * (info.unit_threads or 2048) // columns4))
+    ways = [(across, deep), (across, deep // 2), (2 * across, deep), (across // 2, deep), (2 * across, deep // 2)]
+    ways += [(across, 2 * deep), (4 * across, deep // 2)]
+    return list(dict.fromkeys(Strip(a, max(min(d, most // a), 32 // a)) for a, d in ways if a))
 
-    def strip(across: int, loads: int) -> Strip:
-        return Strip(across, max(min(power_of_two_above(ceil_div(steps, loads)), most // across), 32 // across))
 
-    ways = [(across, loads), (across, loads // 2), (across, 2 * loads), (across // 2, loads), (2 * across, loads)]
-    ways += [(across // 2, loads // 2), (2 * across, 2 * loads), (2 * across, loads // 2), (4 * across, 2 * loads)]
-    return list(dict.fromkeys(strip(*way) for way in ways))
+def _power_of_two_below(count: int) -> int:
+    return power_of_two_above(count + 1) // 2
 
 
 def emit_vector(ctx: Lowering, product: Product, norm: RowNorm | None = None) -> None:

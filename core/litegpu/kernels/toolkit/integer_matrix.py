@@ -9,7 +9,7 @@ import numpy as np
 from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
-from ...descriptors import BufferDescriptor
+from ...descriptors import BufferDescriptor, DataType
 from ...graph import Constant, Dequantized, recipe
 from ...graph.values import dense, joined, reshaped
 from ...tflite.packing import pack_numbers, unpack_numbers
@@ -31,6 +31,12 @@ define_function("""
     float low_field(int w, int at, int bits) {
       int origin = ((150 - at) << 23) | (1 << (at + bits - 1));
       return intBitsToFloat((w & (((1 << bits) - 1) << at)) ^ origin) - intBitsToFloat(origin);
+    }""")
+define_function("""
+    float finite_half(int bits) {
+      float normal = intBitsToFloat(((bits & 32767) << 13) + (112 << 23));
+      float size = (bits & 31744) == 0 ? float(bits & 1023) * 5.96046448e-8f : normal;
+      return (bits & 32768) == 0 ? size : -size;
     }""")
 _LOW = ", ".join(f"low_field(words.{lane}, at, bits)" for lane in "xyzw")
 define_function(f"vec4 low_fields(ivec4 words, int at, int bits) {{ return vec4({_LOW}); }}")
@@ -70,12 +76,15 @@ class IntegerMatrix(Weights):
         table = self._tables[name]
         if table.size == 1:
             return f"vec4({literal(float(table.array().item()))})"
-        batches, blocks, columns = table.shape
+        if table.shape[2] == 1:
+            return f"vec4(args.{name}.Read({self._table_row(name, k)}))"
+        return f"args.{name}.Read({self._table_row(name, k)} * {self.columns4} + ({n} >> 2))"
+
+    def _table_row(self, name: str, k: str) -> str:
+        batches, blocks, _ = self._tables[name].shape
         block = f"int(uint(min({k}, {self.depth - 1})) / {self.depth // blocks}u)" if blocks > 1 else "0"
         batch = f"g / {self.batches // batches} * {blocks}" if batches > 1 else "0"
-        if columns == 1:
-            return f"vec4(args.{name}.Read({batch} + {block}))"
-        return f"args.{name}.Read(({batch} + {block}) * {self.columns4} + ({n} >> 2))"
+        return f"({batch} + {block})"
 
     def _entry(self, name: str, k: str, n: str) -> str:
         return f"lane_of({self._entries(name, k, n)}, {n} & 3)"
@@ -151,19 +160,30 @@ class IntegerMatrix(Weights):
         if too_large or not self._shares_entries(8):
             return None
         # All stays as it was loaded until it goes to shared memory, so that nothing waits for it before.
-        k = "(k8 * 8)"
+        k, args = "(k8 * 8)", self._by_words()
         if self._each == 4:
-            second, sides = self._word(f"min({k} + 4, {self.depth - 1})", "n"), ["int(b.x), 0", "int(b.y), 0"]
+            second, words = self._word(f"min({k} + 4, {self.depth - 1})", "n"), ["int(b.x)", "int(b.y)"]
         else:
-            second, sides = self._at(k), [f"int(b.x), int(b.y) + {side * 4 * self._bits}" for side in (0, 1)]
-        needed = {"scales": self._in_blocks, "zeros": "zeros" in self._tables}
-        entries = [f"floatBitsToInt({self._entry(name, k, 'n')})" if wanted else "0" for name, wanted in needed.items()]
-        fetch = ", ".join(f"uint({each})" for each in (self._word(k, "n"), second, *entries))
-        carried = {"scales": "intBitsToFloat(int(b.z))", "zeros": "intBitsToFloat(int(b.w))"}
-        real = (
-            self._real(f"fields_along({side}, {self._bits})", carried.__getitem__, self._in_blocks) for side in sides
-        )
-        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", self._by_words(), by_columns=True)
+            shift = " >> int(b.y & 16u)" if self._each > 8 else ""
+            second, words = f"{self._at(k)} + (n & 1)", [f"int(b.x){shift}"] * 2
+        fetched, carried = [self._word(k, "n"), second], {}
+        for name, lane in (("scales", "z"), ("zeros", "w")):
+            table = self._tables.get(name) if self._in_blocks or name == "zeros" else None
+            stored = args.get(name) if table and table.shape[2] > 1 else None
+            if isinstance(stored, BufferDescriptor) and stored.element_type is DataType.FLOAT16 and self._each > 4:
+                args[name] = BufferDescriptor(stored.value, 1, read_as=DataType.INT32)
+                fetched.append(f"args.{name}.Read({self._table_row(name, k)} * {2 * self.columns4} + (n >> 1))")
+                carried[name] = f"finite_half(int(b.{lane}) >> (int(b.y & 1u) * 16))"
+            else:
+                fetched.append(f"floatBitsToInt({self._entry(name, k, 'n')})" if table else "0")
+                carried[name] = f"intBitsToFloat(int(b.{lane}))"
+        real = []
+        for side, word in enumerate(words):
+            places = [(4 * side + i) * self._bits % 32 for i in range(4)]
+            lanes = ", ".join(f"low_field(({word}) >> {at & 16}, {at & 15}, {self._bits})" for at in places)
+            real.append(self._real(f"vec4({lanes})", carried.__getitem__, self._in_blocks))
+        fetch = ", ".join(f"uint({each})" for each in fetched)
+        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", args, by_columns=True)
 
 
 def _as_words(rows: Constant, bits: int, words_deep: int) -> Constant:

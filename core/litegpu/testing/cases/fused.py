@@ -46,6 +46,33 @@ def dense(b: GraphBuilder, x: Tensor, units: int) -> Tensor:
     return b.op("FULLY_CONNECTED", x, weights, b.random(units), keep_num_dims=True)
 
 
+def rotated(b: GraphBuilder, x: Tensor, cos: Tensor, sin: Tensor, sign: float = -1.0, cut: int = 0) -> Tensor:
+    *outer, length = x.shape
+    cut = cut or length // 2
+    low = b.op("SLICE", x, [0] * x.rank, [*outer, cut])
+    high = b.op("SLICE", x, [*[0] * len(outer), cut], [*outer, length - cut])
+    swapped = b.op("CONCATENATION", b.op("MUL", high, sign), low, axis=-1)
+    return b.op("ADD", b.op("MUL", x, cos), b.op("MUL", swapped, sin))
+
+
+@case("decoder_layer")
+def _(b: GraphBuilder) -> list[Tensor]:
+    """One token, with two heads of queries on one cache that is a third full."""
+    x, at = floats(b, 1, 1, 24), b.input(np.array([101], np.int32))
+    cos, sin, normed = floats(b, 8), floats(b, 8), b.op("MUL", rms_norm(b, x), b.random(24))
+    q, k = (b.op("RESHAPE", dense(b, normed, heads * 8), [1, heads, 8]) for heads in (2, 1))
+    q, k = (rotated(b, b.op("MUL", rms_norm(b, each), b.random(8)), cos, sin) for each in (q, k))
+    starts = [b.op("CONCATENATION", *parts, axis=0, dtype=np.int32) for parts in (([0], at, [0]), ([0], [0], at))]
+    keys = b.op("DYNAMIC_UPDATE_SLICE", floats(b, 1, 300, 8), k, starts[0])
+    v = b.op("RESHAPE", dense(b, normed, 8), [1, 8, 1])
+    values = b.op("DYNAMIC_UPDATE_SLICE", floats(b, 1, 8, 300), v, starts[1])
+    scores = b.op("BATCH_MATMUL", q, keys, adj_y=True)
+    shares = b.op("SOFTMAX", b.op("SELECT_V2", b.input(np.arange(300) <= 101), scores, -1e4, dtype=np.float32))
+    x = b.op("ADD", x, dense(b, b.op("RESHAPE", b.op("BATCH_MATMUL", shares, values, adj_y=True), [1, 1, 16]), 24))
+    normed = rms_norm(b, x)
+    return [dense(b, b.op("MUL", b.op("GELU", dense(b, normed, 36)), dense(b, normed, 36)), 7), keys, values]
+
+
 @case("inverted_residuals")
 def _(b: GraphBuilder) -> Tensor:
     """A GPU runs each projection and the expansion after it as one kernel."""
