@@ -1,11 +1,12 @@
 """Attention's kernels in each of their variants, against LiteRT."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 from reference import judge
-from test_packed_weights import CARD
+from support.stored_weights import CARD
 
 import litegpu
 from litegpu.compiler import Settings, compile_graph
@@ -53,21 +54,21 @@ def blind_row(mask):
 
 
 FORMS = {
-    "decode": dict(queries=1, keys=320, depth=32, group=3, mask=visible(1, 320, 140), by_columns=True),
-    "odd cache": dict(queries=1, keys=299, depth=16, group=2, mask=visible(1, 299, 298), masked=True, by_columns=True),
-    "odd sizes": dict(queries=5, keys=37, depth=7, width=10, cap=2),
-    "prefill": dict(queries=24, keys=320, depth=32, group=2, mask=visible(24, 320, 200), by_columns=True),
-    "odd prefill": dict(queries=19, keys=299, depth=16, mask=visible(19, 299, 280), masked=True, by_columns=True),
-    "sliding": dict(queries=40, keys=300, depth=16, mask=visible(40, 300, 150, 20), masked=-np.inf, cap=5),
-    "a row that sees nothing": dict(queries=17, keys=300, depth=16, mask=blind_row(visible(17, 300, 9)), masked=True),
-    "encoder": dict(queries=70, keys=70, depth=32, width=48),
-    "peaks that keep growing": dict(queries=20, keys=400, depth=16, heads=1, gain=12),
-    "wide": dict(queries=16, keys=40, depth=16, width=160, heads=1),
+    "decode": partial(attention, 1, 320, 32, group=3, mask=visible(1, 320, 140), by_columns=True),
+    "odd cache": partial(attention, 1, 299, 16, group=2, mask=visible(1, 299, 298), masked=True, by_columns=True),
+    "odd sizes": partial(attention, 5, 37, 7, width=10, cap=2),
+    "prefill": partial(attention, 24, 320, 32, group=2, mask=visible(24, 320, 200), by_columns=True),
+    "odd prefill": partial(attention, 19, 299, 16, mask=visible(19, 299, 280), masked=True, by_columns=True),
+    "sliding": partial(attention, 40, 300, 16, mask=visible(40, 300, 150, 20), masked=-np.inf, cap=5),
+    "a row that sees nothing": partial(attention, 17, 300, 16, mask=blind_row(visible(17, 300, 9)), masked=True),
+    "encoder": partial(attention, 70, 70, 32, width=48),
+    "peaks that keep growing": partial(attention, 20, 400, 16, heads=1, gain=12),
+    "wide": partial(attention, 16, 40, 16, width=160, heads=1),
 }
 
 
 def check(form, variant, limit=2e-5, **options):
-    data, inputs = attention(**FORMS[form])
+    data, inputs = FORMS[form]()
     with (
         mock.patch.object(emit, "_variants", variant),
         litegpu.load(data, cpu_fallback=False, cache_dir=False, **options) as model,
@@ -79,14 +80,21 @@ def check(form, variant, limit=2e-5, **options):
 TEAMED = [Teamed(4, 16, 1, 1, 3), Teamed(2, 1, 8, 2, 1), Teamed(16, 4, 1, 2, 1), Teamed(1, 1, 32, 1, 2)]
 
 
-@pytest.mark.parametrize("variant", TEAMED, ids=lambda variant: "-".join(map(str, variant)))
-@pytest.mark.parametrize("form", FORMS)
+# Each form meets one variant, and in the sweep all.
+PAIRS = [
+    pytest.param(form, variant, id=f"{form} {variant[:]}", marks=() if at % len(TEAMED) == place else pytest.mark.sweep)
+    for at, form in enumerate(FORMS)
+    for place, variant in enumerate(TEAMED)
+]
+
+
+@pytest.mark.parametrize(("form", "variant"), PAIRS)
 def test_teamed(form, variant, backend):
     check(form, lambda _: [variant], backend=backend)
 
 
 @pytest.mark.parametrize(("place", "parts"), [(0, 1), (-1, 3)])
-@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form["queries"] >= 16])
+@pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form.args[0] >= 16])
 def test_on_matrix_units(form, place, parts, matrix_device):
     def variant(problem):
         return [Tiled(*tiled_shapes(problem.ctx.info, problem)[place], parts)]

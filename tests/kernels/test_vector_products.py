@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from test_packed_weights import FORMS, Stored
+from support.stored_weights import FORMS, Stored
 
 import litegpu
 from litegpu.kernels.product import vector
