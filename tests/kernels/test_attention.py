@@ -128,3 +128,11 @@ def test_memory_grows_linearly_with_the_length(half):
         return sum(plan.arena)
 
     assert arena(32768) <= 8 * arena(4096) <= 8 * 5 * 8 * 4096 * 64 * 4
+
+
+def test_scores_that_must_be_held_keep_their_limit():
+    b = GraphBuilder()
+    q, k = (b.input(np.zeros((8, 32768, 4), np.float32)) for _ in range(2))
+    data = b.build(b.op("SUM", b.op("SOFTMAX", b.op("BATCH_MATMUL", q, k, adj_y=True)), [1]))
+    with pytest.raises(litegpu.UnsupportedError, match="above litegpu's limit"):
+        compile_graph(lower(read_model(data).subgraphs[0]), CARD, Settings())

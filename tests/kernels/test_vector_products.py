@@ -25,7 +25,7 @@ def check(data, inputs, want, strip, backend, dispatches=1):
         assert model.report.dispatches == dispatches
 
 
-@pytest.mark.parametrize(("position", "form"), enumerate(FORMS))
+@pytest.mark.parametrize(("position", "form"), list(enumerate(FORMS)))
 def test_packed_weights_after_a_normalisation(position, form, backend):
     b = GraphBuilder()
     stored = Stored(b, *FORMS[form])

@@ -14,6 +14,7 @@ from ..graph.sizes import current, tracing
 from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.registry import Build
 from ..passes import optimize, specialize
+from ..passes.inference import check_tensor_size
 from ..passes.optional.keep_precision import ranks_floats
 from .fusion import fuse, merge_side_by_side
 from .guarding import guard_updates
@@ -140,6 +141,9 @@ def _prepared(
         graph = own_pass(graph)
     if settings.optimized:
         graph = optimize(graph, info, settings.half)
+    # Scores that are left must be held after all.
+    for tensor in (tensor for node in graph.walk() for tensor in node.outputs):
+        check_tensor_size(tensor)
 
     half = settings.half and not ranks_floats(graph)
     return graph, Lowering(

@@ -43,7 +43,7 @@ def _operands(node: Node) -> str:
     return ", ".join(f"{t.dtype}{list(t.shape)}" for t in node.present_inputs) or "none"
 
 
-def with_shapes(node: Node, shapes: Sequence[Shape] | None = None) -> Node:
+def with_shapes(node: Node, shapes: Sequence[Shape] | None = None, most_bytes: int = MAX_TENSOR_BYTES) -> Node:
     """`node` with fresh outputs of `shapes`, by default those that its inputs give. Call it under `blame`."""
     if shapes is None:
         shapes = OPS[node.op].infer(node)
@@ -52,14 +52,14 @@ def with_shapes(node: Node, shapes: Sequence[Shape] | None = None) -> Node:
     for tensor, shape in zip(node.outputs, shapes, strict=True):
         output = reshaped(tensor, shape)
         require(all(n >= 0 for n in output.shape), f"it would give the shape {list(output.shape)}")
-        check_tensor_size(output)
+        check_tensor_size(output, most_bytes)
         outputs.append(output)
     return node.like(outputs=outputs)
 
 
-def check_tensor_size(tensor: Tensor) -> None:
+def check_tensor_size(tensor: Tensor, most_bytes: int = MAX_TENSOR_BYTES) -> None:
     check_limit(tensor.rank, MAX_RANK, f"The rank of {tensor.name!r}")
-    check_limit(tensor.size * tensor.dtype.itemsize, MAX_TENSOR_BYTES, f"The byte size of {tensor.name!r}")
+    check_limit(tensor.size * tensor.dtype.itemsize, most_bytes, f"The byte size of {tensor.name!r}")
 
 
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -23,7 +23,8 @@ from ..device.opened import CompileError, Context, open_context, out_of_memory
 from ..device.processor import HostContext
 from ..device.shared_buffer import SharedBufferData
 from ..errors import DeviceError, Error, FallbackWarning, InputError, UnsupportedError
-from ..graph import Graph, Origin, Shape
+from ..graph import Graph, Node, Origin, Shape, Tensor
+from ..graph.scores import possible_scores
 from ..options import Options
 from ..tflite.packing import stored_bits
 from .executable import Executable, unpack_for_host
@@ -46,10 +47,14 @@ def resolve_options(options: Options | None, fields: Mapping[str, Any]) -> Optio
 
 def memory_needed(graphs: Iterable[Graph]) -> Needs:
     """A lower bound (the constants, and the largest operator's tensors), and the largest tensor."""
-    nodes = [node for graph in graphs for node in graph.nodes]
+    nodes, scores = list[Node](), set[Tensor]()
+    for graph in graphs:
+        nodes += graph.nodes
+        scores |= possible_scores(graph)
     constants = {t.value: t.size * stored_bits(t.value) // 8 for node in nodes for t in node.present_inputs if t.value}
-    widest = max((sum(2 * t.size for t in n.present_inputs + n.outputs if not t.value) for n in nodes), default=0)
-    largest = max((4 * t.size for node in nodes for t in node.present_inputs + node.outputs), default=0)
+    held = [[t for t in node.present_inputs + node.outputs if t not in scores] for node in nodes]
+    widest = max((sum(2 * t.size for t in tensors if not t.value) for tensors in held), default=0)
+    largest = max((4 * t.size for tensors in held for t in tensors), default=0)
     return Needs(sum(constants.values()) // 2 + widest, largest)
 
 

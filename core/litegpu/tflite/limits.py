@@ -5,6 +5,8 @@ from ..errors import UnsupportedError
 MAX_RANK = 16
 # Of one tensor, unpacked.
 MAX_TENSOR_BYTES = 2**32
+# Of attention's scores, which are never held.
+MAX_SCORE_BYTES = 2**42
 # In the whole file.
 MAX_OPERATORS = 200_000
 MAX_TENSORS = 500_000

@@ -9,12 +9,14 @@ import numpy as np
 
 from ..errors import UnsupportedError
 from ..graph import CUSTOM, Graph, ModelDef, Node, Origin, Signature, Tensor
+from ..graph.scores import possible_scores
 from .attributes import read_attrs, subgraph_indices
 from .checks import check_calls, check_dataflow
 from .flatbuffer import Record, damaged, decode
+from .limits import MAX_TENSOR_BYTES
 from .schema import OPERATORS, VERSION
 from .sniff import check_is_tflite
-from .tensors import TensorReader
+from .tensors import TensorReader, check_declared_size
 
 T = TypeVar("T")
 
@@ -86,6 +88,10 @@ def _subgraph(record: Record, index: int, names: list[str], reader: TensorReader
     inputs, outputs = _tensors(tensors, record["inputs"]), _tensors(tensors, record["outputs"])
     graph = Graph(nodes, inputs, outputs, record["name"] or "", tensors)
     check_dataflow(graph)
+    scores = possible_scores(graph)
+    for tensor in tensors:
+        if tensor not in scores:
+            check_declared_size(tensor, MAX_TENSOR_BYTES)
     return graph
 
 

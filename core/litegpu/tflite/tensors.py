@@ -72,8 +72,9 @@ class TensorReader:
                 "convert the model with float32, int8 or int16 activations"
             )
         dtype = DTYPES[stored_type]
-        shape = _shape(record["shape"], dtype, name)
+        shape = _shape(record["shape"], name)
         tensor = Tensor(name, shape, dtype, is_variable=record["is_variable"], index=index)
+        check_declared_size(tensor, limits.MAX_TENSOR_BYTES if raw.size else limits.MAX_SCORE_BYTES)
         tensor.shape_signature = _shape_signature(record["shape_signature"], tensor)
         if raw.size and tensor.is_variable:
             raise damaged(f"tensor {name!r} is both a variable and a constant")
@@ -92,7 +93,7 @@ class TensorReader:
         return tensor
 
 
-def _shape(vector: np.ndarray | None, dtype: np.dtype, name: str) -> Shape:
+def _shape(vector: np.ndarray | None, name: str) -> Shape:
     if vector is None or not vector.size:
         return ()
     if vector.size > limits.MAX_RANK:
@@ -100,11 +101,14 @@ def _shape(vector: np.ndarray | None, dtype: np.dtype, name: str) -> Shape:
     shape = tuple(vector.tolist())
     if min(shape) < 0:
         raise damaged(f"tensor {name!r} has the negative shape {shape}")
-    # An empty tensor's other axes count too: operators loop over them.
-    size = math.prod(filter(None, shape)) * dtype.itemsize
-    if size > limits.MAX_TENSOR_BYTES:
-        limits.check_limit(size, limits.MAX_TENSOR_BYTES, f"the size in bytes of tensor {name!r}")
     return shape
+
+
+def check_declared_size(tensor: Tensor, limit: int) -> None:
+    # An empty tensor's other axes count too: operators loop over them.
+    size = math.prod(filter(None, tensor.shape)) * tensor.dtype.itemsize
+    if size > limit:
+        limits.check_limit(size, limit, f"the size in bytes of tensor {tensor.name!r}")
 
 
 def _shape_signature(vector: np.ndarray | None, tensor: Tensor) -> Shape | None:

@@ -169,9 +169,9 @@ class IntegerMatrix(Weights):
         fetched, carried = [self._word(k, "n"), second], {}
         for name, lane in (("scales", "z"), ("zeros", "w")):
             table = self._tables.get(name) if self._in_blocks or name == "zeros" else None
-            stored = args.get(name) if table and table.shape[2] > 1 else None
-            if isinstance(stored, BufferDescriptor) and stored.element_type is DataType.FLOAT16 and self._each > 4:
-                args[name] = BufferDescriptor(stored.value, 1, read_as=DataType.INT32)
+            stored = self.args[name].value if table and table.shape[2] > 1 else None  # type: ignore[union-attr]
+            if stored and stored.dtype == np.float16 and self._each > 4:
+                args[name] = BufferDescriptor(stored, 1, read_as=DataType.INT32)
                 fetched.append(f"args.{name}.Read({self._table_row(name, k)} * {2 * self.columns4} + (n >> 1))")
                 carried[name] = f"finite_half(int(b.{lane}) >> (int(b.y & 1u) * 16))"
             else:

@@ -10,9 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...graph import Graph, Node, Shape, Tensor
+from ...graph.scores import possible_scores
 from ...ops import NeedsValue
 from ...ops.control import assigned_variables, truth
 from ...ops.registry import require
+from ...tflite.limits import MAX_SCORE_BYTES, MAX_TENSOR_BYTES
 from ..folding import Folder
 from ..inference import blame, check_tensor_size, reshaped, with_shapes
 from ..remove_dead_nodes import remove_dead_nodes
@@ -49,19 +51,20 @@ class _Sweep:
 
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Adds the nodes of `graph`, and returns its outputs."""
+        scores = possible_scores(graph)
         known = dict(zip(graph.inputs, inputs, strict=True))
         for position, original in enumerate(graph.nodes):
             node = original.like(inputs=[t and known.get(t, t) for t in original.inputs])
             try:
                 with blame(node):
-                    outputs = self._add(node)
+                    outputs = self._add(node, MAX_TENSOR_BYTES if scores.isdisjoint(node.outputs) else MAX_SCORE_BYTES)
             except NeedsValue as need:
                 wanted = [t for t in original.present_inputs if known.get(t, t) in need.tensors]
                 raise DynamicShape(position, list(dict.fromkeys(wanted))) from None
             known.update(zip(original.outputs, outputs, strict=True))
         return [known.get(tensor, tensor) for tensor in graph.outputs]
 
-    def _add(self, node: Node) -> list[Tensor]:
+    def _add(self, node: Node, most_bytes: int) -> list[Tensor]:
         try:
             if node.op == "WHILE":
                 return self._keep(self._loop(node))
@@ -76,7 +79,7 @@ class _Sweep:
             return self._keep(with_shapes(node, [shape]))
         if node.op == "ASSIGN_VARIABLE":
             self.variables[node.attrs["variable"]] = node.input(0).shape
-        node = with_shapes(node)
+        node = with_shapes(node, most_bytes=most_bytes)
         return self._folder.fold(node) or self._keep(node)
 
     def _keep(self, node: Node) -> list[Tensor]:
