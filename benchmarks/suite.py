@@ -1,9 +1,11 @@
-"""Times models on each backend beside LiteRT's GPU accelerator and XNNPACK, NumPy in to NumPy out.
+"""Times models on each backend beside their rivals, NumPy in to NumPy out.
 
-    python benchmarks/suite.py                  the ten suite models, in fp32
-    python benchmarks/suite.py --full --json results.json --chart chart.svg
+    python benchmarks/suite.py                                  the ten suite models, in fp32
+    python benchmarks/suite.py --parts encoders --large DIR     full-size encoders in fp16, against PyTorch
+    python benchmarks/suite.py --full --large DIR --json results.json --chart chart.svg
 
-Each contender runs in a process of its own, one at a time, and each result is held to the accuracy rule.
+Each contender has a process of its own. They take turns for three rounds, and each one's best median counts.
+The results of every round are held to the accuracy rule.
 """
 
 from __future__ import annotations
@@ -19,25 +21,32 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, field
+from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import contenders
 import numpy as np
-from models import GENERAL, SUITE, check_outputs, default_folder, model_bytes, truth_of
+from contenders import RIVALS, Loaded, load, rival_of
+from models import CLASSIFIERS, ENCODERS, GENERAL, SUITE, check_outputs, default_folder, model_bytes, truth_of
 from tables import Results, draw_chart, render
-
-import litegpu
 
 Arrays = list[np.ndarray]
 Row = dict[str, Any]
 
 WARM_UP = 1.5
-RIVALS = ("litert", "litert+fp16", "xnnpack")
-AGAINST_CUDNN = ("mobilenet_v2", "resnet50", "resnet50@32")
+# Contenders, and the models that they run.
+PARTS = {
+    "suite": (("litert", "xnnpack", "vk", "cl", "gl"), SUITE),
+    "encoders": (("torch", "vk+fp16"), ENCODERS),
+    "classifiers": (("torch", "ncnn", "vk+fp16", "cl+fp16"), CLASSIFIERS),
+    "general": (("litert", "xnnpack", "vk"), GENERAL),
+    "options": (("vk+fp16", "vk+tuned", "cl+tuned", "gl+tuned", "vk+delegate"), SUITE),
+}
+# In a contender's process: each model that it has loaded, with the inputs of its calls.
+_ready: dict[str, tuple[Loaded, list[Arrays]]] = {}
 
 
 def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> float:
@@ -51,60 +60,39 @@ def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) 
     return median(times) * 1e3
 
 
-@dataclass
-class Loaded:
-    run: contenders.Run
-    row: Row = field(default_factory=dict)
-    # Other things to time, by their key in the row.
-    extras: dict[str, Callable[[], object]] = field(default_factory=dict)
+def prepare(contender: str, path: Path, calls: list[Arrays]) -> Row:
+    try:
+        loaded = load(contender, path.read_bytes(), calls[0])
+        calls = [loaded.arrange(inputs) for inputs in calls]
+        loaded.run(calls[0])
+    except Exception as error:
+        return {"failed": f"{type(error).__name__}: {error}"}
+    _ready[path.name] = loaded, calls
+    return loaded.row
 
 
-def load(contender: str, data: bytes, inputs: Arrays) -> Loaded:
-    traits = contender.split("+")
-    if traits[0] == "litert":
-        return Loaded(contenders.litert_gpu(data, "fp16" in traits))
-    if traits[0] == "xnnpack":
-        return Loaded(contenders.interpreter(data, num_threads=8)[0])
-    if traits[0] == "cudnn":
-        from cudnn import cudnn
+def one_round(seconds: float, warm_up: float) -> dict[str, tuple[Row, list[Arrays]]]:
+    """For each model, its times and its outputs for each call. The first call is timed, and gives its last result.
 
-        return Loaded(cudnn(data))
-    if "delegate" in traits:
-        delegate = litegpu.Delegate(contenders.options_for(contender))
-        run, invoke = contenders.interpreter(data, experimental_delegates=[delegate])
-        alone = litegpu.load(data, contenders.options_for(contender))
-        return Loaded(run, extras={"invoke_ms": invoke, "alone_ms": partial(alone, *inputs)})
-    model = litegpu.load(data, contenders.options_for(contender))
-    report = model.report
-    row: dict[str, Any] = {"dispatches": report.dispatches, "device": report.device and report.device.name}
-    row["cpu_ops"] = [op.op for op in report.cpu_ops]
-    floor = contenders.floor_of(model) if contender == "vk" else None
-    return Loaded(lambda inputs: model(*inputs), row, {"floor_ms": floor} if floor else {})
-
-
-def measure(contender: str, calls: dict[Path, list[Arrays]], seconds: float) -> list[tuple[Row, list[Arrays]]]:
-    """For each model, its figures and its outputs for each of its calls, of which the first is timed.
-
-    All are loaded first and then timed back to back after a long warm-up, since an idle card drops its clock.
+    The models are timed back to back after a long warm-up, since an idle card drops its clock.
     """
-    ready: dict[Path, Loaded] = {}
-    results: dict[Path, tuple[Row, list[Arrays]]] = {}
-    for path, inputs in calls.items():
-        try:
-            loaded = load(contender, path.read_bytes(), inputs[0])
-            results[path] = loaded.row, [[np.array(output) for output in loaded.run(each)] for each in inputs]
-            ready[path] = loaded
-        except Exception as error:
-            results[path] = {"failed": f"{type(error).__name__}: {error}"}, []
-    for position, path in enumerate(reversed(ready)):
-        ready[path].row["ms"] = median_ms(partial(ready[path].run, calls[path][0]), seconds, 0 if position else WARM_UP)
-        ready[path].row.update({key: median_ms(extra, seconds / 2) for key, extra in ready[path].extras.items()})
-    return list(results.values())
+    found: dict[str, tuple[Row, list[Arrays]]] = {}
+    for name, (loaded, calls) in reversed(_ready.items()):
+        last: list[Arrays] = []
+        times = {"ms": median_ms(partial(_keeping, last, loaded, calls[0]), seconds, 0 if found else warm_up)}
+        outputs = [[np.array(output) for output in each] for each in chain(last, map(loaded.run, calls[1:]))]
+        times |= {key: median_ms(extra, seconds / 2) for key, extra in loaded.extras.items()}
+        found[name] = times, outputs
+    return found
 
 
-def stage(name: str, folder: Path, scratch: Path) -> None:
+def _keeping(last: list[Arrays], loaded: Loaded, inputs: Arrays) -> None:
+    last[:] = [loaded.run(inputs)]
+
+
+def stage(name: str, folder: Path, large: Path | None, scratch: Path) -> None:
     """Writes the model where the contenders read it."""
-    (scratch / name).write_bytes(model_bytes(name, folder))
+    (scratch / name).write_bytes(model_bytes(name, folder, large))
 
 
 def expected(name: str, folder: Path, scratch: Path) -> Any:
@@ -113,8 +101,8 @@ def expected(name: str, folder: Path, scratch: Path) -> Any:
 
 
 def warm(contender: str, path: Path) -> None:
-    """Fills the kernel cache, and tunes."""
-    litegpu.load(path, contenders.options_for(contender)).close()
+    """Fills the caches of compiled kernels."""
+    load(contender, path.read_bytes(), [])
 
 
 def judge(name: str, contender: str, outputs: list[Arrays], truth: Any) -> Row:
@@ -132,65 +120,92 @@ def _pool(workers: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quiet)
 
 
-def run_all(
-    plan: dict[str, Sequence[str]], folder: Path, scratch: Path, seconds: float, jobs: int
-) -> Iterator[Results]:
-    """The results so far after each contender, so that a run that is cut short loses nothing."""
+def run_all(plan: dict[str, Sequence[str]], args: argparse.Namespace, scratch: Path) -> Iterator[Results]:
+    """The results so far after each turn, so that a run that is cut short loses nothing."""
     start = time.monotonic()
+
+    def tell(news: str) -> None:
+        print(f"{time.monotonic() - start:.0f} s: {news}", file=sys.stderr, flush=True)
+
     names = list(dict.fromkeys(name for each in plan.values() for name in each))
-    ours = [(c, name) for c, each in plan.items() for name in each if c.split("+")[0] not in (*RIVALS, "cudnn")]
-    with _pool(jobs) as pool:
-        list(pool.map(partial(stage, folder=folder, scratch=scratch), names))
-        pending = {name: pool.submit(expected, name, folder, scratch) for name in reversed(names)}
-        for contender, name in sorted(ours, key=lambda job: "tuned" not in job[0]):
-            pool.submit(warm, contender, scratch / name)
-    truths = {name: future.result() for name, future in pending.items()}
-    print(f"{time.monotonic() - start:.0f} s: compiled", file=sys.stderr, flush=True)
+    # Whoever tunes needs the card to itself.
+    untuned = [contender for contender in plan if "tuned" not in contender]
+    with _pool(args.jobs) as pool:
+        list(pool.map(partial(stage, folder=args.data, large=args.large, scratch=scratch), names))
+        truths = dict(zip(names, pool.map(partial(expected, folder=args.data, scratch=scratch), names), strict=True))
+    with _pool(args.jobs) as pool:
+        for contender in sorted(untuned, key=lambda contender: "compiled" not in contender):
+            for name in plan[contender] if "compiled" in contender or not rival_of(contender) else ():
+                pool.submit(warm, contender, scratch / name)
+    tell("compiled")
 
     results: Results = {name: {} for name in names}
-    for contender, each in plan.items():
-        calls = {scratch / name: truths[name].inputs for name in each}
-        with _pool(1) as pool:
-            try:
-                measured = pool.submit(measure, contender, calls, seconds).result()
-            except BrokenProcessPool:
-                measured = [({"failed": "its process died"}, []) for _ in each]
-        for name, (row, outputs) in zip(each, measured, strict=True):
-            results[name][contender] = row | judge(name, contender, outputs, truths[name]) if outputs else row
-        rows = [results[name][contender] for name in each]
-        times = " ".join(f"{row.get('ms', math.nan):.3f}{' (wrong)' * ('wrong' in row)}" for row in rows)
-        print(f"{time.monotonic() - start:.0f} s: {contender}: {times}", file=sys.stderr, flush=True)
-        yield results
+    with ExitStack() as stack:
+        homes = {contender: stack.enter_context(_pool(1)) for contender in plan}
+        for group in [untuned, *([contender] for contender in plan if contender not in untuned)]:
+            jobs = [(c, name) for c in group for name in plan[c]]
+            pending = [_submit(homes[c], prepare, c, scratch / name, truths[name].inputs) for c, name in jobs]
+            for (contender, name), outcome in zip(jobs, pending, strict=True):
+                results[name][contender] = outcome() or {}
+        tell("loaded")
+        for contender in list(plan) * args.rounds:
+            measured = _submit(homes[contender], one_round, args.seconds, args.warm_up)()
+            rows = [results[name][contender] for name in plan[contender]]
+            for name, row in zip(plan[contender], rows, strict=True):
+                if measured and name in measured:
+                    times, outputs = measured[name]
+                    row |= {key: min(ms, row.get(key, ms)) for key, ms in times.items()}
+                    row |= judge(name, contender, outputs, truths[name])
+                    row.setdefault("rounds", []).append(times["ms"])
+                else:
+                    row.setdefault("failed", "its process died")
+            tell(f"{contender}: " + " ".join(f"{r.get('ms', math.nan):.3f}{' (wrong)' * ('wrong' in r)}" for r in rows))
+            yield results
+
+
+def _submit(home: ProcessPoolExecutor, function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    """Gives a function that waits for the result, which is None if the process has died."""
+    try:
+        future = home.submit(function, *args)
+    except BrokenProcessPool:
+        return lambda: None
+    return lambda: None if isinstance(future.exception(), BrokenProcessPool) else future.result()
+
+
+def plan_of(args: argparse.Namespace) -> dict[str, Sequence[str]]:
+    """The models of each contender. A rival's bare name stands for all its settings."""
+    plan: dict[str, Sequence[str]] = {}
+    for entries, names in (PARTS[part] for part in (PARTS if args.full else args.parts)):
+        for contender in (each for entry in args.contenders or entries for each in RIVALS.get(entry, [entry])):
+            plan[contender] = list(dict.fromkeys([*plan.get(contender, ()), *(args.models or names)]))
+    return plan
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=default_folder(), help="a folder with models/*/ and images/")
-    parser.add_argument("--models", nargs="+", default=SUITE)
-    parser.add_argument("--contenders", nargs="+", default=[*RIVALS, "vk", "cl", "gl"], help="such as vk+fp16+tuned")
-    parser.add_argument("--full", action="store_true", help="add tuning, fp16, the delegate, six more models and cuDNN")
+    parser.add_argument("--large", type=Path, help="a folder with the full-size encoders")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=["suite"])
+    parser.add_argument("--full", action="store_true", help="all parts")
+    parser.add_argument("--models", nargs="+", help="in place of the parts' own")
+    parser.add_argument("--contenders", nargs="+", help="in place of the parts' own, such as torch vk+fp16+tuned")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=0.2, help="for each timing")
+    parser.add_argument("--warm-up", type=float, default=WARM_UP, help="seconds, before each turn")
     parser.add_argument("--jobs", type=int, default=max((os.cpu_count() or 1) - 2, 1), help="for compiling")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path, help="needs matplotlib")
     args = parser.parse_args()
 
-    plan: dict[str, Sequence[str]] = dict.fromkeys(args.contenders, args.models)
-    if args.full:
-        # What the headline figures need comes first, in case the run is cut short.
-        plan |= dict.fromkeys([*RIVALS, "vk"], SUITE + GENERAL)
-        plan |= {"cudnn+fp16": AGAINST_CUDNN, "vk+fp16": (*SUITE, "resnet50@32")}
-        plan |= dict.fromkeys(["vk+tuned", "cl+tuned", "gl+tuned", "vk+delegate"], SUITE)
-        plan["cl+fp16"] = AGAINST_CUDNN
     with tempfile.TemporaryDirectory() as scratch:
-        for results in run_all(plan, args.data, Path(scratch), args.seconds, args.jobs):
+        for results in run_all(plan_of(args), args, Path(scratch)):
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
-            if args.chart:
-                draw_chart(results, args.chart)
     print(render(results))
-    rows = [row for by_contender in results.values() for c, row in by_contender.items() if c not in RIVALS]
-    return int(any("wrong" in row or "failed" in row for row in rows))
+    if args.chart:
+        draw_chart(results, args.chart)
+    ours = [row for by_contender in results.values() for c, row in by_contender.items() if not rival_of(c)]
+    return int(any("wrong" in row or "failed" in row for row in ours))
 
 
 if __name__ == "__main__":

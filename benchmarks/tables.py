@@ -2,44 +2,58 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from models import GENERAL, SUITE
+from contenders import rival_of
+from models import CLASSIFIERS, ENCODERS, GENERAL, SUITE
 
+Row = dict[str, Any]
 # By model, then by contender.
-Results = dict[str, dict[str, dict[str, Any]]]
+Results = dict[str, dict[str, Row]]
+
+# Each table's models, and the rival that its ratios are against. A mean is of the models at batch 1.
+_TABLES = [(SUITE, "litert"), (GENERAL, "litert"), (ENCODERS, "torch"), (CLASSIFIERS, "ncnn")]
 
 
-def rival_ms(rows: dict[str, dict[str, Any]]) -> float | None:
-    """LiteRT GPU at its faster precision, whether or not its result was right."""
-    return min((rows[name]["ms"] for name in ("litert", "litert+fp16") if "ms" in rows.get(name, {})), default=None)
+def at_their_best(rows: dict[str, Row]) -> dict[str, Row]:
+    """One row for each rival: that of its quickest settings, whether or not their result was right."""
+    best: dict[str, Row] = {}
+    for contender, row in rows.items():
+        name = rival_of(contender) or contender
+        if name not in best or _ms(row) < _ms(best[name]):
+            best[name] = {**row, "settings": contender.removeprefix(name).removeprefix("+")}
+    return best
 
 
-def _cell(row: dict[str, Any] | None, rival: float | None) -> str:
-    if row is None or "failed" in row:
+def _ms(row: Row | None) -> float:
+    return row.get("ms", math.inf) if row else math.inf
+
+
+def _cell(row: Row | None, rival: float) -> str:
+    if row is None or "ms" not in row:
         return "" if row is None else "failed"
-    return f"{row['ms']:.3f}" + (f" ({rival / row['ms']:.1f}x)" if rival else "") + (" wrong" * ("wrong" in row))
+    ratio = f"({rival / row['ms']:.2f}x)" if row["ms"] != rival < math.inf else ""
+    return " ".join(filter(None, [f"{row['ms']:.3f}", ratio, row["settings"], "wrong" * ("wrong" in row)]))
 
 
 def _markdown(lines: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [lines[0], ["---"] * len(lines[0]), *lines[1:]])
 
 
-def _table(results: Results, names: Sequence[str]) -> str:
-    columns = list(dict.fromkeys(contender for name in names for contender in results[name]))
-    lines = [["median ms", *columns]]
-    for name in names:
-        rival = rival_ms(results[name])
-        lines.append([name, *(_cell(results[name].get(c), None if "litert" in c else rival) for c in columns)])
-    compared = [(rival, results[name]) for name in names if (rival := rival_ms(results[name]))]
+def _table(results: Results, names: Sequence[str], rival: str) -> str:
+    best = {name: at_their_best(results[name]) for name in names}
+    columns = list(dict.fromkeys(contender for rows in best.values() for contender in rows))
+    lines = [[name, *(_cell(rows.get(c), _ms(rows.get(rival))) for c in columns)] for name, rows in best.items()]
+    compared = [rows for name, rows in best.items() if "@" not in name and _ms(rows.get(rival)) < math.inf]
     means = []
     for column in columns:
-        ratios = [rival / rows[column]["ms"] for rival, rows in compared if "ms" in rows.get(column, {})]
-        means.append(f"{geometric_mean(ratios):.2f}x" if ratios and len(ratios) == len(compared) else "")
-    return _markdown([*lines, [f"geometric mean over LiteRT GPU ({len(compared)} models)", *means]])
+        ratios = [rows[rival]["ms"] / _ms(rows.get(column)) for rows in compared]
+        means.append(f"{geometric_mean(ratios):.2f}x" if ratios and all(ratios) else "")
+    return _markdown([["ms", *columns], *lines, [f"geometric mean over {rival} ({len(compared)} models)", *means]])
 
 
 def _floors(results: Results) -> str:
@@ -54,8 +68,9 @@ def _floors(results: Results) -> str:
 
 
 def render(results: Results) -> str:
-    others = [name for name in results if name not in SUITE + GENERAL]
-    groups = [[name for name in group if name in results] for group in (SUITE, GENERAL, others)]
+    groups = [([n for n in names if rival in at_their_best(results.get(n, {}))], rival) for names, rival in _TABLES]
+    groups.append(([name for name in results if not any(name in names for names, _ in groups)], "a rival"))
+    tables = [_table(results, names, rival) for names, rival in groups if names]
     rows = [(name, contender, row) for name, each in results.items() for contender, row in each.items()]
     notes = [f"devices: {', '.join(sorted({row['device'] for _, _, row in rows if row.get('device')}))}"]
     for name, contender, row in rows:
@@ -64,7 +79,7 @@ def render(results: Results) -> str:
         notes += [
             f"{name}, {contender}: {key}: {row[key]}"[:240] for key in ("wrong", "failed", "cpu_ops") if row.get(key)
         ]
-    return "\n\n".join([*(_table(results, group) for group in groups if group), _floors(results), "\n".join(notes)])
+    return "\n\n".join([*tables, _floors(results), "\n".join(notes)])
 
 
 def draw_chart(results: Results, path: Path) -> None:
@@ -74,11 +89,12 @@ def draw_chart(results: Results, path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
-    rivals = {name: rival for name in SUITE if name in results and (rival := rival_ms(results[name]))}
-    labels = {"vk": "litegpu Vulkan", "gl": "litegpu OpenGL", "cl": "litegpu OpenCL", "xnnpack": "XNNPACK, 8 threads"}
+    best = {name: at_their_best(results.get(name, {})) for name in SUITE}
+    rivals = {name: rival for name, rows in best.items() if (rival := _ms(rows.get("litert"))) < math.inf}
+    labels = {"vk": "litegpu Vulkan", "gl": "litegpu OpenGL", "cl": "litegpu OpenCL", "xnnpack": "XNNPACK"}
     figure, axes = pyplot.subplots(figsize=(8, 6), layout="constrained")
     for position, (contender, label) in enumerate(labels.items()):
-        ratios = [rival / results[name].get(contender, {}).get("ms", float("inf")) for name, rival in rivals.items()]
+        ratios = [rival / _ms(best[name].get(contender)) for name, rival in rivals.items()]
         bars = axes.barh([row + 0.21 * (position - 1.5) for row in range(len(rivals))], ratios, 0.2, label=label)
         axes.bar_label(bars, fmt="%.1f", fontsize=7, padding=2)
     axes.axvline(1, color="black", linewidth=1, label="LiteRT GPU")
