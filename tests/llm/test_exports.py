@@ -86,6 +86,6 @@ def test_real_weights(load, shared, filled, backend, name, half):
     (assert_near if half else assert_exact)(model, cases(shared, name))
 
 
-@pytest.mark.parametrize(("name", "layers"), [("tiny_llama", 2), ("tiny_qwen2_embedder", 2), ("tiny_qwen3_gpu", 2)])
+@pytest.mark.parametrize(("name", "layers"), list(zip(TINY, (2, 3, 2, 2), strict=True)))
 def test_dispatches_of_a_decode_step(load, shared, name, layers):
     assert load(shared / f"chat/{name}.litertlm").report.dispatches <= 7 * layers + 6

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -53,6 +53,14 @@ class Looped(NamedTuple):
     pieces: list[Text | Looped]
 
 
+class RowStage(NamedTuple):
+    """A kernel of one row as each group of its reader does it again: together, and then for any four elements."""
+
+    together: Body
+    element: Body
+    shared: tuple[SharedArray, ...]
+
+
 @dataclass(eq=False)
 class Kernel:
     """`groups` work groups of `threads` invocations, each running `body`.
@@ -76,6 +84,8 @@ class Kernel:
     # If each thread makes its own `lanes` elements and needs no other: the code that sets `value_0`, and its loads.
     element: Body = ()
     element_reads: int = 0
+    # If it makes a single row: its form for groups of so many threads.
+    as_row_stage: Callable[[int], RowStage] | None = None
     # If a per-element kernel may make its `src` at `$staged_value$`: how often it would make each value.
     stage_repeats: int = 0
     # Multiply-adds, where they far outnumber the values that it moves.
@@ -123,6 +133,8 @@ class Kernel:
     def compose(self) -> list[Text | Looped]:
         """The code, with its slots filled."""
         own = list(self._filled(self.body, ""))
+        if self.stage and self.stage.as_row_stage:
+            own[:0] = self.stage._filled(self.stage.body, _STAGED)
         if self.first_group:
             own.insert(0, Text(f"GROUP_ID += {self.first_group};\n", ""))
         if self.tail is None:

@@ -4,7 +4,8 @@
 2. Each product gets its variant. With that, a per-element kernel that only it reads may go into its input stage,
        depthwise -> tensor -> 1x1 convolution      becomes      1x1 convolution, which computes its rows itself
    and the product that reads its rows may be chained to it, so that they pass through shared memory.
-   A matrix-vector product and the update of a cache take in such a kernel too.
+   A matrix-vector product and the update of a cache take in such a kernel too, and the former
+   also one that normalises its row.
 3. Small kernels that may run side by side become one dispatch.
 """
 
@@ -105,13 +106,18 @@ class SettleProducts(NodeTransformation):
         self._writers = {storage: kernel for kernel in kernels for storage in kernel.writes}
         # For each kernel, the products for which it is the last to wait for.
         self._waiting: dict[Kernel, list[OpenProduct]] = defaultdict(list)
+        self._readers: dict[Storage, list[Kernel]] = defaultdict(list)
         hazards = Hazards()
         for position, kernel in enumerate(kernels):
+            for storage in kernel.reads:
+                self._readers[storage].append(kernel)
             if isinstance(kernel, OpenProduct) and (latest := hazards.latest(kernel)) >= 0:
                 self._waiting[kernels[latest]].append(kernel)
             hazards.note(kernel, position)
 
     def apply_to_node(self, node: Kernel, graph: KernelGraph) -> TransformStatus:
+        if node.stage_repeats and node.multiplies and self._stage_row(node, graph):
+            return TransformStatus.APPLIED
         if node.stage_repeats and (producer := self._producer(node)):
             if _view(node, "src").layout.size // 4 * node.stage_repeats * producer.element_reads > _MOST_STAGED_READS:
                 return TransformStatus.DECLINED
@@ -151,6 +157,26 @@ class SettleProducts(NodeTransformation):
         pair = self._ctx.choose(node.choice, pairs)
         tail.variant = pair.second if isinstance(pair, Chained) else ranked(tail.size, info)[: pair.rank + 1][-1]
         return pair.first, link if isinstance(pair, Chained) else None
+
+    def _stage_row(self, node: Kernel, graph: KernelGraph) -> bool:
+        """The first group stores the row if others need it too, so none of those may run before the node."""
+        view = _view(node, "src")
+        producer, (first, *later) = self._writers.get(view.storage), self._readers[view.storage] or [None]
+        if producer is None or producer.as_row_stage is None or _view(producer, "dst") != view or first is not node:
+            return False
+        # A product may have moved up, into a chain.
+        too_early = any(each is node or isinstance(each, OpenProduct) for each in later)
+        changing = any(each.mutable for each in [view.storage, *producer.reads])
+        if too_early or changing or producer.writes != [view.storage]:
+            return False
+        together, element, shared = producer.as_row_stage(node.threads)
+        stage = replace(_without(producer, "dst" * (self._uses[view.storage] == 1)), body=together, element=element)
+        joined, info = replace(_without(node, "src"), stage=stage, shared=node.shared + shared), self._ctx.info
+        if node.groups * view.layout.size > _MOST_STAGED_READS or not within_binding_limits(joined.arguments, info):
+            return False
+        _stage(node, producer, graph)
+        node.args, node.stage, node.shared = joined.args, stage, joined.shared
+        return True
 
     def _producer(self, node: Kernel) -> Kernel | None:
         """The per-element kernel that makes the node's `src` for it alone."""

@@ -6,19 +6,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ...codegen.kernel import Arguments
+from ...codegen.kernel import Arguments, RowStage
+from ...codegen.slots import parse
 from ...descriptors import Layout
 from ...descriptors.base import vector_of
 from ...graph import Tensor
+from ...graph.sizes import is_one, varies
 from .context import Lowering
 from .expression import emit_expression
 from .parallel_fold import Fold, emit_reduction, fold_four, over_axes
-from .teams import form_teams, is_too_long
+from .teams import Teams, form_teams, is_too_long
 from .template import fill, suffix
 from .viewing import transpose
 
 _GATHER = """
-    float {name} = {identity};
+    {name} = {identity};
     {loop}
     {join}
     {name} = {finish};
@@ -37,6 +39,15 @@ _RESULT = """
       int out_index = {index};
       $inplace_update:value_0$
       args.dst.Write{suffix}(value_0, out_index);
+    }
+"""
+
+_ELEMENT = """
+    {
+      value_0 = args.src.Read4(out_index);
+      value_0 = {result};
+      $inplace_update:value_0$
+      $store$ if (GROUP_ID == 0) args.dst.Write4(value_0, out_index); $end$
     }
 """
 
@@ -76,18 +87,30 @@ def emit_rows(
 
     parts: dict[str, str | int] = {"type": vector_of("float", lanes), "suffix": suffix(lanes), "lanes": lanes}
     names = [f"statistic_{position}" for position in range(len(statistics))]
-    code = [teams.place()]
-    for variable, statistic in zip(names, statistics, strict=True):
-        fold = statistic.fold
-        joined = fill(fold.combine, variable, f"({fold_four(fold, 'seen')})" if lanes == 4 else "seen")
-        term = fill(_TERM, term=fill(statistic.term, "seen", *names), name=variable, joined=joined, **parts)
-        loop, join = teams.share(loads, term), teams.join(variable, "float", fold.combine)
-        finish = fill(statistic.finish, variable)
-        code.append(fill(_GATHER, name=variable, identity=fold.identity, loop=loop, join=join, finish=finish))
-    index = places.address(shape, ["team", f"k * {lanes}"])
-    code.append(teams.share(loads, fill(_RESULT, result=fill(result, "value_0", *names), index=index, **parts)))
+    result = fill(result, "value_0", *names)
+
+    def gathered(by: Teams) -> str:
+        code = [by.place()]
+        for variable, statistic in zip(names, statistics, strict=True):
+            fold = statistic.fold
+            joined = fill(fold.combine, variable, f"({fold_four(fold, 'seen')})" if lanes == 4 else "seen")
+            term = fill(_TERM, term=fill(statistic.term, "seen", *names), name=variable, joined=joined, **parts)
+            loop, join = by.share(loads, term), by.join(variable, "float", fold.combine)
+            finish = fill(statistic.finish, variable)
+            code.append(fill(_GATHER, name=variable, identity=fold.identity, loop=loop, join=join, finish=finish))
+        return "\n".join(code)
+
+    def by_each_group(threads: int) -> RowStage:
+        group = Teams(1, threads, 1, False, ctx.info.subgroup_size)
+        element = fill(_ELEMENT, result=result)
+        return RowStage(parse(f"{declared}\n{{\n{gathered(group)}\n}}\n"), parse(element), tuple(group.shared))
+
+    declared, index = f"float {', '.join(names)};", places.address(shape, ["team", f"k * {lanes}"])
+    code = [declared, gathered(teams), teams.share(loads, fill(_RESULT, result=result, index=index, **parts))]
     args: Arguments = {"src": ctx.read(transpose(ctx, source, order), shape), "dst": ctx.write(output)}
-    ctx.emit(name, "\n".join(code), args, teams.groups, teams.threads, teams.shared, lanes)
+    made = ctx.emit(name, "\n".join(code), args, teams.groups, teams.threads, teams.shared, lanes)
+    if is_one(shape[0]) and lanes == 4 and places.contiguous and not varies(length):
+        made.as_row_stage = by_each_group
 
 
 def _emit_separately(
