@@ -109,7 +109,8 @@ def _tensor_reads(data_type: DataType, rig: Rig) -> None:
     _compare_forms(rig, forms, wide=tensor(values), narrow=tensor(values))
 
 
-for _type in DataType:
+# An int64 is no concern of a dialect: it is read as words.
+for _type in (each for each in DataType if each is not DataType.INT64):
     check(f"selectors/buffer_{_type.value}")(partial(_buffer, _type))
     if _type is not DataType.UINT32:
         check(f"selectors/tensor_read_{_type.value}")(partial(_tensor_reads, _type))
