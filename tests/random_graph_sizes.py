@@ -15,6 +15,8 @@ from litegpu.tflite import read_model, write_model
 # The first few share a plan, if its guards allow.
 SIZES = (7, 12, 1, 3, 16, 2, 21, 40)
 MOST_ELEMENTS = 200_000
+# Devices may take smaller floats for zero.
+_FLUSHED = float(np.finfo(np.float32).tiny)
 
 
 def resized(samples, axes, sizes):
@@ -73,12 +75,12 @@ def check_other_sizes(data, samples, options, seed, tolerance, is_fit=lambda sta
     calls = [*itertools.islice(calls, count - 1), *calls[count - 1 :][-1:]]
     if not calls:
         return 0
+    quantized = [tensor.quant is not None for tensor in main.outputs]
     with litegpu.load(write_model(ModelDef([main])), options) as model:
         for inputs, want in calls:
             name = f"at {[x.shape for x in inputs]}: output"
-            assert_close(model(*inputs), want, tolerance, name=name)
-            assert_close(
-                [each.numpy() for each in model.on_device(*inputs)], want, tolerance, name=f"on the device {name}"
-            )
+            for call in (model, lambda *arrays: [each.numpy() for each in model.on_device(*arrays)]):
+                model.reset()
+                assert_close(call(*inputs), want, tolerance, quantized=quantized, atol=_FLUSHED, name=name)
             assert not [note for note in model.report.notes if "compiled anew" in note], model.report.notes
     return len(calls)

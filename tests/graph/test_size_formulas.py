@@ -42,10 +42,10 @@ CONVERSIONS = [
 def traced(function, size):
     """The result for each size up to 40, or None where the guards fail."""
     with tracing() as trace:
-        result = function(*trace.input(0, (size,), (1,)))
+        result = function(trace.inputs([(1, size)], [(0, 1)])[0][1])
     found = {}
     for other in range(1, 41):
-        values = evaluate(list(trace.rows), [(other,)])
+        values = evaluate(list(trace.rows), [(1, other)])
         if values is not None and type(result) is str:
             found[other] = MARK.sub(lambda mark, values=values: str(values[int(mark[1])]), result)
         elif values is not None:
@@ -71,8 +71,9 @@ def test_a_branch_holds_for_the_sizes_that_take_it():
 
 def test_what_is_the_same_for_all_sizes_is_a_plain_number():
     with tracing() as trace:
-        (n,) = trace.input(0, (20,), (1,))
+        ((_, n),) = trace.inputs([(1, 20)], [(0, 1)])
         assert not varies(n * 64 % 4, n * 6 // n) and n * 64 // 64 is n
         assert divides(4, n * 8) and not divides(4, n)
         assert (typical(n * 2), at_most(n * 2)) == (90, 256)
-    assert evaluate(list(trace.rows), [(127,)]) and not evaluate(list(trace.rows), [(127, 1)])
+    assert evaluate(list(trace.rows), [(1, 127)])
+    assert not any(evaluate(list(trace.rows), [shape]) for shape in [(1, 129), (2, 127), (1, 127, 1)])

@@ -64,8 +64,8 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     if not settings.varying:
         return _compile(graph, info, settings)
     with tracing() as trace:
-        shapes = map(trace.input, range(len(graph.inputs)), settings.shapes or (), settings.varying)
-        plan = _compile(graph, info, replace(settings, shapes=tuple(shapes)))
+        shapes = trace.inputs(settings.shapes or (), settings.varying)
+        plan = _compile(graph, info, replace(settings, shapes=shapes))
     return replace(plan, formulas=list(trace.rows))
 
 

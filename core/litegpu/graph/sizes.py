@@ -15,6 +15,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ MARK = re.compile(rf"{_LETTER}(\d+){_LETTER}")
 
 # Sizes up to the first limit share their variants, and so do those up to each further one. Where several axes of
 # an input vary, the limits are closer.
-_FIRST_LIMIT, _SPREAD = 16, 8
+_FIRST_BATCHES, _FIRST_LIMIT, _SPREAD = 8, 16, 8
 _BY_CHANCE = 512
 
 
@@ -168,21 +169,28 @@ class Trace:
         self._row("is", size.row, size.samples[0])
         return size.samples[0]
 
-    def input(self, position: int, shape: Sequence[int], groups: Sequence[int]) -> tuple[int, ...]:
-        """Axes of one group are one size. Those of group 0 are fixed."""
-        self._row("is", self._row("rank", position, 0), len(shape))
-        step = max(round(_SPREAD ** (1 / max(sum(map(bool, groups)), 1))), 2)
-        sizes = []
-        for axis, (now, group) in enumerate(zip(shape, groups, strict=True)):
-            below, limit = 0, _FIRST_LIMIT
-            while limit < now:
-                below, limit = limit, limit * step
-            samples = (now, round(limit / step**0.5), limit, 8 * limit + 10007 + 1010 * group) if group else (now,)
-            sizes.append(size := self._made(self._row("axis", position, axis), samples))
-            if group:
-                self.combine("gt", size, below)
-                self.combine("le", size, limit)
-        return tuple(sizes)
+    def inputs(self, shapes: Shapes, groups: Shapes) -> tuple[tuple[int, ...], ...]:
+        """`groups` has a number for each axis. Axes of one number are one size, and those of 0 are fixed."""
+        made = []
+        for position, (shape, own) in enumerate(zip(shapes, groups, strict=True)):
+            self._row("is", self._row("rank", position, 0), len(shape))
+            rows = (self._row("axis", position, axis) for axis in range(len(shape)))
+            made.append(tuple(map(self._axis, rows, shape, own, repeat(groups))))
+        return tuple(made)
+
+    def _axis(self, row: int, now: int, group: int, groups: Shapes) -> int:
+        if not group:
+            return self._made(row, (now,))
+        holders = [each for each in groups if group in each]
+        step = max(round(_SPREAD ** (1 / min(sum(map(bool, each)) for each in holders))), 2)
+        below, limit = 0, _FIRST_BATCHES if holders[0][0] == group else _FIRST_LIMIT
+        while limit < now:
+            below, limit = limit, limit * step
+        size = self._made(row, (now, round(limit / step**0.5), limit, 8 * limit + 10007 + 1010 * group))
+        # These leave the bucket's guards.
+        self.combine("gt", size, below)
+        self.combine("le", size, limit)
+        return size
 
     def combine(self, name: str, a: Any, b: Any) -> Any:
         first, second = (each.row if type(each) is Size else self._row("number", int(each), 0) for each in (a, b))

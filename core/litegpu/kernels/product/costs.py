@@ -43,6 +43,8 @@ class Size(NamedTuple):
     a_bytes: int
     b_bytes: int
     matrix_units: bool
+    # If `rows` is only typical of a run-time size: the most that the variant must serve.
+    most_rows: int = 0
 
 
 def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:

@@ -8,7 +8,7 @@ from ...codegen.kernel import Kernel
 from ...codegen.selectors import drop_unused_arguments
 from ...codegen.slots import parse
 from ...graph import Origin
-from ...graph.sizes import at_most, typical
+from ...graph.sizes import at_most, typical, varies
 from ..toolkit.context import Lowering
 from ..toolkit.matrices import Matrix, Weights
 from ..toolkit.registry import Unsupported
@@ -68,7 +68,8 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
     allowed = half and not product.needs_fp32 and info.matrix_shape is not None and info.subgroup_size > 0
     matrix_units = large and allowed and isinstance(right, Weights) and right.eights() is not None
     width = 2 if half else 4
-    return Size(batches, rows, depth, columns, product.gather, 0, width, width, matrix_units)
+    most_rows = max(at_most(product.rows), rows) if varies(product.rows) else 0
+    return Size(batches, rows, depth, columns, product.gather, 0, width, width, matrix_units, most_rows)
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:

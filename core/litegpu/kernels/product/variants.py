@@ -26,6 +26,8 @@ OFFERED = 12
 _LAUNCH = 5.0
 # Timestamps make each dispatch of a replay take this much longer.
 _TIMESTAMP = 1.0
+# Numbers of rows at which a variant for run-time sizes is judged.
+_PROBES = 6
 # Loop trips that one 4-vector of depth may cost on a driver that unrolls nothing.
 _TRIPS_PER_STEP = 48
 
@@ -45,8 +47,32 @@ def weighted(terms: Terms, weights: dict[str, float]) -> np.ndarray:
 
 
 def _timed(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
+    if size.most_rows:
+        return _timed_for_all_rows(kind, size, info)
     table, terms = TERMS[kind](size, info)
     return table, weighted(terms, WEIGHTS[kind.__name__]) + launch_micros(info) * (terms["join"] + terms["producer"])
+
+
+def _timed_for_all_rows(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
+    """By the most that each loses against the best for any number of rows. The best for one number may just fill
+    the device there, and take twice as long for a row more."""
+    table, typical_times = _timed(kind, size._replace(most_rows=0), info)
+    names, times, loss = _names(table), np.full(len(typical_times), np.inf), np.ones(len(typical_times))
+    for rows in np.geomspace(size.most_rows, max(size.rows**2 / size.most_rows, 1), _PROBES):
+        others, their_times = _timed(kind, size._replace(rows=round(rows), most_rows=0), info)
+        # One that is not listed for fewer rows is no slower there than it was for more.
+        _, ours, theirs = np.intersect1d(names, _names(others), return_indices=True)
+        times[ours] = their_times[theirs]
+        loss = np.maximum(loss, times / their_times.min(initial=np.inf)) if len(ours) else loss
+    kept = np.isfinite(loss)
+    if not kept.any():
+        return table, typical_times
+    return table[:, kept], loss[kept] / loss.min() * typical_times[loss.argmin()]
+
+
+def _names(table: np.ndarray) -> np.ndarray:
+    """A variant's fields as one value."""
+    return np.ascontiguousarray(table.T, np.int16).view(f"S{2 * len(table)}").ravel()
 
 
 @lru_cache(maxsize=4)

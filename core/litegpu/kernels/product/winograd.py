@@ -125,18 +125,20 @@ def _grid(output: Shape, tile: int) -> Shape:
     return output[0], ceil_div(output[1], tile), ceil_div(output[2], tile)
 
 
-def _options(output: Shape, channels: int, info: GpuInfo, count: int) -> list[tuple[float, Winograd]]:
-    """With their estimates, best first."""
+def _options(
+    output: Shape, channels: int, info: GpuInfo, count: int, growth: float = 0
+) -> list[tuple[float, Winograd]]:
+    """With their estimates, best first. A run-time size may make the output `growth` times as large."""
     found, units = [], output[3]
     # The tiles and their sums are larger than the tensors, and must not be what fills the device.
     room = min(info.max_buffer_bytes, (info.memory_bytes or 2 << 30) // 32)
     for tile in _POINTS:
         planes, tiles = (tile + 2) ** 2, math.prod(_grid(output, tile))
-        if 4 * planes * max(tiles * channels, tiles * units, channels * units) > room:
+        if 4 * planes * max(max(growth, 1) * tiles * max(channels, units), channels * units) > room:
             continue
         moved = 4 * ((planes + tile**2) * tiles * (channels + units) + (planes - 9) * channels * units)
         transforms = 2 * (_START + launch_micros(info)) + moved / (_BYTES_A_MICRO * compute_units(info))
-        size = Size(planes, tiles, channels, units, 1, 0, 4, 4, False)
+        size = Size(planes, tiles, channels, units, 1, 0, 4, 4, False, round(growth * tiles))
         found += [(transforms + time, Winograd(tile, variant)) for time, variant in estimates(size, info, count)]
     return sorted(found, key=lambda option: option[0])
 
@@ -144,11 +146,11 @@ def _options(output: Shape, channels: int, info: GpuInfo, count: int) -> list[tu
 def ranked_forms(size: Size, output: Shape, info: GpuInfo, count: int = OFFERED) -> list[Winograd | Variant]:
     """The likeliest first; none if the plain product is well ahead."""
     channels = size.depth // 9
-    plain, options = estimates(size, info, count), _options(output, channels, info, count)
+    plain, options = estimates(size, info, count), _options(output, channels, info, count, size.most_rows / size.rows)
     if not plain or not options or options[0][0] > _DOUBT * plain[0][0]:
         return []
     # One batch item decides, so that the arena grows no faster than the batch.
-    item_plain = estimates(size._replace(rows=size.rows // output[0]), info, count)
+    item_plain = estimates(size._replace(rows=max(size.rows // output[0], 1), most_rows=0), info, count)
     item_options = _options((1, *output[1:]), channels, info, count)
     forms: list[list[Winograd | Variant]] = [[form for _, form in options], [form for _, form in plain]]
     if item_plain and item_options and item_options[0][0] < item_plain[0][0]:
