@@ -143,10 +143,10 @@ def test_every_way_in_shares_one_plan(backend, compiled):
         resized,
         lambda x: delegated([x]),
     ]
-    for way, batch in itertools.product(ways, (2, 3)):
+    for way, batch in itertools.product(ways, (2, 9)):
         assert is_right(way(sample(batch=batch)), sample(batch=batch))
     before = len(compiled.plans)
-    for batch, way in enumerate(ways * 2, 4):
+    for batch, way in enumerate(ways * 2, 10):
         assert is_right(way(sample(batch=batch)), sample(batch=batch))
     assert len(compiled.plans) == before
     model.close()
@@ -165,6 +165,22 @@ def test_a_cache_that_grows_is_updated_in_place(backend):
             want[-2] = row
             assert model.report.bytes_up < 100 and model.report.dispatches == 1
             assert_close([held.numpy()], [want], 0)
+
+
+@one_backend
+def test_a_count_that_depends_on_the_data_is_a_run_time_size_too(backend, compiled):
+    b = GraphBuilder()
+    x, scores = b.input(b.random(20, 16), signature=(-1, 16)), b.input(b.random(20), signature=(-1,))
+    kept = b.op("WHERE", b.op("GREATER", scores, 0.0, dtype=bool), dtype=np.int64, shape=(1, 1))
+    data = b.build(b.op("SOFTMAX", layer(b, b.op("GATHER_ND", x, kept))))
+    judge = LiteRT(data)
+    with litegpu.load(data, backend=backend) as model:
+        programs = []
+        for rows, count in [(21, 9), (22, 10), (23, 11), *zip(range(24, 64, 4), range(12, 22), strict=True), (30, 0)]:
+            inputs = [b.random(rows, 16), b.rng.permutation(count - 0.5 - np.arange(rows)).astype(np.float32)]
+            assert_close(model(*inputs), judge(inputs))
+            programs.append(len(compiled.shaders))
+        assert programs[-1] <= 4 * programs[0] and not model.report.notes
 
 
 @one_backend

@@ -20,6 +20,7 @@ from .operands import (
     keeps_type,
     normal_axis,
     returns,
+    static_int,
     static_shape,
     with_axis,
 )
@@ -267,7 +268,7 @@ def _where(node: Node, condition: np.ndarray) -> np.ndarray:
 
 def _infer_find_true(node: Node) -> list[Shape]:
     returns(node, INTEGER)
-    return [(int(static(node, 1)), node.input(0).rank)]
+    return [(static_int(node, 1), node.input(0).rank)]
 
 
 @op("FIND_TRUE", infer=_infer_find_true, inputs=2)

@@ -19,6 +19,7 @@ from .plan_cache import KeyedGraph
 from .report import Report, combine, op_reports
 from .resident import Given, Resident, Targets, deliver, to_host
 from .sizing import Sizer
+from .stage_sizes import StageSizers
 from .stages import Staged
 
 # Each keeps an arena and a recording; weights are shared. More are kept while their arenas are small in all.
@@ -40,7 +41,7 @@ class Runner:
         self.moved = 0, 0, False
         # For all later reports.
         self.notes: set[str] = set()
-        self._sizer = Sizer(engine, self.notes)
+        self._sizer, self._stages = Sizer(engine, self.notes), StageSizers(engine, self.notes)
         self._resident: dict[Executable, Resident] = {}
         self._latest_shapes: tuple[Shape, ...] = ()
         self._graph: Graph | KeyedGraph | None = lowered
@@ -83,7 +84,7 @@ class Runner:
         try:
             return self._sizer.compile(self._keyed, shapes)
         except DynamicShape:
-            return Staged(self._keyed.make(), shapes, engine.variables.shapes, engine.compile)
+            return Staged(self._keyed.make(), shapes, engine.variables.shapes, engine.compile, self._stages.compile)
 
     def drop_graph(self) -> None:
         """Frees the host's copy of the weights, when no other shapes will come."""
@@ -95,6 +96,7 @@ class Runner:
         self._compiled.clear()
         self._resident.clear()
         self._sizer.close()
+        self._stages.close()
 
     def close(self) -> None:
         """Frees what was compiled, while the engine goes on."""

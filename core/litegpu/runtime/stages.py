@@ -7,9 +7,10 @@ that the node asks for become constants of the next stage, or the node runs on t
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
+from weakref import WeakSet
 
 import numpy as np
 
@@ -55,6 +56,8 @@ class _Stage:
 
 class Staged:
     """`graph` is lowered but not specialised; `compile` makes a program of each specialised stage.
+    `compile_sized` is asked instead, if given: with the stage before it is specialised, its inputs' shapes, and the
+    constants that stages have found.
 
     Only the first stage is compiled up front, so `parts` and `host_nodes` may grow with each run.
     """
@@ -65,10 +68,12 @@ class Staged:
         shapes: Sequence[Shape],
         variables: dict[str, Shape],
         compile: Callable[[Graph], Program],
+        compile_sized: Callable[[Graph, Sequence[Shape], Container[Tensor]], Program] | None = None,
     ) -> None:
         self.graph = graph
         self._variables = variables
-        self._compile = compile
+        self._compile, self._compile_sized = compile, compile_sized
+        self._found: WeakSet[Tensor] = WeakSet()
         self._stages: OrderedDict[Hashable, _Stage] = OrderedDict()
         self._host_nodes: dict[Hashable, Node] = {}
         self._most_stages = 1
@@ -120,6 +125,7 @@ class Staged:
 
     def _plan_next(self, rest: Graph, pinned: tuple[Tensor, ...], values: Values) -> _Stage:
         constants = {t: t.like(shape=values[t].shape, data=np.array(values[t])) for t in pinned}
+        self._found.update(constants.values())
         graph = _part(rest.nodes if pinned else rest.nodes[1:], rest.outputs, constants)
         try:
             return self._plan(graph, {tensor: values[tensor].shape for tensor in graph.inputs})
@@ -129,7 +135,7 @@ class Staged:
     def _plan(self, graph: Graph, shapes: Mapping[Tensor, Shape]) -> _Stage:
         try:
             static = self._specialize(graph, shapes)
-            return _Stage(graph.inputs, graph.outputs, static, self._program(static), None, ())
+            return _Stage(graph.inputs, graph.outputs, static, self._program(static, graph), None, ())
         except DynamicShape as dynamic:
             position, needed = dynamic.position, dynamic.tensors
         before, after = graph.nodes[:position], graph.nodes[position:]
@@ -139,7 +145,9 @@ class Staged:
         # What has folded stays constant in later stages, which may need it for their own shapes.
         results = dict(zip(head.outputs, static.outputs, strict=True))
         folded = {tensor: result for tensor, result in results.items() if result.is_constant}
+        self._found.update(folded.values())
         outputs = [tensor for tensor in head.outputs if tensor not in folded]
+        head = Graph(head.nodes, head.inputs, outputs)
         static = Graph(static.nodes, static.inputs, [results[tensor] for tensor in outputs], graph.name)
 
         node = graph.nodes[position]
@@ -148,7 +156,7 @@ class Staged:
             needed = ()
             self._host_nodes[node.op, node.origins] = node
         rest = _part(after, graph.outputs, folded)
-        return _Stage(head.inputs, outputs, static, self._program(static), rest, needed)
+        return _Stage(head.inputs, outputs, static, self._program(static, head), rest, needed)
 
     def _specialize(self, graph: Graph, shapes: Mapping[Tensor, Shape]) -> Graph:
         variables = dict(self._variables)
@@ -161,7 +169,9 @@ class Staged:
                 )
         return static
 
-    def _program(self, static: Graph) -> Program | None:
+    def _program(self, static: Graph, graph: Graph) -> Program | None:
+        if static.nodes and self._compile_sized:
+            return self._compile_sized(graph, [tensor.shape for tensor in static.inputs], self._found)
         return self._compile(static) if static.nodes else None
 
     def _run_on_host(self, node: Node, values: Values) -> None:
