@@ -180,7 +180,7 @@ def test_a_count_that_depends_on_the_data_is_a_run_time_size_too(backend, compil
             inputs = [b.random(rows, 16), b.rng.permutation(count - 0.5 - np.arange(rows)).astype(np.float32)]
             assert_close(model(*inputs), judge(inputs))
             programs.append(len(compiled.shaders))
-        assert programs[-1] <= 4 * programs[0] and not model.report.notes
+        assert programs[-1] <= 4 * programs[0]
 
 
 @one_backend

@@ -51,7 +51,8 @@ class StageSizers:
         shapes, key = [*shapes, *(each.shape for each in carriers)], KeyedGraph.of(graph).key
         if key is None:
             return _Stage(self._engine.compile(graph, shapes), carriers)
-        sizer = self._sizers[key] = self._sizers.pop(key, None) or Sizer(self._engine, self._notes)
+        sizer = self._sizers.setdefault(key, Sizer(self._engine, self._notes))
+        self._sizers.move_to_end(key)
         if len(self._sizers) > _GRAPHS_KEPT:
             self._sizers.popitem(last=False)[1].close()
         return _Stage(sizer.compile(KeyedGraph(lambda: graph), shapes), carriers)
