@@ -187,3 +187,10 @@ def test_a_mismatch_reaches_the_caller(monkeypatch):
     monkeypatch.setattr(abi, "Tensor", Longer)
     with pytest.raises(RuntimeError, match="litegpu: this LiteRT lays out TfLiteTensor differently"):
         spy_on(small_model(), pytest.fail)
+
+
+def test_a_newer_schema_does_not_lengthen_the_structs_of_options():
+    """A new field would be read past the end of an older LiteRT's struct, so it must be left out by name."""
+    from litegpu.litert import builtin_options
+
+    assert sum(len(builtin_options._struct(table)._fields_) for table in builtin_options._MEMBERS) == 141

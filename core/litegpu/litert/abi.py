@@ -26,6 +26,10 @@ TYPES = (
 _SPARE = ("spare", c_uint8 * 64)
 
 
+def _pointers(names: str) -> list[tuple[str, Any]]:
+    return [(name, c_void_p) for name in names.split()]
+
+
 class Quantization(ctypes.Structure):
     _fields_ = (("type", c_int), ("params", c_void_p))
 
@@ -33,8 +37,7 @@ class Quantization(ctypes.Structure):
 class Tensor(ctypes.Structure):
     _fields_ = (
         ("type", c_int),
-        ("data", c_void_p),
-        ("dims", c_void_p),
+        *_pointers("data dims"),
         ("scale", c_float),
         ("zero_point", c_int),
         ("allocation_type", c_int),
@@ -46,8 +49,7 @@ class Tensor(ctypes.Structure):
         ("data_is_stale", c_uint8),
         ("is_variable", c_uint8),
         ("quantization", Quantization),
-        ("sparsity", c_void_p),
-        ("dims_signature", c_void_p),
+        *_pointers("sparsity dims_signature"),
     )
 
 
@@ -67,8 +69,7 @@ class DimensionMetadata(ctypes.Structure):
 
 class Sparsity(ctypes.Structure):
     _fields_ = (
-        ("traversal_order", c_void_p),
-        ("block_map", c_void_p),
+        *_pointers("traversal_order block_map"),
         ("dim_metadata", POINTER(DimensionMetadata)),
         ("dim_metadata_size", c_int),
     )
@@ -76,13 +77,8 @@ class Sparsity(ctypes.Structure):
 
 class Node(ctypes.Structure):
     _fields_ = (
-        ("inputs", c_void_p),
-        ("outputs", c_void_p),
-        ("intermediates", c_void_p),
-        ("temporaries", c_void_p),
-        ("user_data", c_void_p),
-        ("builtin_data", c_void_p),
-        ("custom_initial_data", c_void_p),
+        *_pointers("inputs outputs intermediates temporaries"),
+        *_pointers("user_data builtin_data custom_initial_data"),
         ("custom_initial_data_size", c_int),
     )
 
@@ -103,8 +99,7 @@ class Registration(ctypes.Structure):
         ("builtin_code", c_int),
         ("custom_name", c_char_p),
         ("version", c_int),
-        ("registration_external", c_void_p),
-        ("async_kernel", c_void_p),
+        *_pointers("registration_external async_kernel"),
         ("inplace_operator", c_uint64),
         _SPARE,
     )
@@ -114,9 +109,7 @@ class Delegate(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("Prepare", Step),
-        ("CopyFromBufferHandle", c_void_p),
-        ("CopyToBufferHandle", c_void_p),
-        ("FreeBufferHandle", c_void_p),
+        *_pointers("CopyFromBufferHandle CopyToBufferHandle FreeBufferHandle"),
         ("flags", c_int64),
         ("opaque_delegate_builder", c_void_p),
         _SPARE,
@@ -141,27 +134,19 @@ class Context(ctypes.Structure):
     _fields_ = (
         ("tensors_size", c_size_t),
         ("GetExecutionPlan", CFUNCTYPE(c_int, c_void_p, POINTER(c_void_p))),
-        ("tensors", c_void_p),
-        ("impl", c_void_p),
+        *_pointers("tensors impl"),
         ("ResizeTensor", CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p)),
         ("ReportError", CFUNCTYPE(None, c_void_p, c_char_p)),
         ("AddTensors", c_void_p),
         ("GetNodeAndRegistration", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p), POINTER(c_void_p))),
         ("ReplaceNodeSubsetsWithDelegateKernels", CFUNCTYPE(c_int, c_void_p, Registration, c_void_p, c_void_p)),
         ("recommended_num_threads", c_int),
-        ("GetExternalContext", c_void_p),
-        ("SetExternalContext", c_void_p),
+        *_pointers("GetExternalContext SetExternalContext"),
         ("allow_fp32_relax_to_fp16", c_uint8),
-        ("profiler", c_void_p),
-        ("AllocatePersistentBuffer", c_void_p),
-        ("AllocateBufferForEval", c_void_p),
-        ("RequestScratchBufferInArena", c_void_p),
-        ("GetScratchBuffer", c_void_p),
-        ("ResizeTensorExplicit", c_void_p),
+        *_pointers("profiler AllocatePersistentBuffer AllocateBufferForEval RequestScratchBufferInArena"),
+        *_pointers("GetScratchBuffer ResizeTensorExplicit"),
         ("PreviewDelegatePartitioning", CFUNCTYPE(c_int, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_int))),
-        ("GetTensor", c_void_p),
-        ("GetEvalTensor", c_void_p),
-        ("GetModelMetadata", c_void_p),
+        *_pointers("GetTensor GetEvalTensor GetModelMetadata"),
         ("AcquireSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int, POINTER(c_void_p))),
         ("ReleaseSubgraphContext", CFUNCTYPE(c_int, c_void_p, c_int)),
     )

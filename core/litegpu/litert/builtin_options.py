@@ -13,73 +13,34 @@ from ..tflite.schema import DTYPES, ENUMS, TABLES, Field
 from . import abi
 
 _ACTIVATION = "fused_activation_function"
-_ASYMMETRIC = "asymmetric_quantize_inputs"
 
+# The options whose struct has the fields of the schema's table, in their order.
+_AS_IN_SCHEMA = """
+    Add ArgMax ArgMin BatchMatMul BidirectionalSequenceLSTM BidirectionalSequenceRNN Cast Concatenation Conv2D Cumsum
+    DepthToSpace DepthwiseConv2D Div FakeQuant Gather Gelu L2Norm LSTM LeakyRelu LocalResponseNormalization MirrorPad
+    Mul OneHot Pack Pool2D RNN ReduceWindow Reducer ResizeBilinear ResizeNearestNeighbor ReverseSequence SVDF
+    SequenceRNN Shape Softmax SpaceToDepth SparseToDense Split SplitV StablehloPad StridedSlice Sub TransposeConv
+    UnidirectionalSequenceLSTM Unique Unpack
+"""
+# Appended since tflite-runtime 2.14, where it would be read past the struct's end. The bias says as much.
+_TOO_NEW = "quantized_bias_type"
 # The members of each struct in order, under the schema's names. Their types follow from the schema.
-# Only those that tflite-runtime 2.14 has are listed: one that was appended since would be read past the struct's end.
-# So far that is `quantized_bias_type`, which says nothing that the bias does not.
 _MEMBERS = {
-    "BidirectionalSequenceLSTMOptions": f"{_ACTIVATION} cell_clip proj_clip merge_outputs time_major {_ASYMMETRIC}",
-    "BidirectionalSequenceRNNOptions": f"time_major {_ACTIVATION} merge_outputs {_ASYMMETRIC}",
-    "AddOptions": f"{_ACTIVATION} pot_scale_int16",
-    "ArgMaxOptions": "output_type",
-    "ArgMinOptions": "output_type",
-    "BatchMatMulOptions": f"adj_x adj_y {_ASYMMETRIC}",
+    **{
+        table: " ".join(field.name for field in TABLES[table] if field.name != _TOO_NEW)
+        for table in (f"{name}Options" for name in _AS_IN_SCHEMA.split())
+    },
     "BucketizeOptions": "length boundaries",
-    "CastOptions": "in_data_type out_data_type",
-    "ConcatenationOptions": f"axis {_ACTIVATION}",
-    "Conv2DOptions": f"padding stride_w stride_h {_ACTIVATION} dilation_w_factor dilation_h_factor",
     "Conv3DOptions": (
         f"padding stride_w stride_h stride_d dilation_w_factor dilation_h_factor dilation_d_factor {_ACTIVATION}"
     ),
-    "CumsumOptions": "exclusive reverse",
-    "DepthToSpaceOptions": "block_size",
-    "DepthwiseConv2DOptions": (
-        f"padding stride_w stride_h depth_multiplier {_ACTIVATION} dilation_w_factor dilation_h_factor"
-    ),
-    "DivOptions": _ACTIVATION,
-    "FakeQuantOptions": "min max num_bits narrow_range",
-    "FullyConnectedOptions": f"{_ACTIVATION} weights_format keep_num_dims {_ASYMMETRIC}",
-    "GatherOptions": "axis batch_dims",
-    "GeluOptions": "approximate",
-    "L2NormOptions": _ACTIVATION,
-    "LSTMOptions": f"{_ACTIVATION} cell_clip proj_clip kernel_type {_ASYMMETRIC}",
-    "LeakyReluOptions": "alpha",
-    "LocalResponseNormalizationOptions": "radius bias alpha beta",
-    "MirrorPadOptions": "mode",
-    "MulOptions": _ACTIVATION,
-    "OneHotOptions": "axis",
-    "PackOptions": "values_count axis",
-    "Pool2DOptions": f"padding stride_w stride_h filter_width filter_height {_ACTIVATION}",
-    "RNNOptions": f"{_ACTIVATION} {_ASYMMETRIC}",
-    "ReduceWindowOptions": "reduce_function",
-    "ReducerOptions": "keep_dims",
+    "FullyConnectedOptions": f"{_ACTIVATION} weights_format keep_num_dims asymmetric_quantize_inputs",
     "ReshapeOptions": "new_shape length",
-    "ResizeBilinearOptions": "align_corners half_pixel_centers",
-    "ResizeNearestNeighborOptions": "align_corners half_pixel_centers",
-    "ReverseSequenceOptions": "seq_dim batch_dim",
-    "SVDFOptions": f"rank {_ACTIVATION} {_ASYMMETRIC}",
-    "SequenceRNNOptions": f"time_major {_ACTIVATION} {_ASYMMETRIC}",
-    "ShapeOptions": "out_type",
-    "SoftmaxOptions": "beta",
-    "SpaceToDepthOptions": "block_size",
-    "SparseToDenseOptions": "validate_indices",
-    "SplitOptions": "num_splits",
-    "SplitVOptions": "num_splits",
     "SqueezeOptions": "squeeze_dims length",
     "StablehloGatherOptions": (
         "offset_dims num_offset_dims collapsed_slice_dims num_collapsed_slice_dims start_index_map num_start_index_map "
         "index_vector_dim slice_sizes num_slice_sizes indices_are_sorted"
     ),
-    "StablehloPadOptions": "edge_padding_low edge_padding_high interior_padding",
-    "StridedSliceOptions": "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset",
-    "SubOptions": f"{_ACTIVATION} pot_scale_int16",
-    "TransposeConvOptions": f"padding stride_w stride_h {_ACTIVATION}",
-    "UnidirectionalSequenceLSTMOptions": (
-        f"{_ACTIVATION} cell_clip proj_clip time_major {_ASYMMETRIC} diagonal_recurrent_tensors"
-    ),
-    "UniqueOptions": "idx_out_type",
-    "UnpackOptions": "num axis",
 }
 # In C these start with "unknown"; the other enums count as in the schema.
 _FROM_ONE = ("Padding", "MirrorPadMode")

@@ -15,7 +15,7 @@ from ..tflite import limits
 from ..tflite.attributes import default_attrs
 from ..tflite.checks import check_calls, check_dataflow
 from ..tflite.flatbuffer import Record
-from ..tflite.schema import OPERATORS
+from ..tflite.reader import operator_name
 from . import abi
 from .builtin_options import read_options
 from .native import Subgraph
@@ -70,7 +70,7 @@ class _NodeReader:
         nodes = []
         for position in plan:
             raw, registration = subgraph.node(position)
-            op = _operator_name(registration)
+            op = operator_name(registration.builtin_code, abi.read_text(registration.custom_name))
             inputs = [None if i < 0 else tensors.get(i) for i in abi.read_array(raw.inputs)]
             outputs = [tensors.get(i) for i in abi.read_array(raw.outputs) if i >= 0]
             node = Node(op, inputs, outputs, origins=(Origin(path[-1], position, op),))
@@ -139,13 +139,6 @@ def _same_encoding(one: Tensor, other: Tensor) -> bool:
         return one.dtype == other.dtype and a is b
     same_values = np.array_equal(a.scale, b.scale) and np.array_equal(a.zero_point, b.zero_point)
     return same_values and (a.axis, a.block_size) == (b.axis, b.block_size)
-
-
-def _operator_name(registration: abi.Registration) -> str:
-    code = registration.builtin_code
-    if code >= len(OPERATORS):
-        return f"BUILTIN_{code}"
-    return CUSTOM + abi.read_text(registration.custom_name) if OPERATORS[code] == "CUSTOM" else OPERATORS[code]
 
 
 def _attrs(op: str, node: abi.Node, tensors: TensorReader, rank: int) -> Record:

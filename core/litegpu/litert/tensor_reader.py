@@ -13,6 +13,7 @@ from ..tflite.flatbuffer import Record
 from ..tflite.packing import stored_value
 from ..tflite.scales import read_quantization
 from ..tflite.schema import DTYPES, PACKED_TYPES
+from ..tflite.tensors import shape_signature
 from . import abi
 from .native import Subgraph
 
@@ -49,11 +50,7 @@ class TensorReader:
         if stored_type not in DTYPES or (stored_type in PACKED_TYPES and not is_constant):
             raise UnsupportedError(f"tensor {tensor.name!r} has type {stored_type}, in which litegpu does not compute")
         tensor.dtype = DTYPES[stored_type]
-        signature = abi.read_array(raw.dims_signature)
-        if -1 in signature and len(signature) == tensor.rank:
-            tensor.shape_signature = tuple(
-                -1 if free == -1 else n for free, n in zip(signature, tensor.shape, strict=True)
-            )
+        tensor.shape_signature = shape_signature(abi.read_array(raw.dims_signature), tensor)
         if is_constant:
             stored = bytes_at(raw.data, raw.bytes)
             stored.flags.writeable = False

@@ -28,6 +28,7 @@ from .operands import (
 from .registry import op, require
 
 L2_EPSILON = 1e-6
+_PLAIN: dict[str, Any] = {"REDUCE_PROD": np.prod, "REDUCE_ANY": np.any, "REDUCE_ALL": np.all}
 
 
 def _distinct_axes(axes: Sequence[int], rank: int) -> Shape:
@@ -69,9 +70,9 @@ def _mean(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return total / count if x.dtype.kind == "f" else np.sign(total) * (np.abs(total) // count)
 
 
-@op("REDUCE_PROD", infer=_infer_reduction, inputs=2)
-def _product(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    return x.prod(**_over(node, x, axes))
+@op(*_PLAIN, infer=_infer_reduction, inputs=2)
+def _plain(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    return _PLAIN[node.op](x, **_over(node, x, axes))
 
 
 @op("REDUCE_MAX", "REDUCE_MIN", infer=_infer_reduction, inputs=2, moves_data=True)
@@ -80,16 +81,6 @@ def _extreme(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
     reduce: Any
     reduce, of_nothing = (np.max, limits.min) if node.op == "REDUCE_MAX" else (np.min, limits.max)
     return reduce(x, initial=None if x.size else of_nothing, **_over(node, x, axes))
-
-
-@op("REDUCE_ANY", infer=_infer_reduction, inputs=2)
-def _any(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    return x.any(**_over(node, x, axes))
-
-
-@op("REDUCE_ALL", infer=_infer_reduction, inputs=2)
-def _all(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    return x.all(**_over(node, x, axes))
 
 
 def single_axis(node: Node) -> int:

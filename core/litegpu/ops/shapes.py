@@ -28,14 +28,9 @@ def _infer_shape(node: Node) -> list[Shape]:
     return [(node.input(0).rank,) if node.op == "SHAPE" else ()]
 
 
-@op("SHAPE", infer=_infer_shape, inputs=1)
+@op("SHAPE", "RANK", infer=_infer_shape, inputs=1)
 def _shape(node: Node, x: np.ndarray) -> np.ndarray:
-    return np.array(x.shape, np.int64)
-
-
-@op("RANK", infer=_infer_shape, inputs=1)
-def _rank(node: Node, x: np.ndarray) -> np.ndarray:
-    return np.array(x.ndim)
+    return np.array(x.shape if node.op == "SHAPE" else x.ndim, np.int64)
 
 
 @op("ZEROS_LIKE", infer=lambda node: [keeps_type(node, ARITHMETIC).shape], inputs=1)

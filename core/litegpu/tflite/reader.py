@@ -37,7 +37,9 @@ def read_model(file: bytes | bytearray | memoryview) -> ModelDef:
         raise damaged("it has no subgraph")
 
     tensors = TensorReader(data, model)
-    names = [_operator_name(code) for code in model["operator_codes"] or []]
+    # Old files fill in only the deprecated field, which stops at 127.
+    codes = model["operator_codes"] or []
+    names = [operator_name(max(c["builtin_code"], c["deprecated_builtin_code"]), c["custom_code"]) for c in codes]
     graphs = [_subgraph(record, index, names, tensors) for index, record in enumerate(model["subgraphs"])]
     for graph in graphs:
         for node in graph.nodes:
@@ -69,14 +71,12 @@ def _tensors(tensors: list[Tensor], indices: np.ndarray | None) -> list[Tensor]:
     return [] if indices is None else [_pick(tensors, index, "tensor") for index in indices.tolist()]
 
 
-def _operator_name(record: Record) -> str:
-    # Old files fill in only the deprecated field, which stops at 127.
-    code = max(record["builtin_code"], record["deprecated_builtin_code"])
+def operator_name(code: int, custom: str | None) -> str:
     if code < 0:
         raise damaged(f"{code} is no operator code")
     if code >= len(OPERATORS):
         return f"BUILTIN_{code}"
-    return CUSTOM + (record["custom_code"] or "") if OPERATORS[code] == "CUSTOM" else OPERATORS[code]
+    return CUSTOM + (custom or "") if OPERATORS[code] == "CUSTOM" else OPERATORS[code]
 
 
 def _subgraph(record: Record, index: int, names: list[str], reader: TensorReader) -> Graph:

@@ -75,7 +75,8 @@ class TensorReader:
         shape = _shape(record["shape"], name)
         tensor = Tensor(name, shape, dtype, is_variable=record["is_variable"], index=index)
         check_declared_size(tensor, limits.MAX_TENSOR_BYTES if raw.size else limits.MAX_SCORE_BYTES)
-        tensor.shape_signature = _shape_signature(record["shape_signature"], tensor)
+        if record["shape_signature"] is not None:
+            tensor.shape_signature = shape_signature(record["shape_signature"].tolist(), tensor)
         if raw.size and tensor.is_variable:
             raise damaged(f"tensor {name!r} is both a variable and a constant")
         if record["sparsity"] and record["buffer"]:
@@ -111,10 +112,7 @@ def check_declared_size(tensor: Tensor, limit: int) -> None:
         limits.check_limit(size, limit, f"the size in bytes of tensor {tensor.name!r}")
 
 
-def _shape_signature(vector: np.ndarray | None, tensor: Tensor) -> Shape | None:
-    if vector is None:
-        return None
-    signature = vector.tolist()
+def shape_signature(signature: list[int], tensor: Tensor) -> Shape | None:
     # LiteRT goes by the shape wherever the two disagree.
     if -1 not in signature or len(signature) != tensor.rank:
         return None

@@ -8,10 +8,11 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Graph, Node, Tensor, constant
+from .expanding import expand
 
 
 def count_before_where(graph: Graph) -> Graph:
-    return graph.with_nodes([part for node in graph.nodes for part in (_split(node) if node.op == "WHERE" else [node])])
+    return expand(graph, lambda node: node.op == "WHERE", _split)
 
 
 def _split(node: Node) -> list[Node]:

@@ -15,20 +15,12 @@ from ...graph import Graph, Node, Tensor, constant
 from ...ops.recurrent import BIDIRECTIONAL, is_basic_lstm
 from ...ops.registry import require
 from ...tflite.attributes import default_attrs
-from ..inference import blame, describe
+from ..inference import describe
+from .expanding import expand
 
 
 def rewrite_recurrent(graph: Graph) -> Graph:
-    nodes = []
-    for node in graph.nodes:
-        if node.op in BIDIRECTIONAL or is_basic_lstm(node):
-            with blame(node):
-                rewrite = _Rewrite(node)
-                (_basic if is_basic_lstm(node) else _bidirectional)(node, rewrite)
-            nodes += rewrite.nodes
-        else:
-            nodes.append(node)
-    return graph.with_nodes(nodes)
+    return expand(expand(graph, is_basic_lstm, _basic), lambda node: node.op in BIDIRECTIONAL, _bidirectional)
 
 
 class _Rewrite:
@@ -46,7 +38,7 @@ class _Rewrite:
         return outputs[0]
 
 
-def _basic(node: Node, rewrite: _Rewrite) -> None:
+def _basic(node: Node) -> list[Node]:
     require(len(node.present_inputs) == 5 and len(node.outputs) == 4, "it needs 5 inputs and 4 outputs")
     x, h, weights, bias, c = node.present_inputs
     if h.is_variable or c.is_variable:
@@ -54,6 +46,7 @@ def _basic(node: Node, rewrite: _Rewrite) -> None:
             f"{describe(node)} keeps the state of LSTM's basic kernel in variables; reconvert the model"
         )
     new_h, new_c, joined, sums = node.outputs
+    rewrite = _Rewrite(node)
     add = rewrite.add
     add("FULLY_CONNECTED", add("CONCATENATION", x, h, into=[joined], axis=-1), weights, bias, into=[sums])
     admit, cell, forget, emit = gates = [rewrite.fresh() for _ in range(4)]
@@ -61,10 +54,11 @@ def _basic(node: Node, rewrite: _Rewrite) -> None:
     admitted = add("MUL", add("LOGISTIC", admit), add("TANH", cell))
     add("ADD", admitted, add("MUL", add("LOGISTIC", forget), c), into=[new_c])
     add("MUL", add("LOGISTIC", emit), add("TANH", new_c), into=[new_h])
+    return rewrite.nodes
 
 
-def _bidirectional(node: Node, rewrite: _Rewrite) -> None:
-    layout, merged = BIDIRECTIONAL[node.op], node.attrs["merge_outputs"]
+def _bidirectional(node: Node) -> list[Node]:
+    rewrite, layout, merged = _Rewrite(node), BIDIRECTIONAL[node.op], node.attrs["merge_outputs"]
     require(len(node.outputs) == (1 if merged else 2), "it needs one output if they are merged, else two")
     attrs = {name: value for name, value in node.attrs.items() if name != "merge_outputs"}
     time = constant([0 if attrs["time_major"] else 1], np.int32)
@@ -90,3 +84,4 @@ def _bidirectional(node: Node, rewrite: _Rewrite) -> None:
             rewrite.add("REVERSE_V2", backwards, time, into=[result])
     if merged:
         rewrite.add("CONCATENATION", *results, into=node.outputs, axis=2)
+    return rewrite.nodes

@@ -16,7 +16,8 @@ from ...errors import UnsupportedError
 from ...graph import Graph, Node, Tensor, constant
 from ...ops.registry import require
 from ...ops.stablehlo import COMBINERS
-from ..inference import blame, describe
+from ..inference import describe
+from .expanding import expand
 
 _ARITHMETIC = {
     "STABLEHLO_ADD": "ADD",
@@ -29,14 +30,7 @@ _COMBINED_BY = _ARITHMETIC | {"STABLEHLO_AND": "ALL", "LOGICAL_AND": "ALL", "LOG
 
 
 def rewrite_stablehlo(graph: Graph) -> Graph:
-    nodes = []
-    for node in graph.nodes:
-        if node.op in _ARITHMETIC or node.subgraphs:
-            with blame(node):
-                nodes += _rewrite(node)
-        else:
-            nodes.append(node)
-    return graph.with_nodes(nodes)
+    return expand(graph, lambda node: node.op in _ARITHMETIC or node.subgraphs, _rewrite)
 
 
 def _rewrite(node: Node) -> list[Node]:

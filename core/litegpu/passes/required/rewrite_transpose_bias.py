@@ -12,18 +12,11 @@ import numpy as np
 from ...graph import Graph, Node, Tensor, constant
 from ...ops.convolution import TRANSPOSE_BIAS, transpose_bias_attrs
 from ...ops.registry import require
-from ..inference import blame
+from .expanding import expand
 
 
 def rewrite_transpose_bias(graph: Graph) -> Graph:
-    nodes = []
-    for node in graph.nodes:
-        if node.op == TRANSPOSE_BIAS:
-            with blame(node):
-                nodes += _rewrite(node)
-        else:
-            nodes.append(node)
-    return graph.with_nodes(nodes)
+    return expand(graph, lambda node: node.op == TRANSPOSE_BIAS, _rewrite)
 
 
 def _rewrite(node: Node) -> list[Node]:
