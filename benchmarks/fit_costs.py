@@ -4,7 +4,7 @@
     python benchmarks/fit_costs.py fit samples.jsonl                       anywhere; needs SciPy
 
 An idle card drops its clock and spoils the samples; a CUDA or OpenCL program that merely stays open prevents that.
-`fit` prints the contents of core/litegpu/kernels/product/weights.py, for `ruff format` to finish.
+`fit` prints the contents of core/litegpu/kernels/product/coefficients.py, for `ruff format` to finish.
 """
 
 from __future__ import annotations
