@@ -73,12 +73,13 @@ def _tell_of_silent_drivers(platforms: Sequence[cl.Platform]) -> None:
     """The loader drops a driver that fails to start without a word, and a driver may list no device without one."""
     folder = Path(os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors")
     installed, working = sorted(path.name for path in folder.glob("*.icd")), []
+    installed += filter(None, os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep))
     for platform in platforms:
         with suppress(cl.Error):
             working += [platform.name] if platform.get_devices() else []
     if len(installed) > len(working):
         names = ", ".join(working) or "none"
-        skip_device(f"{folder} holds {', '.join(installed)}, but the drivers that started with a device are: {names}")
+        skip_device(f"of the drivers {', '.join(installed)}, those that started with a device are: {names}")
 
 
 class ClDevice(Device):

@@ -54,12 +54,12 @@ def test_a_driver_that_does_not_start_is_named(device, fault, monkeypatch, tmp_p
         pytest.skip("no software driver to land on")
     monkeypatch.setattr(cl, "get_platforms", lambda: software + [Failing()] * (fault != "no platform"))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(tmp_path))
-    for name in ("card.icd", "pocl.icd"):
-        (tmp_path / name).touch()
+    (tmp_path / "pocl.icd").touch()
+    monkeypatch.setenv("OCL_ICD_FILENAMES", "libcard.so")
     plugin = discovery.plugins()["cl"]
     monkeypatch.setattr(plugin, "skipped", [])
     monkeypatch.setattr(plugin, "_devices", None)
-    with pytest.warns(litegpu.errors.FallbackWarning, match="OUT_OF_HOST" if fault == "an error" else "card.icd"):
+    with pytest.warns(litegpu.errors.FallbackWarning, match="OUT_OF_HOST" if fault == "an error" else "libcard"):
         start_device(litegpu.Options(backend="cl"))
 
 
