@@ -147,6 +147,12 @@ def test_out_may_be_a_subclass_of_ndarray(kind, backend):
         assert model(X, out=out)[0] is out and np.allclose(out, expected(X), atol=1e-4)
 
 
+@pytest.mark.parametrize("value", [True, 0, b"folder"])
+def test_a_cache_dir_that_is_no_path_is_refused(value):
+    with pytest.raises(litegpu.InputError, match="cache_dir must be a folder's path"):
+        litegpu.load(dense(), cache_dir=value)
+
+
 def test_a_wrong_out_is_refused(backend):
     frozen = np.frombuffer(X.tobytes(), np.float32).reshape(X.shape)
     with litegpu.load(dense(), backend=backend) as model:

@@ -28,9 +28,11 @@ for _suffix, _flags in _FLAGS.items():
 
 
 @case("resize_nearest_both_flags")
-def _(b: GraphBuilder) -> Tensor:
+def _(b: GraphBuilder) -> list[Tensor]:
     x = floats(b, 1, 4, 7, 2)
-    return b.op("RESIZE_NEAREST_NEIGHBOR", x, [7, 3], align_corners=True, half_pixel_centers=True)
+    resize = partial(b.op, "RESIZE_NEAREST_NEIGHBOR", x, align_corners=True, half_pixel_centers=True)
+    # At its own size it is no copy, but a shift.
+    return [resize([7, 3]), resize([4, 7])]
 
 
 @case("resize_nearest_bytes")
