@@ -46,6 +46,8 @@ left to the CPU if one of its tensors is above the device's buffer limit.
   and pools and reductions that take an extreme may skip one.
 - Overflow gives infinity, as with XNNPACK. The exception is `DIV` of a finite number, which stops at the largest float,
   as in LiteRT's own kernel: so does `x / 0`.
+- Where a weight of zero or padding meets an infinity or a NaN, LiteRT's two CPU paths differ, and the result may be
+  NaN: in a bilinear resize, and in a layer whose own weights are not finite.
 - In a large convolution, a NaN or an infinity may also reach outputs near those that it belongs to ([api.md](api.md)).
 - With `precision_loss_allowed`, the operands of `SIN` and `COS` stay in float32, back to the positions and frequencies
   that make them. Matrix units clamp their operands to the range of a half, and may lose a NaN.

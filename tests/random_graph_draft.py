@@ -29,6 +29,8 @@ def step(weight):
 class Draft(GraphBuilder):
     """A builder that draws its own choices, and keeps the float tensors that later steps may read."""
 
+    steps = STEPS
+
     def __init__(self, seed):
         super().__init__(seed)
         self.pool = []
@@ -112,7 +114,7 @@ class Draft(GraphBuilder):
             nodes, inputs, pool = len(self._nodes), len(self._inputs), len(self.pool)
             result = None
             with contextlib.suppress(Misfit, InvalidNode):
-                result = self.pick(STEPS)(self)
+                result = self.pick(self.steps)(self)
             made = [tensor for node in self._nodes[nodes:] for tensor in node.outputs]
             if result is not None and all(0 < t.size <= MOST_ELEMENTS and t.rank <= 6 for t in made):
                 (self.pool if result.dtype == np.float32 else others).append(result)

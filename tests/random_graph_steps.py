@@ -14,9 +14,9 @@ ACTIVATIONS = ("NONE", "NONE", "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 SMOOTH = ("ABS", "NEG", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LOGISTIC", "TANH", "HARD_SWISH", "ELU", "GELU")
 
 
-def draft_graph(seed):
+def draft_graph(seed, kind=Draft):
     """The builder and its outputs."""
-    b = Draft(seed)
+    b = kind(seed)
     b.new_input(b.shape(b.pick((0, 1, 2, 2, 3, 3, 4, 4, 4, 4, 4, 4, 5, 6))))
     others = b.take_steps(b.between(3, 8))
     read = {tensor for node in b._nodes for tensor in node.present_inputs}

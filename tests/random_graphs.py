@@ -17,6 +17,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+from random_extremes import assert_expected, make_extreme
 from random_graph_sizes import check_other_sizes
 from random_graph_steps import draft_graph
 from reference import LiteRT
@@ -29,6 +30,7 @@ from litegpu.ops import evaluate
 from litegpu.passes import lower
 from litegpu.runtime.engine import start_device
 from litegpu.testing import assert_close
+from litegpu.testing.poison import run_poisoned
 from litegpu.tflite import read_model, write_model
 
 TOLERANCE = 1e-4
@@ -146,6 +148,20 @@ def check_seed(seed, backend, half=False):
     return dispatches
 
 
+def check_extreme(seed, backend):
+    """As `check_seed`, with extreme constants, infinities and NaNs."""
+    data, inputs, expected = make_extreme(seed)
+    options = litegpu.Options(backend=backend, cpu_fallback=False)
+    for optimized in (False, True):
+        with (
+            _as_another_device(backend, seed),
+            _with_any_variant(seed),
+            litegpu.Model(data, options, optimized=optimized) as model,
+        ):
+            assert_expected(run_poisoned(model, inputs), expected, f"passes {'on' if optimized else 'off'}: output")
+    return model.report.dispatches
+
+
 def _check_on_device(model, example, seed, half):
     """Some inputs lie on the device, and outputs go over those that they fit."""
     rng, device = np.random.default_rng(seed), model.report.device.id
@@ -208,10 +224,12 @@ def describe(data):
     return "\n".join([*lines, f"outputs {' '.join(map(name, graph.outputs))}"])
 
 
-def _attempt(seed, backend, half):
+def _attempt(seed, backend, half, extreme):
     """(dispatches, problem)"""
     warnings.simplefilter("ignore", FallbackWarning)
     try:
+        if extreme:
+            return check_extreme(seed, backend), None
         check_chosen_outputs(seed, backend)
         check_folded(seed, backend)
         check_run_time_sizes(seed, backend, half)
@@ -226,6 +244,7 @@ def main():
     parser.add_argument("--seeds", default="0:100", help="first:end")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--half", action="store_true", help="allow fp16")
+    parser.add_argument("--extreme", action="store_true", help="draw extreme constants, infinities and NaNs")
     parser.add_argument("--show", action="store_true", help="print each failing graph")
     args = parser.parse_args()
     seeds = range(*map(int, args.seeds.split(":")))
@@ -233,14 +252,15 @@ def main():
 
     failed, dispatches = [], 0
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        results = pool.map(partial(_attempt, backend=args.backend, half=args.half), seeds)
+        results = pool.map(partial(_attempt, backend=args.backend, half=args.half, extreme=args.extreme), seeds)
         for seed, (count, problem) in zip(seeds, results, strict=True):
             dispatches += count
             if problem:
                 failed.append(seed)
                 print(f"seed {seed}: {problem}", flush=True)
                 if args.show:
-                    print(describe(make_example(seed, args.half).data), flush=True)
+                    data = make_extreme(seed)[0] if args.extreme else make_example(seed, args.half).data
+                    print(describe(data), flush=True)
     passed = len(seeds) - len(failed)
     print(f"{args.backend}: {passed} of {len(seeds)} graphs pass, in {dispatches} dispatches; failing seeds: {failed}")
     return 1 if failed else 0

@@ -3,7 +3,14 @@
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from random_graphs import check_chosen_outputs, check_folded, check_run_time_sizes, check_seed, make_example
+from random_graphs import (
+    check_chosen_outputs,
+    check_extreme,
+    check_folded,
+    check_run_time_sizes,
+    check_seed,
+    make_example,
+)
 
 from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
@@ -66,6 +73,17 @@ def test_graphs_at_other_sizes(backend, seed):
 @over_seeds(500)
 def test_many_graphs_at_other_sizes(backend, seed):
     check_run_time_sizes(seed, backend, half=seed % 5 == 0)
+
+
+@over_seeds(8)
+def test_a_few_graphs_with_extreme_values(backend, seed):
+    check_extreme(seed, backend)
+
+
+@pytest.mark.sweep
+@over_seeds(1000)
+def test_many_graphs_with_extreme_values(backend, seed):
+    check_extreme(seed, backend)
 
 
 @pytest.mark.sweep

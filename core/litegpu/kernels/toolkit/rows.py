@@ -13,7 +13,7 @@ from ...descriptors.base import vector_of
 from ...graph import Tensor
 from ...graph.sizes import is_one, varies
 from .context import Lowering
-from .expression import emit_expression
+from .expression import emit_expression, hidden
 from .parallel_fold import Fold, emit_reduction, fold_four, over_axes
 from .teams import Teams, form_teams, is_too_long
 from .template import fill, suffix
@@ -96,7 +96,8 @@ def emit_rows(
             joined = fill(fold.combine, variable, f"({fold_four(fold, 'seen')})" if lanes == 4 else "seen")
             term = fill(_TERM, term=fill(statistic.term, "seen", *names), name=variable, joined=joined, **parts)
             loop, join = by.share(loads, term), by.join(variable, "float", fold.combine)
-            finish = fill(statistic.finish, variable)
+            # Of a row of one, a compiler would know the statistic, and take `x - x` for 0.
+            finish = fill(statistic.finish, hidden(variable) if is_one(length) else variable)
             code.append(fill(_GATHER, name=variable, identity=fold.identity, loop=loop, join=join, finish=finish))
         return "\n".join(code)
 
