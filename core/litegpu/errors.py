@@ -21,5 +21,9 @@ class InputError(Error, ValueError):
     """An argument or an input array is wrong."""
 
 
+class PictureWarning(UserWarning):
+    """Of a file with several pages or frames, only the first is used."""
+
+
 class FallbackWarning(UserWarning):
     """The model runs on a software driver or on the CPU, for want of a GPU."""

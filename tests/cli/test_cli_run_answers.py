@@ -148,3 +148,11 @@ def test_bad_requests(cli):
     cli("run", "finder.tflite", "one.png", "--kind", "cats").assert_refused("unknown kind")
     cli("run", "finder.tflite", "cut.mp4", "-o", "mine.mp4", "--overwrite").assert_refused("cut.mp4")
     assert Path("mine.mp4").read_text() == "mine"
+
+
+def test_every_page_of_a_tiff_is_run_or_the_rest_are_named(cli):
+    first, *rest = map(Image.fromarray, MOVING)
+    first.save("scan.tif", save_all=True, append_images=rest)
+    cli("run", "faces.task", "scan.tif", "-o", "r.csv")
+    assert [row["label"] for row in rows_of("r.csv")] == ["face", "face", ""]
+    assert "scan.tif has 3 pages" in cli("verify", "finder.tflite", "scan.tif").err

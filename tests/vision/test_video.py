@@ -2,10 +2,11 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 from support.vision_models import labelled_colours
 
 from litegpu import InputError, vision
+from litegpu.vision.photos import read_picture
 
 SECONDS = [0.04, 0.2, 0.12]
 FRAMES = [
@@ -81,3 +82,15 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
         list(vision.read_video(tmp_path / "a.mp4"))
     vision.write_video(tmp_path / "a.gif", FRAMES)
     assert len(list(vision.read_video(tmp_path / "a.gif"))) == 3
+
+
+def test_every_page_of_a_tiff_is_read_and_no_preview(tmp_path):
+    path, pages = tmp_path / "scan.tiff", [Image.new("L", (8 + shade // 10, 6), shade) for shade in (10, 20, 30, 40)]
+    with TiffImagePlugin.AppendingTiffWriter(path, True) as file:
+        for page, kind in zip(pages, (1, 2, 1, 0), strict=True):
+            page.save(file, "TIFF", tiffinfo={254: kind})
+            file.newFrame()
+    for source in path, tmp_path:
+        assert [(frame.shape[1], frame.max()) for frame, _ in vision.read_video(source)] == [(10, 20), (12, 40)]
+    with pytest.warns(UserWarning, match="scan.tiff has 2 pages"):
+        assert np.asarray(read_picture(path)).max() == 20

@@ -134,7 +134,7 @@ class Answerer(contextlib.ExitStack):
         with contextlib.suppress(InputError):
             if self._one_input and call.media == {"sound"}:
                 return self._windows().count(call.files[0]) or 1
-            if self._takes_frames and call.files[0].suffix.lower() in (".gif", *VIDEO_SUFFIXES):
+            if self._takes_frames and call.files[0].suffix.lower() in (".gif", ".tif", ".tiff", *VIDEO_SUFFIXES):
                 return count_frames(call.files[0]) or 1
         return 1
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..errors import Error, FallbackWarning
+from ..errors import Error, FallbackWarning, PictureWarning
 from ..version import __version__
 from . import terminal
 from .commands import exec_
@@ -56,11 +56,12 @@ def _start(
     seen = set()
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if (verbose or issubclass(category, FallbackWarning)) and str(message) not in seen:
+        if (verbose or issubclass(category, FallbackWarning | PictureWarning)) and str(message) not in seen:
             seen.add(str(message))
             terminal.warn(str(message))
 
     warnings.simplefilter("always", FallbackWarning)
+    warnings.simplefilter("always", PictureWarning)
     warnings.showwarning = show
 
 

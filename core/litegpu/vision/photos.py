@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
-from ..errors import InputError
+from ..errors import InputError, PictureWarning
 from .media import VIDEO_SUFFIXES, refuse_empty
 
 # Pillow knows these by name, though they are no pictures or need another program.
 _NOT_PICTURES = {"BUFR", "EPS", "GRIB", "HDF5", "MPEG", "PDF", "WMF"}
 # Phones write these. Where Pillow cannot read them they are listed as unreadable, rather than passed over.
 _PHONE_SUFFIXES = {".avif", ".heic", ".heif", ".jxl"}
+# Other formats of several pictures hold previews or sizes.
+_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
+# This tag's bits mark a TIFF's previews and masks.
+_SUBFILE_TYPE, _NO_PAGE = 254, 0b101
 
 
 @cache
@@ -42,10 +48,24 @@ def opened_picture(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def pages_of(opened: Image.Image) -> Sequence[int]:
+    """Where to seek for each frame of an animation, or each page of a TIFF."""
+    if not isinstance(opened, TiffImageFile):
+        return range(getattr(opened, "n_frames", 1) if opened.format in _ANIMATIONS else 1)
+    kinds = [page.tag_v2.get(_SUBFILE_TYPE, 0) for page in ImageSequence.Iterator(opened)]  # type: ignore[attr-defined]
+    return [number for number, kind in enumerate(kinds) if not kind & _NO_PAGE] or [0]
+
+
 def read_picture(path: str | os.PathLike[str]) -> Image.Image:
     """Upright, 8-bit RGB, with anything transparent laid over white."""
     with opened_picture(path) as opened:
-        return upright_rgb(opened)
+        pages = pages_of(opened)
+        opened.seek(pages[0])
+        picture = upright_rgb(opened)
+    if len(pages) > 1:
+        problem = f"{path} has {len(pages)} pages or frames, and only the first is used here"
+        warnings.warn(f"{problem}; `litegpu run` and vision.read_video take them all", PictureWarning, stacklevel=2)
+    return picture
 
 
 def upright_rgb(picture: Image.Image) -> Image.Image:

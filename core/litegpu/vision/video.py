@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageSequence
+from PIL import Image
 
 from ..errors import InputError
 from .intake import as_frame, with_seconds
 from .media import VIDEO_SUFFIXES, opened_stream, pyav, stated_seconds
-from .photos import opened_picture, picture_suffixes, read_picture, upright_rgb
+from .photos import opened_picture, pages_of, picture_suffixes, upright_rgb
 
 Frames = Iterator[tuple[np.ndarray, float]]
 
@@ -24,8 +24,6 @@ _USUAL_SECONDS = 1 / 25
 _TICK = Fraction(1, 60000)
 # A GIF counts hundredths of a second in 16 bits, and browsers show a frame of less than two for ten.
 _GIF_HUNDREDTHS = (2, 2**16 - 1)
-# Other formats of several pictures hold pages, previews or sizes.
-_ANIMATIONS = ("GIF", "PNG", "WEBP", "AVIF")
 # FFmpeg's format and codec for each suffix.
 _WRITERS = {
     ".m4v": ("mp4", "h264"),
@@ -43,11 +41,11 @@ def count_frames(path: Path) -> int | None:
         with opened_stream(path, "video") as stream:
             return stream.frames or round((stated_seconds(stream) or 0) * (stream.average_rate or 0)) or None
     with opened_picture(path) as opened:
-        return getattr(opened, "n_frames", 1) if opened.format in _ANIMATIONS else 1
+        return len(pages_of(opened))
 
 
 def read_video(path: str | os.PathLike[str]) -> Frames:
-    """Each upright RGB frame of a video, an animation or a folder of pictures, with the seconds for which it shows."""
+    """Each upright RGB frame of a video, an animation, a TIFF or a folder, with the seconds for which it shows."""
     path = Path(path)
     if path.is_dir():
         files = [file for file in path.glob("[!.]*") if file.suffix.lower() in picture_suffixes()]
@@ -55,11 +53,12 @@ def read_video(path: str | os.PathLike[str]) -> Frames:
             raise InputError(f"{path} holds no pictures")
         # 2.png comes before 10.png.
         for file in sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name)):
-            yield np.asarray(read_picture(file)), _USUAL_SECONDS
+            yield from read_video(file)
     elif path.suffix.lower() in picture_suffixes():
         with opened_picture(path) as opened:
-            for still in ImageSequence.Iterator(opened) if opened.format in _ANIMATIONS else [opened]:
-                yield np.asarray(upright_rgb(still)), still.info.get("duration", 0) / 1000 or _USUAL_SECONDS
+            for page in pages_of(opened):
+                opened.seek(page)
+                yield np.asarray(upright_rgb(opened)), opened.info.get("duration", 0) / 1000 or _USUAL_SECONDS
     else:
         yield from _decoded(path)
 
