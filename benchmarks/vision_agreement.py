@@ -2,7 +2,8 @@
 
 python benchmarks/vision_agreement.py MODELS PHOTOS --mediapipe venv/bin/python
 
-The backend "mediapipe" is MediaPipe itself, on frames with a trace of noise. It shows how steady the judge is.
+Two backends are MediaPipe itself, and show how steady the judge is: "mediapipe" gets frames with a trace of noise, and
+"regrouped" the same frames, and models that add the same terms in another order.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from vision_cases import CASES, LIMIT, Case, ask_mediapipe, differences, photos,
 
 from litegpu import vision
 
+CONTROLS = ("mediapipe", "regrouped")
 # A task, its photo, and the subjects that it looks for. With room to spare, the detector runs on every frame.
 VIDEOS = [
     *[("face landmarks", "astronaut", most) for most in (1, 4)],
@@ -52,9 +54,12 @@ def as_result(answer: list[dict[str, Any]]) -> vision.Result:
 def answers(
     args: argparse.Namespace, backend: str, case: Case, model: bytes, frames: list[np.ndarray], is_video: bool
 ) -> list[vision.Result]:
-    if backend == "mediapipe":
-        noisy = [nudged(frame, args.noise) for frame in frames]
-        found, _ = ask_mediapipe(args.mediapipe, case, model, noisy, video=is_video)
+    if backend in CONTROLS:
+        if backend == "regrouped":
+            model = case.model(args.models, regrouped=True)
+        else:
+            frames = [nudged(frame, args.noise) for frame in frames]
+        found, _ = ask_mediapipe(args.mediapipe, case, model, frames, video=is_video)
         return [as_result(answer) for answer in found]
     with vision.load(model, backend=backend, precision_loss_allowed=args.fp16, **case.keywords) as task:
         return list(task.map(frames, fps=25) if is_video else map(task, frames))
@@ -86,6 +91,8 @@ def main() -> None:
         for backend in filter(None, args.backends.split(",")):
             if backend == "mediapipe" and case.task.startswith("Image"):
                 continue
+            if backend == "regrouped" and len(case.files) == 1:
+                continue
             results = answers(args, backend, case, model, list(frames.values()), is_video)
             found = {
                 title: differences(case, result, want, frame)
@@ -95,7 +102,7 @@ def main() -> None:
             over = [f"{title} ({max(each):.1%})" for title, each in found.items() if max(each, default=0) > LIMIT]
             cells = [name, backend, len(frames), len(figures), f"{np.median(figures):.3%}", f"{max(figures):.3%}"]
             print("|", " | ".join(map(str, cells)), "|", "; ".join(over) or "none", "|", flush=True)
-            failed |= bool(over) and backend != "mediapipe"
+            failed |= bool(over) and backend not in CONTROLS
     sys.exit(failed)
 
 

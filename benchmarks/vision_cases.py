@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from litegpu import vision
-from litegpu.graph import Node, constant
+from litegpu.graph import Node, Tensor, constant
 from litegpu.testing.describing import picture_input, with_metadata, zipped
 from litegpu.tflite import read_model, write_model
 
@@ -24,9 +24,10 @@ class Case(NamedTuple):
     files: tuple[str, ...]
     most: int = 4
 
-    def model(self, folder: Path) -> bytes:
-        """A file's bytes, or a bundle of two files."""
+    def model(self, folder: Path, regrouped: bool = False) -> bytes:
+        """A file's bytes, or a bundle of two files. `regrouped` changes the order of their sums."""
         data = [(Path(folder) / f"{name}.tflite").read_bytes() for name in self.files]
+        data = [_summing_backwards(each) if regrouped else each for each in data]
         if len(data) == 1:
             return data[0]
         subject = self.task.removesuffix("Landmarker").lower()
@@ -41,6 +42,26 @@ class Case(NamedTuple):
         if self.task == "ImageEmbedder":
             return {"kind": "embedding"}
         return {"max_results": self.most} if len(self.files) > 1 else {}
+
+
+def _summing_backwards(data: bytes) -> bytes:
+    """The same function, but each 1x1 convolution meets its input channels in the opposite order."""
+    definition = read_model(data)
+    graph = definition.subgraphs[0]
+    nodes: list[Node] = []
+    unpacked: dict[Tensor | None, Tensor] = {}
+    for node in graph.nodes:
+        node.inputs[:] = [unpacked.get(tensor, tensor) for tensor in node.inputs]
+        if node.op in ("DENSIFY", "DEQUANTIZE"):
+            unpacked[node.output] = constant(node.input(0).known.array(), np.float32)
+            continue
+        if node.op == "CONV_2D" and node.input(1).shape[1:3] == (1, 1):
+            image, weights = node.input(0), node.input(1).known.array()
+            node.inputs[:2] = image.like(name=f"reversed {len(nodes)}"), constant(weights[..., ::-1])
+            nodes.append(Node("REVERSE_V2", [image, constant([3], np.int32)], [node.input(0)], {}))
+        nodes.append(node)
+    graph.nodes[:] = nodes
+    return write_model(definition)
 
 
 def _with_478_points(data: bytes) -> bytes:

@@ -167,3 +167,22 @@ def test_a_model_that_takes_no_picture():
 def test_a_subclass_of_arrays_is_a_frame(load):
     task, grey = load(mirror(), kind="embedding", mean=0, scale=1), np.arange(48, dtype=np.uint8).reshape(6, 8)
     assert np.array_equal(task(np.matrix(grey)).embedding[::3], grey.ravel())
+
+
+# Up or down, for the first such rows at 192 x 192, as MediaPipe 1.5 fed them to a model that returns its input.
+MEDIAPIPE_TIES = {(471, 600): "d" * 12, (853, 481): "u" * 12, (611, 702): "uuuduuuduuuu", (333, 500): "ud" * 6}
+
+
+def test_a_place_between_two_32nds_goes_the_way_that_mediapipe_takes(load_on_each):
+    task = load_on_each(mirror((1, 192, 192, 3)), **AS_IS)
+    assert {size: ties_taken(task, *size) for size in MEDIAPIPE_TIES} == MEDIAPIPE_TIES
+
+
+def ties_taken(task, height, width):
+    """The rows are black and white in turn, so a pixel tells its place."""
+    frame = np.tile(np.arange(height, dtype=np.uint8)[:, None] % 2 * 255, width)
+    column = seen(task, frame, (192, 192, 3))[:, 96, 0]
+    places = np.arange(192) * height * 32 / 192
+    ties = np.flatnonzero(places % 1 == 0.5)[:12]
+    went_up = np.rint(column[ties] * 32 / 255) == 32 - abs(np.ceil(places[ties]) % 64 - 32)
+    return "".join("du"[int(each)] for each in went_up)

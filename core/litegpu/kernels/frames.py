@@ -7,7 +7,7 @@ import numpy as np
 from ..codegen.kernel import Arguments
 from ..codegen.selectors import literal
 from ..graph import Node
-from ..ops.frames import LUMA, SUBPIXELS, YUV_TO_RGB
+from ..ops.frames import LAYOUT_FIELDS, LUMA, SUBPIXELS, YUV_TO_RGB
 from .toolkit.context import Lowering
 from .toolkit.registry import MOVABLE, kernel
 from .toolkit.template import ceil_div, fill
@@ -34,10 +34,11 @@ _SAMPLE = """
       {region}
       float u = (float(pixel % {columns}) / float({columns}) - 0.5f) * wide;
       float v = (float(pixel / {columns}) / float({rows}) - 0.5f) * high;
-      float x = clamp(centre_x + u * turn_cos - v * turn_sin, -2.0f, float(width));
-      float y = clamp(centre_y + u * turn_sin + v * turn_cos, -2.0f, float(height));
-      x = roundEven(x * {subpixels}) * {subpixel};
-      y = roundEven(y * {subpixels}) * {subpixel};
+      float x = clamp(centre_x + u * turn_cos - v * turn_sin, -2.0f, float(width + 1)) * {subpixels};
+      float y = clamp(centre_y + u * turn_sin + v * turn_cos, -2.0f, float(height + 1)) * {subpixels};
+      {settle}
+      x = roundEven(x) * {subpixel};
+      y = roundEven(y) * {subpixel};
       vec4 total = vec4(0.0f);
       UNROLL for (int tap = 0; tap < 4; tap++) {
         int i = int(floor(x)) + tap % 2;
@@ -62,6 +63,15 @@ _SAMPLE = """
       }
       vec4 value = floor({channels} + 0.5f) * {gain} + {bias};
       {writes}
+    }
+"""
+
+# The nearest place that is odd, or even, as its bit says.
+_SETTLE = """
+    if (args.fields.Read({flag}) != 0) {
+      int bit = {bit};
+      float odd = float((args.fields.Read({flag} + 1 + (bit >> 5)) >> (bit & 31)) & 1);
+      {axis} = roundEven(({axis} - odd) * 0.5f) * 2.0f + odd;
     }
 """
 
@@ -134,8 +144,10 @@ def sample_frame(ctx: Lowering, node: Node) -> None:
     writes = [f"args.dst.Write({fill(stored, 'xyzw'[c])}, {fill(where, str(c))});" for c in range(channels)]
     threads, border = ctx.threads_for(items * area), attrs["border"]
     from_y, from_u, from_v = map(_vector, zip(*YUV_TO_RGB, strict=True))
+    bits = {"x": f"pixel % {columns}", "y": f"{columns} + pixel / {columns}"} if attrs.get("settled") else {}
     code = fill(
         _SAMPLE,
+        settle="\n".join(fill(_SETTLE, flag=LAYOUT_FIELDS, axis=axis, bit=bit) for axis, bit in bits.items()),
         threads=threads,
         places=items * area,
         area=area,

@@ -33,6 +33,11 @@ class FrameLayout(NamedTuple):
     nv12: int = 0
 
 
+# A layout tensor may go on with a word that is 1 if more follow: a bit for each sampled column and then each row, which
+# says whether its place is an odd number of `SUBPIXELS`.
+LAYOUT_FIELDS = len(FrameLayout._fields)
+
+
 def colours_at(frame: np.ndarray, layout: FrameLayout, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Red, green and blue along a new last axis."""
     data, first = frame.reshape(-1), (y * layout.width + x) * layout.step
@@ -62,14 +67,19 @@ def _sample(node: Node, frame: np.ndarray, fields: np.ndarray, regions: np.ndarr
 
     One channel is grey, and a fourth is only its bias. As in MediaPipe, a region's corner is the first pixel's own
     place, places are rounded to `SUBPIXELS`, and pixels to whole numbers. So a model gets the same input from both.
+    With `settled`, the layout's bits decide which way a place is rounded.
     """
-    layout, attrs, (height, width) = FrameLayout(*fields.tolist()), node.attrs, node.attrs["size"]
+    layout, attrs, (height, width) = FrameLayout(*fields[:LAYOUT_FIELDS].tolist()), node.attrs, node.attrs["size"]
     centre_x, centre_y, wide, high, cos, sin = np.nan_to_num(regions).T[..., None, None]
     u = (np.arange(width, dtype=np.float32) / width - 0.5) * wide
     v = (np.arange(height, dtype=np.float32)[:, None] / height - 0.5) * high
-    x, y = (centre_x + u * cos - v * sin).clip(-2, layout.width), (centre_y + u * sin + v * cos).clip(-2, layout.height)
+    x = (centre_x + u * cos - v * sin).clip(-2, layout.width + 1) * SUBPIXELS
+    y = (centre_y + u * sin + v * cos).clip(-2, layout.height + 1) * SUBPIXELS
+    if attrs.get("settled") and fields[LAYOUT_FIELDS]:
+        odd = np.unpackbits(fields[LAYOUT_FIELDS + 1 :].view(np.uint8), bitorder="little").astype(np.float32)
+        x, y = (np.rint((at - bit) / 2) * 2 + bit for at, bit in ((x, odd[:width]), (y, odd[width:][:height, None])))
     pixels = np.zeros((*x.shape, 3), np.float32)
-    for i, j, weight in _taps(np.rint(x * SUBPIXELS) / SUBPIXELS, np.rint(y * SUBPIXELS) / SUBPIXELS):
+    for i, j, weight in _taps(np.rint(x) / SUBPIXELS, np.rint(y) / SUBPIXELS):
         column, row = i.clip(0, layout.width - 1), j.clip(0, layout.height - 1)
         colours = colours_at(frame, layout, column, row)
         if attrs["border"] is not None:
@@ -96,7 +106,7 @@ def _mask(node: Node, scores: np.ndarray, frame: np.ndarray, fields: np.ndarray,
     The frame only says how many words there is room for; those past its pixels hold nothing. By `rule`, a byte is the
     "best" channel, whether the score is "above" `threshold`, a "soft" 255 times the score, or the "nearest" score.
     """
-    layout, rule, (height, width, _) = FrameLayout(*fields.tolist()), node.attrs["rule"], scores.shape
+    layout, rule, (height, width, _) = FrameLayout(*fields[:LAYOUT_FIELDS].tolist()), node.attrs["rule"], scores.shape
     centre_x, centre_y, wide, high, cos, sin = region[0]
     mask = np.zeros(node.output.size * 4, np.uint8)
     dx = np.arange(layout.width, dtype=np.float32) - centre_x

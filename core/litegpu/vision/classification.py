@@ -13,7 +13,6 @@ from .findings import Category, Result
 from .network import Network
 from .parts import Arrays, Pipeline, fitting
 from .settings import given
-from .task_graph import Builder
 
 _DEFAULT_CLASSES = 5
 
@@ -24,7 +23,7 @@ def vectors(network: Network) -> list[int]:
 
 
 def classification(network: Network) -> Pipeline:
-    b, settings, metadata, candidates = Builder(), network.settings, network.metadata, vectors(network)
+    b, settings, metadata, candidates = network.builder(), network.settings, network.metadata, vectors(network)
     if not candidates:
         raise InputError(f"no output has a score for each class; their shapes are {network.outputs_text}")
     # Of several, the first that the labels fit.
@@ -46,6 +45,6 @@ def classification(network: Network) -> Pipeline:
 
 
 def embedding(network: Network) -> Pipeline:
-    b, (fit, border) = Builder(), fitting(network, "stretch")
+    b, (fit, border) = network.builder(), fitting(network, "stretch")
     vector = b.reshape(network.look(b, b.regions, border)[(vectors(network) or [0])[0]], -1)
     return Pipeline(network, b.graph(vector), lambda outputs, _: Result(embedding=outputs[0]), fit=fit)

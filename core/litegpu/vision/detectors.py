@@ -74,7 +74,7 @@ def head_of(network: Network) -> Callable[[Builder], Found] | None:
 
 
 def detection(network: Network) -> Pipeline:
-    b, head = Builder(), head_of(network)
+    b, head = network.builder(), head_of(network)
     if head is None:
         raise InputError(f"the outputs are those of no detector that litegpu knows: {network.outputs_text}")
     found = head(b)

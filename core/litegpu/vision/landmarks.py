@@ -84,7 +84,7 @@ def landmarks(network: Network, detector: Network | None) -> Pipeline:
     b = Builder(slots)
     graph, tracking, fit = _landmark_graph(b, network, subject, b.regions), None, settings.fit or "letterbox"
     if detector is not None:
-        b, tracking = Builder(), graph
+        b, tracking = detector.builder(), graph
         regions, fit = _detected_regions(b, detector, subject, slots)
         graph = _landmark_graph(b, network, subject, regions)
 
@@ -160,7 +160,8 @@ def _distinct_hands(slots: list[int], outputs: Arrays) -> list[int]:
 
 def _one_body(network: Network) -> Pipeline:
     """MoveNet gives y, x and a score for each point, and no depth."""
-    b, (fit, border), threshold = Builder(), fitting(network, "letterbox"), given(network.settings.threshold, 0.2)
+    b, (fit, border) = network.builder(), fitting(network, "letterbox")
+    threshold = given(network.settings.threshold, 0.2)
     raw = b.reshape(network.look(b, b.regions, border)[0], 1, -1, 3)
     flat = b.op("MUL", b.columns(raw, (1, 0, 2)), [1.0, 1.0, 0.0])
     graph = b.graph(b.op("PROJECT_POINTS", flat, b.regions, units=(1, 1, 1)), b.columns(raw, [2]))

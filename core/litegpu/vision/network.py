@@ -48,6 +48,10 @@ class Network:
             self.metadata = replace(self.metadata, outputs=(), labels=(), custom={})
         self._lowered = lower(graph)
 
+    def builder(self) -> Builder:
+        """For a task in which this model is the first to see the frame."""
+        return Builder(size=(self.width, self.height))
+
     @cached_property
     def graph(self) -> Graph:
         """Lowered and specialised, for one picture."""
@@ -106,6 +110,7 @@ class Network:
             return [b.op("CONCATENATION", *same, axis=0) for same in rows]
         gain, bias = stored_affine(self.spec, self.channels, self.scaling)
         attrs = {"size": (self.height, self.width), "gain": gain, "bias": bias, "planar": self.planar, "border": border}
+        attrs["settled"] = b.settles and regions is b.regions
         pixels = b.op("SAMPLE_FRAME", b.frame, b.layout, regions, dtype=source.like(shape_signature=None), **attrs)
         if pixels.shape != self._shape(count):
             pixels = b.reshape(pixels, *self._shape(count))

@@ -15,7 +15,6 @@ from .findings import Result
 from .network import Network
 from .parts import Arrays, Pipeline, fitting
 from .settings import given
-from .task_graph import Builder
 
 _MOST_CLASSES = 256
 
@@ -36,7 +35,7 @@ def maps(network: Network) -> dict[int, tuple[int, int, int, bool]]:
 
 
 def segmentation(network: Network) -> Pipeline:
-    b, settings, candidates = Builder(), network.settings, maps(network)
+    b, settings, candidates = network.builder(), network.settings, maps(network)
     if not candidates:
         raise InputError(f"no output has scores for each pixel; their shapes are {network.outputs_text}")
     position, (height, width, channels, planar) = next(iter(candidates.items()))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..device.opened import out_of_memory
 from ..errors import InputError
-from ..ops.frames import REGION_FIELDS, FrameLayout
+from ..ops.frames import LAYOUT_FIELDS, REGION_FIELDS, FrameLayout
 from ..options import Options
 from ..runtime.engine import resolve_options
 from ..runtime.report import Report
@@ -26,6 +26,7 @@ from .program import Inputs, Program
 from .settings import KEYWORDS, Settings, numbers
 from .smoothing import Smoother
 from .subjects import HAND, POSE
+from .ties import parities
 
 # For each frame: its inputs, its layout, and the seconds for which it shows.
 _Calls = Iterator[tuple[Inputs, FrameLayout, float]]
@@ -34,8 +35,13 @@ _Calls = Iterator[tuple[Inputs, FrameLayout, float]]
 _SAME_SUBJECT, _NEVER_THE_SAME = np.array([0.5], np.float32), np.array([2.0], np.float32)
 
 
-def _described(layout: FrameLayout, crop: Any, rotation: float, fit: str, aspect: float) -> Arrays:
-    return [np.array(layout, np.int32), region_of(layout, crop, rotation, fit, aspect)]
+def _described(layout: FrameLayout, crop: Any, rotation: float, fit: str, size: tuple[int, int], words: int) -> Arrays:
+    """The layout tensor, which has that many `words`, and the region for a model of that `size`."""
+    region, described = region_of(layout, crop, rotation, fit, size[0] / size[1]), np.zeros(words, np.int32)
+    described[:LAYOUT_FIELDS] = layout
+    if words > LAYOUT_FIELDS and crop is None and type(rotation) is int and not rotation:
+        described[LAYOUT_FIELDS:] = 1, *parities(region[0], *size)
+    return [described, region]
 
 
 # A camera's frames are all alike, and a call has few microseconds to spare.
@@ -49,7 +55,7 @@ class Task:
         self.kind, network, pipeline = choice
         self.options, self.metadata, self.labels = options, network.metadata, pipeline.labels
         self._pipeline, self._format = pipeline, network.settings.format
-        self._aspect = pipeline.network.width / pipeline.network.height
+        self._seen_as = (pipeline.network.width, pipeline.network.height), pipeline.graph.inputs[1].size
         graphs, self._untracked = [pipeline.graph], []
         if isinstance(pipeline, Landmarker) and pipeline.tracking:
             graphs.append(pipeline.tracking)
@@ -59,9 +65,9 @@ class Task:
     def _inputs(self, value: Any, format: str | None, crop: Any, rotation: float) -> tuple[Inputs, FrameLayout]:
         frame, fit = as_frame(value, format or self._format), self._pipeline.fit
         if crop is None and type(rotation) is int:
-            described = _described_whole(frame.layout, None, rotation, fit, self._aspect)
+            described = _described_whole(frame.layout, None, rotation, fit, *self._seen_as)
         else:
-            described = _described(frame.layout, crop, rotation, fit, self._aspect)
+            described = _described(frame.layout, crop, rotation, fit, *self._seen_as)
         return [frame.data.reshape(-1) if isinstance(frame.data, np.ndarray) else frame.data, *described], frame.layout
 
     def __call__(self, frame: Any, *, format: str | None = None, crop: Any = None, rotation: float = 0) -> Result:
@@ -117,7 +123,8 @@ class Task:
                 tracked = np.zeros((pipeline.slots, REGION_FIELDS), np.float32)
                 smoother.reset()
             if len(slots) == pipeline.slots:
-                outputs = self._program.run(pipeline.tracking or pipeline.graph, [*inputs[:2], tracked])
+                following = [inputs[0], inputs[1][:LAYOUT_FIELDS], tracked]
+                outputs = self._program.run(pipeline.tracking or pipeline.graph, following)
             else:
                 with_detector = [tracked, _SAME_SUBJECT] if pipeline.tracking else []
                 outputs = self._program.run(pipeline.graph, inputs + with_detector)

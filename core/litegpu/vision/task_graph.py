@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from ..graph import Graph, Tensor
-from ..ops.frames import REGION_FIELDS, FrameLayout
+from ..ops.frames import LAYOUT_FIELDS, REGION_FIELDS
 from ..passes.sketch import Sketch
 
 
 class Builder(Sketch):
-    """Every graph's first inputs are a frame's bytes, its layout, and `regions` regions of it."""
+    """Every graph's first inputs are a frame's bytes, its layout, and `regions` regions of it.
 
-    def __init__(self, regions: int = 1) -> None:
+    With a `size`, the one region is the host's choice, and the layout has room to settle its ties at that size.
+    """
+
+    def __init__(self, regions: int = 1, size: tuple[int, int] | None = None) -> None:
         super().__init__()
         self.frame = self.input("frame", (4,), np.uint8)
-        self.layout = self.input("layout", (len(FrameLayout._fields),), np.int32)
+        self.settles = size is not None
+        self.layout = self.input("layout", (LAYOUT_FIELDS + (1 + -(-sum(size) // 32) if size else 0),), np.int32)
         self.regions = self.input("regions", (regions, REGION_FIELDS))
 
     def op(self, name: str, /, *inputs: Any, dtype: Any = np.float32, **attrs: Any) -> Tensor:
