@@ -29,6 +29,7 @@ from models import GENERAL, SUITE, default_folder, model_bytes
 import litegpu
 from litegpu.backend.info import GpuInfo
 from litegpu.compiler import fusion
+from litegpu.graph import Graph
 from litegpu.kernels.product import winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
 from litegpu.kernels.product.coefficients import WEIGHTS
@@ -49,6 +50,8 @@ JOBS += [*(f"layers{seed}" for seed in range(8)), "layers8+fp16", "layers9+fp16"
 _WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 2048)
 # An error that all variants of a problem share spoils no ranking, so this much of it is forgiven.
 _COMMON_ERROR = 0.6
+# Their weights should still be more than the card's cache holds.
+_FIRST_NODES = 700
 
 
 def _large_layers(seed: int) -> bytes:
@@ -74,19 +77,30 @@ def _large_layers(seed: int) -> bytes:
     return b.build(*ends, x)
 
 
+def _graph(name: str, folder: Path) -> Graph:
+    """Of a FILE.tflite, with perhaps :SIGNATURE, only the first layers, since the others are alike."""
+    if ".tflite" not in name:
+        data = _large_layers(int(name[6:])) if name.startswith("layers") else model_bytes(name, folder)
+        return lower(read_model(data).subgraphs[0])
+    path, _, key = name.partition(":")
+    model = read_model(Path(path).read_bytes())
+    graph = lower(model.signatures[key].graph if key else model.subgraphs[0])
+    nodes = graph.nodes[:_FIRST_NODES]
+    last = [node for node in nodes if node.op == "FULLY_CONNECTED"][-1]
+    return Graph(nodes, graph.inputs, last.outputs)
+
+
 def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
     """Loads one model again and again, each time with other variants, mostly from among the likelier."""
     name, half = job.removesuffix("+fp16"), job.endswith("+fp16")
-    data = _large_layers(int(name[6:])) if name.startswith("layers") else model_bytes(name, args.data)
-    graph = read_model(data).subgraphs[0]
+    graph = _graph(name, args.data)
     engine = Engine(litegpu.Options(backend=args.backend, precision_loss_allowed=half, cache_dir=False))
-    graph = lower(graph)
     tried: dict[str, set[int]] = defaultdict(set)
     picks: dict[str, tuple[int, Variant | Chained]] = {}
     counts: Counter[str] = Counter()
 
     def choose(_: Lowering, key: str, variants: Sequence[Any]) -> Any:
-        if key.startswith("product") and key not in picks:
+        if key.startswith(("product", "attention")) and key not in picks:
             left = [i for i in range(len(variants)) if i not in tried[key]] or [0]
             position = left[int(len(left) ** random.random()) - 1]
             tried[key].add(position)
@@ -204,7 +218,9 @@ def main() -> None:
     parser.add_argument("samples", type=Path)
     parser.add_argument("--data", type=Path, default=default_folder())
     parser.add_argument("--backend", default="vk")
-    parser.add_argument("--models", nargs="+", default=JOBS, help="a process for each; repeat one to sample it more")
+    parser.add_argument(
+        "--models", nargs="+", default=JOBS, help="a process for each, or FILE.tflite[:SIGNATURE]; +fp16 may follow"
+    )
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--among", type=int, default=400, help="how many of the likeliest variants to draw from")
     args = parser.parse_args()

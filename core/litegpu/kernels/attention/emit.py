@@ -54,7 +54,7 @@ def _variants(problem: Attention) -> list[Teamed | Tiled]:
         assert ctx.info.matrix_shape is not None
         groups = usual.batches * ceil_div(usual.queries, down * ctx.info.matrix_shape[0]) * column_blocks(problem)
         trips = (problem.depth + problem.width) * tile // 16
-        found += [Tiled(down, tile, parts) for parts in _splits(problem, groups, tile, trips, 8 / down)]
+        found += [Tiled(down, tile, parts) for parts in _splits(problem, groups, tile, trips, 16 / down)]
     if found:
         return list(found)
     variants: list[Teamed | Tiled] = []

@@ -242,7 +242,8 @@ def tiled_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int]]:
     step = math.lcm(unit_n, 8, 4 * max(members, 1)) * column_blocks(problem)
     if rest or problem.usual.queries < 16 or problem.depth > _MOST_DEPTH or problem.depth % math.lcm(unit_k, 8):
         return []
-    shapes = [(4, 64), (4, 32), (2, 64), (2, 32), (8, 32), (1, 32)]
+    # More subgroups share the fetching of deep keys.
+    shapes = [*[(8, 32)] * (problem.depth > 64), (4, 64), (4, 32), (2, 64), (2, 32), (1, 32)]
     return [
         (down, tile)
         for down, tile in shapes

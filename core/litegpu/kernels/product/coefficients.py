@@ -43,6 +43,8 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "lone_gathers": 0.0243,
         "all_traffic": 1.82e-05,
         "short_rows": 2.64e-05,
+        "lone_unpacks": 0.0255,
+        "packed_fetches": 0.00298,
         "trips": 0.0699,
         "waits": 0.167,
         "code": 0.0232,

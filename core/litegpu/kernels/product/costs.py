@@ -45,6 +45,8 @@ class Size(NamedTuple):
     matrix_units: bool
     # If `rows` is only typical of a run-time size: the most that the variant must serve.
     most_rows: int = 0
+    # What B needs on its way to them: 0 if nothing, 1 to unpack integers, 2 to scale those too.
+    unpacking: int = 0
 
 
 def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:
@@ -79,7 +81,7 @@ def _fragments() -> np.ndarray:
         [
             (rows, columns, steps, down, across, deep, ahead, split)
             for (rows, columns), steps, down, across, deep, ahead, split in options
-            if down * across * deep in (4, 8) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
+            if down * across * deep in (4, 8, 16) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
         ]
     )
 
@@ -240,7 +242,8 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     tiles, slab = (tile_m + tile_n) * (step_k / 8 + 1), deep * down * unit_m * (tile_n / 4 + 2)
     shared = 16 * np.maximum(tiles, slab)
     a_turns = np.ceil(tile_m * step_k / 8 / threads)
-    turns = a_turns + np.ceil(tile_n * step_k / 8 / threads)
+    b_turns = np.ceil(tile_n * step_k / 8 / threads)
+    turns = a_turns + b_turns
     registers = 32 + 8 * rows * columns + 4 * (rows + 1 + ahead * turns)
     # Compilers with few registers still load all of a trip's fragments ahead.
     fragments = rows * columns * unit_m * unit_n + steps * (rows * unit_m + columns * unit_n) * unit_k / 2
@@ -250,9 +253,11 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         & (threads >= np.maximum(step_k / 8, tile_n / 4))
         & (shared <= info.shared_memory_bytes)
         & (ahead * turns <= 20)
-        & (registers <= 232)
+        & (registers <= np.where(teams > 8, 112, 232))
         & (live <= _register_room(threads, info))
         & (ahead <= trips)
+        # Only unpacking gives sixteen subgroups enough to do.
+        & (teams <= (16 if size.unpacking else 8))
         & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
         & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= _SPLIT_BYTES)))
         & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
@@ -277,6 +282,9 @@ def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "lone_fetches": fills * trips * turns,
         "all_traffic": groups * trips * step_k * (tile_m + tile_n) / compute_units(info),
         "short_rows": each * trips * (tile_m + tile_n),
+        "unpacks": issuing * trips * b_turns * size.unpacking,
+        "lone_unpacks": fills * trips * b_turns * size.unpacking,
+        "packed_fetches": warps * trips * b_turns * (size.unpacking > 0),
         "trips": fills * trips,
         "waits": fills * np.ceil(trips / ahead),
         "code": ahead * (steps * (rows * columns + rows + columns) + turns * size.gather) + 4 * rows * columns / deep,

@@ -66,10 +66,11 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
     depth = at_most(product.depth) if info.max_loop_trips else depth
     large = rows >= _MATRIX_ROWS and depth >= _MATRIX_DEPTH and columns >= _MATRIX_COLUMNS
     allowed = half and not product.needs_fp32 and info.matrix_shape is not None and info.subgroup_size > 0
-    matrix_units = large and allowed and isinstance(right, Weights) and right.eights() is not None
+    eights = right.eights() if large and allowed and isinstance(right, Weights) else None
     width = 2 if half else 4
     most_rows = max(at_most(product.rows), rows) if varies(product.rows) else 0
-    return Size(batches, rows, depth, columns, product.gather, 0, width, width, matrix_units, most_rows)
+    unpacking = eights.unpacking if eights else 0
+    return Size(batches, rows, depth, columns, product.gather, 0, width, width, bool(eights), most_rows, unpacking)
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:

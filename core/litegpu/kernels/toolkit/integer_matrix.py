@@ -183,7 +183,7 @@ class IntegerMatrix(Weights):
             lanes = ", ".join(f"low_field(({word}) >> {at & 16}, {at & 15}, {self._bits})" for at in places)
             real.append(self._real(f"vec4({lanes})", carried.__getitem__, self._in_blocks))
         fetch = ", ".join(f"uint({each})" for each in fetched)
-        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", args, by_columns=True)
+        return Eights(f"uvec4({fetch})", f"pack_small_half8({', '.join(real)})", args, True, 1 + self._in_blocks)
 
 
 def _as_words(rows: Constant, bits: int, words_deep: int) -> Constant:

@@ -46,6 +46,8 @@ class Eights(NamedTuple):
     args: Arguments
     # Neighbouring columns lie side by side in memory, rather than neighbouring eights of one.
     by_columns: bool = False
+    # As `Size.unpacking`.
+    unpacking: int = 0
 
 
 class Matrix(ABC):
