@@ -8,6 +8,7 @@ from litegpu.graph import CUSTOM
 from litegpu.kernels.toolkit.registry import CPU_ONLY, KERNELS, MOVABLE, NUMBERS
 from litegpu.ops import OPS
 from litegpu.ops.custom import register_op
+from litegpu.ops.quantized.rules import RULES
 from litegpu.tflite.schema import OPERATORS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "operators.md"
@@ -32,11 +33,28 @@ left to the CPU if one of its tensors is above the device's buffer limit.
 | --- | --- |
 {groups}
 
-- **Quantised tensors** (int8, uint8, int16) count as float32. The operator computes in floats, and its result is
-  rounded and saturated to the output's steps. It is within one step of LiteRT's.
+- **Quantised tensors** (int8, uint8, int16) count as float32; see [below](#quantised-tensors).
 - **Integers and bools** are exact, and wrap at their own width as in C. A `CAST` from a float saturates. int64 is
   computed in pairs of 32-bit words, so it needs nothing of the device.
 - **float64 and strings** have no kernels. Operators that move or compare strings run on the CPU; text counts as UTF-8.
+
+## Quantised tensors
+
+Results and state equal those of LiteRT 2.4.1's reference kernels (`OpResolverType.BUILTIN_REF`) bit for bit, on every
+backend and in NumPy. That holds for the operators that only move or pick values, for `QUANTIZE` and `DEQUANTIZE`, and
+for {in_integers}.
+
+The exceptions:
+
+- Float arithmetic before a `QUANTIZE` may differ in its last bit, and so the quantised value by a step.
+- An operator or a type that LiteRT has no integer kernel for is computed in floats, and rounded to the output's steps.
+  So is the LSTM with 8-bit gates (12 intermediates), whose reference kernel reads outside its parameters.
+- All are computed in floats, and each may be a step off, with `precision_loss_allowed` on a device without integer dot
+  products, and under a plugin that has passes, or a kernel for one of the model's operators.
+- Where the reference aborts or is undefined, the result is the true one, saturated: a `SOFTMAX` of bytes whose
+  exponentials add up to 512, a `DIV` far below one step, a float beyond the range of int32.
+
+As in LiteRT, the tables of `TANH`, `LOGISTIC`, `EXP`, `LOG`, `ELU` and `GELU` come from the host's C library.
 
 ## Floats
 
@@ -54,7 +72,8 @@ left to the CPU if one of its tensors is above the device's buffer limit.
 
 ## Errors and shapes
 
-An index out of range, an integer division by zero and a negative integer exponent raise `InputError`. The model stays
+An index out of range, an integer division by zero, a negative integer exponent and the root of a negative quantised
+value raise `InputError`. The model stays
 usable, and its state is as it was before the call.
 
 An input that decides a shape, such as a padding or the axes of a reduction, may be computed at run time. The host then
@@ -119,6 +138,7 @@ def page() -> str:
     on_gpu = [op for op in known if op in entries]
     return _TEMPLATE.format(
         builtins=sum(not op.startswith(CUSTOM) for op in on_gpu),
+        in_integers=", ".join(map(_name, sorted(RULES.keys() - {"QUANTIZE", "LSTM_CELL"}))),
         groups="\n".join(f"| {name} | {', '.join(sorted(group))} |" for name, group in _GROUPS.items()),
         on_gpu="\n".join(f"| {_name(op)} | {_types(entries[op][0])} | {entries[op][1]} |" for op in on_gpu),
         on_cpu="\n".join(

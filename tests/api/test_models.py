@@ -1,5 +1,7 @@
 """Whole models on each backend, against LiteRT. Most take too long on software drivers for the default run."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -15,6 +17,9 @@ from litegpu.compiler import Settings, compile_graph
 from litegpu.passes import lower
 from litegpu.testing import assert_close, networks
 from litegpu.tflite import read_model
+from litegpu.verify.reference import LiteRT
+from litegpu.verify.subject import Subject
+from litegpu.verify.twin import rounds_activations
 
 BUILT = {"built_mobilenet_v2": networks.mobilenet_v2, "built_resnet50": networks.resnet50}
 SUITE = [
@@ -52,12 +57,6 @@ def data(name, request):
     return next(request.getfixturevalue("shared").glob(f"models/*/{name}.tflite")).read_bytes()
 
 
-def is_float(name):
-    if name not in FILES:
-        return True
-    return not any(t.quant for graph in read_model(FILES[name].read_bytes()).subgraphs for t in graph.tensors)
-
-
 def check(name, data, backend, half=False):
     with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
         check_model(name, data, lambda inputs: model(*inputs), SHARED if SHARED.is_dir() else None, fp16=half)
@@ -69,7 +68,7 @@ def test_model(name, data, backend):
     check(name, data, backend)
 
 
-@models(filter(is_float, MODELS))
+@models(MODELS)
 def test_model_in_half_precision(name, data, backend):
     check(name, data, backend, half=True)
 
@@ -104,6 +103,41 @@ def test_streaming_state_and_its_reset(name, data, backend, shared):
         for _ in range(2):
             check_model(name, data, lambda inputs: model(*inputs), shared)
             model.reset()
+
+
+def has_integer_activations(name):
+    return name in FILES and any(map(rounds_activations, read_model(FILES[name].read_bytes()).subgraphs[0].walk()))
+
+
+def check_bits(data, backend, calls=32):
+    """On noise, with the state on show. A detector's boxes are floats, which are judged elsewhere."""
+    data, rng = expose_state(data), np.random.default_rng(0)
+    graph = read_model(data).subgraphs[0]
+
+    def noise(tensor):
+        if tensor.dtype.kind == "f":
+            return rng.uniform(-1, 1, tensor.shape).astype(tensor.dtype)
+        return rng.integers(0, 256, tensor.shape).astype(tensor.dtype)
+
+    boxes = Subject(data).detection_outputs[:1]
+    reference = LiteRT(data, reference=True)
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for _ in range(calls):
+            inputs = list(map(noise, graph.inputs))
+            for position, (got, want) in enumerate(zip(model(*inputs), reference(inputs), strict=True)):
+                assert_close(got, want, 1e-5 if position in boxes else 0, name=f"output {position}")
+
+
+@models(filter(has_integer_activations, MODELS), ["tflm_micro_speech_int8", "mww_okay_nabu_int8"])
+def test_integer_model_gives_the_reference_bits(name, data, backend):
+    check_bits(data, backend)
+
+
+@pytest.mark.sweep
+def test_resnet50_gives_the_reference_bits(backend, shared, tmp_path):
+    fill, skeleton = shared / "large" / "fill", shared / "large" / "resnet50_int8.tflite.npz"
+    subprocess.run([sys.executable, fill, "--seeded", tmp_path, skeleton], check=True)
+    check_bits((tmp_path / "resnet50_int8.tflite").read_bytes(), backend)
 
 
 def varies(name):

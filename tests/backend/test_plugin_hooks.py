@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from reference import run_litert
 
 import litegpu
 from litegpu import plugin
@@ -13,6 +14,7 @@ from litegpu.backend.choice import find_devices
 from litegpu.ops import OPS
 from litegpu.plugin import Backend, GpuInfo, SharedArray, Unsupported, hookimpl, register_backend, unregister_backend
 from litegpu.testing import GraphBuilder, assert_close
+from litegpu.testing.cases import CASES
 
 MANUAL = (Path(__file__).resolve().parents[2] / "docs" / "plugins.md").read_text()
 
@@ -118,6 +120,26 @@ def test_an_own_kernel_for_a_custom_operator(extended):
         name = extended(kernels={"CUSTOM:Flip": from_manual("negate")})
         with litegpu.load(data, backend=name, cpu_fallback=False) as model:
             assert_close(model(*b.samples), [-b.samples[0]], 0)
+
+
+@pytest.mark.parametrize("own", ["pass", "kernel", "kernel for another operator"])
+def test_own_passes_and_kernels_get_floats_for_quantised_operators(extended, own):
+    seen = []
+
+    def note(graph):
+        seen.extend(node for node in graph.nodes if node.op == "ADD")
+        return graph
+
+    def refuse(emit, node):
+        seen.append(node)
+        raise Unsupported("it only looks")
+
+    data, inputs = CASES["quantized_add_int8"].make()
+    name = extended([note]) if own == "pass" else extended(kernels={"ADD" if own == "kernel" else "NEG": refuse})
+    with litegpu.load(data, backend=name, cpu_fallback=False) as model:
+        assert_close(model(*inputs), run_litert(data, inputs), quantized=bool(seen))
+    types = {tensor.dtype.name for node in seen for tensor in node.inputs + node.outputs}
+    assert types == ({"float32"} if own in ("pass", "kernel") else set())
 
 
 def test_the_manual_names_the_whole_api():

@@ -9,6 +9,7 @@ import pytest
 
 from litegpu.kernels.toolkit.expression import emit_expression
 from litegpu.kernels.toolkit.registry import KERNELS
+from litegpu.ops.quantized.rules import RULES
 from litegpu.runtime.executable import Executable
 from litegpu.testing import GraphBuilder, quantization
 from litegpu.testing.cases import CASES
@@ -101,11 +102,12 @@ def test_a_fault_that_no_kernel_shows_still_fails(cli, save, monkeypatch):
     assert done.code == 1 and "the whole is not" in done.out
 
 
-def test_quantised_operators_are_held_to_steps(cli, quantized, break_kernel):
+def test_quantised_operators_may_not_be_a_step_off(cli, quantized, monkeypatch):
     assert cli("verify", quantized).code == 0
-    break_kernel("ADD", "{0} + {1} + 0.5f")
+    add = RULES["ADD"]
+    monkeypatch.setitem(RULES, "ADD", add._replace(compute=lambda *args: add.compute(*args) & -2))
     wrong = cli("verify", quantized, "--json").json["first_wrong"]
-    assert (wrong["op"], wrong["measure"]) == ("ADD", "steps")
+    assert (wrong["op"], wrong["measure"]) == ("ADD", "steps") and wrong["error"] == 1
 
 
 def test_pooling_indices_are_judged_by_what_is_made_of_them(cli):

@@ -95,8 +95,7 @@ def test_every_case_under_tight_limits(backend, name, limit):
     register_limited(backend, "tight", max_buffer_bytes=limit, max_work_groups=2)
     try:
         with litegpu.load(data, backend="tight") as tight, litegpu.load(data, backend=backend) as roomy:
-            quantized = [spec.scale is not None for spec in roomy.outputs]
-            assert_close(tight(*inputs), roomy(*inputs), quantized=quantized)
+            assert_close(tight(*inputs), roomy(*inputs))
             context = tight._engine.context
         context.device.release()
     finally:

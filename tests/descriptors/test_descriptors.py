@@ -124,7 +124,7 @@ def test_a_selector_reduces_to_a_primitive_access(descriptor, call, primitive):
         (tensor(FLOATS), "args.x.Write(v, i)", "needs WRITE access"),
         (output(4), "args.x.Read(i)", "needs READ access"),
         (output(4, dtype=np.float16), "args.x.Write(v, i)", "whole 32-bit words"),
-        (output(4, dtype=np.int8), "args.x.Write4(v, i)", "whole 32-bit words"),
+        (output(4, dtype=np.int8), "args.x.Write(v, i)", "whole 32-bit words"),
     ],
 )
 def test_a_wrong_call_is_an_error(descriptor, call, words):

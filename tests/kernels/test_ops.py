@@ -40,6 +40,7 @@ SHARED_FAULTS = [
     *("cache_update_by_hlo_scatter", "constant_feature_before_dense", "divide_by_constant_zero", "hadamard_rotation"),
     *("hlo_gather_rows", "l2_normalise_nan", "log_with_epsilon", "nearest_same_size_shifts", "round_by_adding"),
     *("spectrum_of_8192", "detection_regular_nms", "soft_nms_then_gather"),
+    *("conv_swish_int16", "lstm_int8_cell_saturates"),
 ]
 
 
@@ -58,10 +59,9 @@ def check_case(name, backend, tolerance, **options):
     on_cpu = operators(name) & CPU_BY_NATURE
     # State shows only in later calls.
     calls = 4 if any(node.op == "ASSIGN_VARIABLE" for node in lower(graph).walk()) else 1
-    quantized = [tensor.quant is not None for tensor in graph.outputs]
     with litegpu.load(data, backend=backend, cpu_fallback=bool(on_cpu), **options) as model:
         for want in judge(data, inputs, calls):
-            assert_close(run_poisoned(model, inputs), want, tolerance, quantized=quantized)
+            assert_close(run_poisoned(model, inputs), want, tolerance)
         assert {op.op for op in model.report.cpu_ops} == on_cpu
 
 

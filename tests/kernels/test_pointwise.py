@@ -129,7 +129,7 @@ def test_scales_for_each_channel(backend):
     for quant in (quantization([0.1, 0.02, 0.5], [3, -4, 0], 0), quantization([0.1, 0.2, 0.3, 0.01, 1], 0, 1)):
         stored = b.input(b.rng.integers(-128, 128, (3, 5)).astype(np.int8), quant)
         outputs += [b.op("QUANTIZE", x, dtype=np.int8, quant=quant), b.op("DEQUANTIZE", stored, dtype=np.float32)]
-    assert_close(on_gpu(b, outputs, backend), on_host(b, outputs), 1e-6, quantized=True)
+    assert_close(on_gpu(b, outputs, backend), on_host(b, outputs), 1e-6)
 
 
 def test_masks_and_quantisation_fuse_with_their_producer(backend):
@@ -139,7 +139,7 @@ def test_masks_and_quantisation_fuse_with_their_producer(backend):
     kept = b.op("ADD", b.op("SELECT_V2", mask, x, 0.5), b.op("CAST", mask, dtype=np.float32))
     output = b.op("QUANTIZE", kept, dtype=np.int8, quant=quantization(0.02, -3))
     with litegpu.load(b.build(output), backend=backend, cpu_fallback=False) as model:
-        assert_close(model(*b.samples), on_host(b, [output]), quantized=True)
+        assert_close(model(*b.samples), on_host(b, [output]))
         assert model.report.dispatches == 1
 
 

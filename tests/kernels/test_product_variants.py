@@ -1,18 +1,12 @@
 """Every kind of variant of the product kernels, also those that only a big GPU would choose."""
 
-import random
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from reference import run_litert
+from support.variants import SEEDS, use_variants
 
 import litegpu
-from litegpu.compiler import fusion
 from litegpu.kernels import convolution
-from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
-from litegpu.kernels.product.matrix_units import Fragments
-from litegpu.kernels.product.variants import ranked
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.poison import run_poisoned
 
@@ -52,24 +46,12 @@ def constant_matmul(b):
     return b.op("BATCH_MATMUL", b.input(b.random(2, 19, 28)), b.random(28, 20))
 
 
-KINDS = {
-    "direct": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (DIRECT, 1),
-    "staged": lambda v: isinstance(v, Blocking) and v.mode == STAGED,
-    "tiled": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (TILED, 1),
-    "split": lambda v: isinstance(v, Blocking) and v.split > 1,
-    "matrix": lambda v: isinstance(v, Fragments),
-}
 PROBLEMS = [conv, odd_conv, separable, transposed, scores, odd_matmul]
 PAIRS = [(separable, "staged"), *((problem, kind) for problem in PROBLEMS for kind in ("direct", "tiled", "split"))]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))]
 
 
 def run_variant(monkeypatch, problem, kind, seed, **options):
-    def pick(size, info):
-        variants = ranked(size, replace(info, kind="discrete"), 100_000)
-        return [random.Random(seed).choice([variant for variant in variants if KINDS[kind](variant)])]
-
-    monkeypatch.setattr(fusion, "ranked", pick)
+    use_variants(monkeypatch, kind, seed)
     b = GraphBuilder()
     data = b.build(problem(b))
     with litegpu.load(data, cpu_fallback=False, **options) as model:

@@ -277,10 +277,9 @@ def test_signatures_share_their_weights(backend):
 )
 def test_cases_without_fallback(name, backend):
     data, inputs = CASES[name].make()
-    quantized = [tensor.quant is not None for tensor in read_model(data).subgraphs[0].outputs]
     model = Delegated(data, backend=backend, cpu_fallback=False)
     for want in judge(data, inputs, 3):
-        assert_close(model(inputs), want, quantized=quantized)
+        assert_close(model(inputs), want)
     assert model.delegate.report.gpu_ops and not model.left
 
 

@@ -23,10 +23,9 @@ def test_case_agrees_with_litert(name):
     # State shows only in later calls.
     calls = 4 if any(node.op == "ASSIGN_VARIABLE" for node in lowered.walk()) else 1
     wanted = judge(data, inputs, calls)
-    quantized = [tensor.quant is not None for tensor in graph.outputs]
     for form in forms:
         variables = {}
         for want in wanted:
-            assert_close(run_graph(form, inputs, variables), want, 1e-5, quantized=quantized)
+            assert_close(run_graph(form, inputs, variables), want, 1e-5)
     for static in forms[1:]:
         assert [tensor.shape for tensor in static.outputs] == [array.shape for array in wanted[0]]

@@ -86,7 +86,7 @@ def test_the_device_computes_what_is_not_folded(name, backend, monkeypatch):
     graph.inputs = []
     monkeypatch.setattr(limits, "MAX_FOLDING_WORK", -(2**40))
     with litegpu.load(write_model(model), backend=backend, cpu_fallback=False) as loaded:
-        assert_close(run_poisoned(loaded, []), want, quantized=True)
+        assert_close(run_poisoned(loaded, []), want)
         assert loaded.report.dispatches
 
 

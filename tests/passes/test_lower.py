@@ -8,6 +8,7 @@ from litegpu import InputError, ModelError, UnsupportedError
 from litegpu.ops import OPS
 from litegpu.ops.custom import register_op
 from litegpu.passes import DynamicShape, lower, specialize
+from litegpu.passes.required import without_integer_arithmetic
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases import CASES
@@ -26,6 +27,10 @@ def ops(graph):
     return [node.op for node in graph.nodes]
 
 
+def in_floats(graph):
+    return without_integer_arithmetic(lower(graph))
+
+
 def on_host(data, inputs):
     return run_graph(lower(read_model(data).subgraphs[0]), inputs, {})
 
@@ -40,8 +45,10 @@ def test_lowered_cases_have_the_promised_form():
         for node in lowered.walk():
             assert node.origins, name
             assert node.op not in ("VAR_HANDLE", "STABLEHLO_COMPOSITE"), name
-            if not any(kind in node.op for kind in ("LSTM", "RNN", "SVDF")):
+            if not any(kind in node.op for kind in ("LSTM", "RNN", "SVDF", "INTEGER:")):
                 assert node.attrs.get("fused_activation_function", "NONE") == "NONE", name
+        for node in without_integer_arithmetic(lowered).walk():
+            assert not node.op.startswith("INTEGER:"), name
             if not (OPS[node.op].keeps_quantization or OPS[node.op].moves_data or node.op == "CAST"):
                 assert not any(t.quant or t.dtype == np.float16 for t in node.present_inputs), name
         try:
@@ -82,7 +89,8 @@ def test_a_branch_of_another_type_is_a_model_error():
 
 def test_a_clamp_joins_the_rounding_and_weights_stay_packed():
     graph, _ = graph_of("conv_2d_int8")
-    lowered = lower(graph)
+    assert ops(lower(graph)) == ["INTEGER:CONV_2D"]
+    lowered = in_floats(graph)
     assert ops(lowered) == ["DEQUANTIZE", "CONV_2D", "REQUANTIZE", "QUANTIZE"]
     assert {node.origins for node in lowered.nodes} == {graph.nodes[0].origins}
     assert lowered.nodes[1].input(1).value.stored is graph.nodes[0].input(1).value
@@ -94,23 +102,24 @@ def test_each_quantised_result_is_rounded_once():
     x = b.input(b.rng.integers(-128, 128, (4, 6), np.int8), quantization(0.1, 3))
     coarse = b.op("ADD", x, x, quant=quantization(1.7, -5))
     data = b.build(b.op("MUL", b.op("TRANSPOSE", coarse, [1, 0]), b.op("RESHAPE", x, [6, 4])))
-    lowered = lower(read_model(data).subgraphs[0])
+    lowered = in_floats(read_model(data).subgraphs[0])
     assert ops(lowered) == ["DEQUANTIZE", "ADD", "REQUANTIZE", "TRANSPOSE", "RESHAPE", "MUL", "QUANTIZE"]
-    assert_close(on_host(data, b.samples), run_litert(data, b.samples), quantized=True)
+    assert_close(run_graph(lowered, b.samples, {}), run_litert(data, b.samples), quantized=True)
 
 
 def test_a_quantize_between_floats_still_rounds():
     b = GraphBuilder()
     stored = b.op("QUANTIZE", b.input([-9.0, -0.75, 0.24, 0.25, 99.0]), dtype=np.int8, quant=quantization(0.5))
     graph = read_model(b.build(b.op("DEQUANTIZE", stored, dtype=np.float32))).subgraphs[0]
-    (node,) = lower(graph).nodes
+    (node,) = in_floats(graph).nodes
     assert [origin.op for origin in node.origins] == ["QUANTIZE", "DEQUANTIZE"]
-    assert run_graph(lower(graph), b.samples, {})[0].tolist() == [-9, -1, 0, 0.5, 63.5]
+    for form in (lower(graph), in_floats(graph)):
+        assert run_graph(form, b.samples, {})[0].tolist() == [-9, -1, 0, 0.5, 63.5]
 
 
 def test_sixteen_bit_activations_need_fp32():
     for name, wanted in (("conv_2d_int16", True), ("conv_2d_int8", False)):
-        conv = lower(graph_of(name)[0]).nodes[1]
+        conv = in_floats(graph_of(name)[0]).nodes[1]
         assert [t.needs_fp32 for t in (conv.input(0), conv.input(2), conv.output)] == [wanted] * 3
 
 

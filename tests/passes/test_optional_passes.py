@@ -11,6 +11,7 @@ from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
 from litegpu.passes import lower, specialize
 from litegpu.passes.optional import optimize
+from litegpu.passes.required import without_integer_arithmetic
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases.control import call, counts_to_limit
@@ -293,6 +294,8 @@ def origins(graph):
 def test_what_is_left(name):
     data, inputs = EXAMPLES[name].make()
     plain = specialized(data)
+    if "REQUANTIZE" in EXAMPLES[name].ops:
+        plain = without_integer_arithmetic(plain)
     before = [(node, dict(vars(node)), list(node.inputs)) for node in plain.walk()]
     graph = optimize(plain, INFO)
     assert [node.op for node in graph.nodes if node.op != "RESHAPE"] == EXAMPLES[name].ops

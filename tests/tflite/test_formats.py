@@ -50,7 +50,7 @@ def test_int4_per_channel(samples):
     weights = tensors(data)[1]
     real = (inputs[0] - 3.0) * 0.1 @ (weights.data * weights.quant.scale[:, None]).T
     steps = np.clip(np.round(real / 0.5), -128, 127).astype(np.int8)
-    assert_close(steps, run_litert(data, inputs)[0], quantized=True)
+    assert_close(steps, run_litert(data, inputs)[0])
 
 
 def test_blockwise(samples):

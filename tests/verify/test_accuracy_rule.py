@@ -39,8 +39,9 @@ def with_reversed_weights(data):
 @pytest.mark.parametrize("name", KINDS)
 def test_passes_litert_and_fails_wrong_weights(shared, name):
     data = load(shared, name)
-    assert accuracy.check_model(name, data, LiteRT(data, xnnpack=True), shared) == 0
-    accuracy.check_model(name, data, LiteRT(data), shared)
+    is_quantized = accuracy.truth_of(name, data, shared).is_quantized
+    assert accuracy.check_model(name, data, LiteRT(data, xnnpack=True, reference=is_quantized), shared) == 0
+    accuracy.check_model(name, data, LiteRT(data), shared, fp16=is_quantized)
     with pytest.raises(AssertionError, match=name):
         accuracy.check_model(name, data, LiteRT(with_reversed_weights(data), xnnpack=True), shared)
 
@@ -49,7 +50,36 @@ def test_passes_litert_and_fails_wrong_weights(shared, name):
 def test_fails_lost_state(shared, name):
     data = load(shared, name)
     with pytest.raises(AssertionError, match="error"):
-        accuracy.check_model(name, data, lambda inputs: LiteRT(data)(inputs), shared)
+        accuracy.check_model(name, data, lambda inputs: LiteRT(data)(inputs), shared, fp16="int8" in name)
+
+
+def test_integers_must_be_equal_unless_precision_may_be_lost():
+    b = GraphBuilder()
+    x = b.input(np.zeros((50, 20), np.int8), quantization(0.1))
+    real = b.op("EXP", b.op("DEQUANTIZE", x, dtype=np.float32))
+    data = b.build(b.op("ADD", x, x, quant=quantization(0.3)), b.op("QUANTIZE", real, dtype=np.int8, quant=x.quant))
+
+    def with_one_step_off(position):
+        def run(inputs):
+            outputs = LiteRT(data, reference=True)(inputs)
+            outputs[position][0, 0] ^= 1
+            return outputs
+
+        return run
+
+    with pytest.raises(AssertionError, match=r"output 0 has share of wrong elements 0\.001, limit 0"):
+        accuracy.check_model("sum", data, with_one_step_off(0), None)
+    accuracy.check_model("sum", data, with_one_step_off(0), None, fp16=True)
+    # Float arithmetic leads to the other.
+    accuracy.check_model("sum", data, with_one_step_off(1), None)
+
+
+def test_survives_a_softmax_on_which_the_reference_aborts():
+    b = GraphBuilder()
+    data = b.build(
+        b.op("SOFTMAX", b.input(np.zeros((1, 2000), np.int8), quantization(1e-3)), quant=quantization(2**-8, -128))
+    )
+    assert accuracy.truth_of("flat", data, None).cpu.defining is None
 
 
 def test_fails_another_top_class(shared):
@@ -64,7 +94,7 @@ def test_fails_another_top_class(shared):
         return [scores]
 
     with pytest.raises(AssertionError, match="top class"):
-        accuracy.check_model(name, data, run, shared)
+        accuracy.check_model(name, data, run, shared, fp16=True)
 
 
 def test_float_limits():

@@ -26,6 +26,11 @@ def is_complete(model: Function) -> bool:
     return isinstance(model._runner.latest, Executable)
 
 
+def rounds_through_floats(model: Model) -> bool:
+    """Whether its options or its device's plugin may have quantised operators computed in floats."""
+    return model._engine.settings().may_round_through_floats
+
+
 def output_shapes(model: Function) -> list[Shape] | None:
     latest = model._runner.latest
     return [tensor.shape for tensor in latest.graph.outputs] if isinstance(latest, Executable) else None

@@ -64,6 +64,10 @@ class GpuInfo:
     subgroup_size: int = 0
     # (m, n, k) of the fp16 matrix unit with fp32 sums that the dialect's `matrix_*` words use.
     matrix_shape: tuple[int, int, int] | None = None
+    # The dialect has `dot_bytes`, and the device an instruction for it.
+    integer_dot: bool = False
+    # (m, n, k) of the int8 matrix unit with int32 sums, for the dialect's `INT_MATRIX_*` types.
+    integer_matrix_shape: tuple[int, int, int] | None = None
     # A recording is replayed with one driver call, rather than one for each dispatch.
     replays_recording: bool = False
     # `Device.import_gl_buffer` works on the caller's GL buffers without a copy.

@@ -13,11 +13,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..api import inspection
 from ..api.conversion import spec_of
 from ..api.model import Model
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..options import Options
 from ..runtime.replay import DispatchInfo
+from ..verify.exactness import exact_outputs
 from ..verify.measures import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative_error, wrong_share
 from ..verify.reference import Arrays, cpu_results
 from ..verify.subject import Subject, as_model, real_values
@@ -45,6 +47,8 @@ class Probe:
     findings: list[Finding]
     # The model's own outputs in this run, for each call.
     outputs: list[Arrays]
+    # Whether quantised operators may have been computed in floats.
+    in_floats: bool
 
     @property
     def first_wrong(self) -> Finding | None:
@@ -67,17 +71,20 @@ def probe(
         shown = [tensor for tensor in shown if tensor not in hidden]
     everything = list(dict.fromkeys(shown + graph.outputs))
     with Model(as_model(Graph(graph.nodes, graph.inputs, everything)), options, fused is not None) as model:
+        in_floats = inspection.rounds_through_floats(model)
         values = [dict(zip(graph.inputs + everything, [*inputs, *model(*inputs)], strict=True)) for inputs in calls]
     outputs = [[each[tensor] for tensor in graph.outputs] for each in values]
     if not shown:
-        return Probe([], outputs)
+        return Probe([], outputs, in_floats)
 
     read = {tensor for node in graph.nodes for tensor in node.present_inputs}
     stand_ins = {t: t.like(shape=values[0][t].shape, shape_signature=None) for t in shown if t in read}
     nodes = [node.like(inputs=[t and stand_ins.get(t, t) for t in node.inputs]) for node in graph.nodes]
     cut = Graph(nodes, [*graph.inputs, *stand_ins.values()], shown)
     fed = [[each[tensor] for tensor in [*graph.inputs, *stand_ins]] for each in values]
-    paths = list(cpu_results(cut, fed, use_litert).paths.values())
+    cpu = cpu_results(cut, fed, use_litert)
+    paths = [*cpu.paths.values(), *filter(None, [cpu.defining])]
+    exact = exact_outputs(cut) if cpu.defining and not in_floats else [False] * len(shown)
 
     findings, producers, on_show = [], graph.producers(), set(shown)
     for position, tensor in enumerate(shown):
@@ -86,11 +93,15 @@ def probe(
         for call, known in enumerate(values):
             wanted = [path[call][position] for path in paths]
             operands = [known[t] for node in span for t in node.present_inputs if t in known]
-            distances.append(_distance(span, tensor, known[tensor], wanted, operands, options.precision_loss_allowed))
+            if exact[position] and tensor.quant:
+                distances.append(Distance(_steps_apart(known[tensor], wanted[-1]), 0, "steps"))
+            else:
+                fp16 = options.precision_loss_allowed
+                distances.append(_distance(span, tensor, known[tensor], wanted, operands, fp16))
             peak = max(peak, peak_of(wanted[0]))
         worst = max(distances, key=lambda each: each.severity)
         findings.append(Finding(tuple(sorted(o for node in span for o in node.origins)), tensor, worst, peak))
-    return Probe(findings, outputs)
+    return Probe(findings, outputs, in_floats)
 
 
 def peak_of(array: np.ndarray) -> float:
@@ -138,6 +149,10 @@ def _span(last: Node, producers: dict[Tensor, Node], hidden: Collection[Tensor])
         made = (producers[t] for t in node.present_inputs if t in hidden and t in producers)
         span += [each for each in dict.fromkeys(made) if each not in span]
     return span
+
+
+def _steps_apart(got: np.ndarray, want: np.ndarray) -> float:
+    return float(np.abs(want.astype(np.int64) - got).max(initial=0)) if got.shape == want.shape else np.nan
 
 
 def _distance(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ..graph import Graph, Node, Origin, Shape
 from ..ops import OPS
+from ..ops.quantized import plain
 from ..ops.recurrent import STATE_INPUTS
 from ..passes import DynamicShape, lower, specialize
 
@@ -32,7 +33,7 @@ def work_by_operator(graph: Graph, shapes: Sequence[Shape]) -> dict[Origin, Work
         if node.outputs and node.origins:
             for origin in node.origins:
                 found.setdefault(origin, Work(())).shape = node.output.shape
-            found[node.origins[0]].operations += _operations(node)
+            found[node.origins[0]].operations += _operations(plain(node))
     return found
 
 

@@ -19,6 +19,10 @@ Kernels are written once, in the part of C that GLSL and OpenCL C share:
   A has m rows of k, and B has n rows of k.
   `matrix_load_a(a, tile, offset, stride)`, `matrix_load_b(b, tile, offset, stride)`, `matrix_zero(c)`,
   `matrix_mad(c, a, b)`, `matrix_store(c, tile, offset, stride)`.
+- If `GpuInfo.integer_dot` is set: `dot_bytes(a, b, sum)`, the int `sum` plus the products of the four signed bytes of
+  the int `a` with those of `b`.
+- If `GpuInfo.integer_matrix_shape` is set: `INT_MATRIX_A`, `INT_MATRIX_B` and `INT_MATRIX_C`, with the same statements.
+  A tile's element then holds sixteen signed bytes, or four ints. No shader has both kinds of matrix.
 """
 
 from __future__ import annotations

@@ -32,6 +32,11 @@ define_function("int pick_int8(int word, int place) { return (word << (24 - 8 * 
 for _type in ("uint8", "int8"):
     _lanes = ", ".join(f"pick_{_type}(word, {place})" for place in range(4))
     define_function(f"ivec4 unpack_{_type}x4(int word) {{ return ivec4({_lanes}); }}")
+define_function("""
+    int pack_bytes(ivec4 v) {
+      return int(uint(v.x & 255) | uint(v.y & 255) << 8u | uint(v.z & 255) << 16u | uint(v.w) << 24u);
+    }""")
+define_function("int int_lane_of(ivec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 define_function("vec4 to_vec4(ivec4 v) { return vec4(float(v.x), float(v.y), float(v.z), float(v.w)); }")
 define_function("float lane_of(vec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 define_function("""

@@ -104,6 +104,8 @@ class Kernel:
     # The kernel that goes on from the rows of the argument `handed`, which the epilogue puts in its input stage.
     tail: Kernel | None = None
     handed: str = ""
+    # Makes an element of its input stage from four values, `{0}`.
+    staged_as: str = "{0}"
 
     @property
     def takes_followers(self) -> bool:
@@ -166,7 +168,7 @@ class Kernel:
             lines.append(f"{{\n{replace_words(code, {'value_0': variable})}\n}}")
         if self.tail:
             handed = variable if self.handed == "dst" else self.handed
-            lines.append(f"if (handed_at >= 0) handed[handed_at] = {handed};")
+            lines.append(f"if (handed_at >= 0) handed[handed_at] = {self.tail.staged_as.format(handed)};")
         return "\n".join(lines)
 
 

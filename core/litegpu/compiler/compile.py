@@ -8,14 +8,16 @@ from dataclasses import dataclass, field, replace
 
 from ..backend.info import GpuInfo
 from ..codegen.selectors import selectors_used
-from ..descriptors import Access, DataType, Storage, TensorDescriptor
-from ..graph import Graph, Origin, Shape, Tensor
+from ..descriptors import Access, Storage, TensorDescriptor
+from ..graph import CUSTOM, Graph, Origin, Shape, Tensor
 from ..graph.sizes import current, tracing
 from ..kernels.toolkit.context import Draft, Lowering
 from ..kernels.toolkit.registry import Build
+from ..ops.quantized.rules import is_quantized
 from ..passes import optimize, specialize
 from ..passes.inference import check_tensor_size
 from ..passes.optional.keep_precision import ranks_floats
+from ..passes.required import without_integer_arithmetic
 from .fusion import fuse, merge_side_by_side
 from .guarding import guard_updates
 from .host_steps import own
@@ -55,6 +57,11 @@ class Settings:
     passes: Sequence[Callable[[Graph], Graph]] = ()
     kernels: Mapping[str, Sequence[Build]] = field(default_factory=dict)
 
+    @property
+    def may_round_through_floats(self) -> bool:
+        """Whether quantised operators may be computed in floats. A custom operator gets real values either way."""
+        return bool(self.half or self.passes or any(not op.startswith(CUSTOM) for op in self.kernels))
+
 
 def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     """`graph` must be lowered. Touches no driver, changes nothing, and gives equal plans for equal arguments.
@@ -78,8 +85,7 @@ def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     cut = Partitioner(ctx)
     steps = cut.run(graph, ports)
     _fuse_batches(ctx, cut.drafts.values(), ports.values(), settings.optimized)
-    if ctx.half:
-        _narrow(cut.drafts.values())
+    _narrow(cut.drafts.values())
     for batch, draft in () if settings.half_caches else cut.drafts.items():
         batch.guarded = guard_updates(draft, info)
     for draft in cut.drafts.values() if settings.optimized and settings.priority != "min_memory_usage" else ():
@@ -137,6 +143,8 @@ def _prepared(
     shapes = [tensor.shape for tensor in graph.inputs] if settings.shapes is None else settings.shapes
     shapes_vary = any(tensor.shape_signature for tensor in graph.inputs)
     graph = specialize(graph, shapes, variable_shapes)
+    if (floats := _in_floats(graph, info, settings)) is not None:
+        graph = specialize(floats, shapes, variable_shapes)
     for own_pass in settings.passes:
         graph = own_pass(graph)
     if settings.optimized:
@@ -156,6 +164,18 @@ def _prepared(
         shapes_vary,
         settings.registers,
     )
+
+
+def _in_floats(graph: Graph, info: GpuInfo, settings: Settings) -> Graph | None:
+    """The graph without integer arithmetic, if a plugin was promised that, or if it is allowed and quicker."""
+    if not settings.may_round_through_floats or not any(
+        is_quantized(tensor) for node in graph.walk() for tensor in node.outputs
+    ):
+        return None
+    floats = without_integer_arithmetic(graph)
+    quicker = settings.half and not info.integer_dot
+    promised = any(node.op in settings.kernels and not node.op.startswith(CUSTOM) for node in floats.walk())
+    return floats if quicker or settings.passes or promised else None
 
 
 def _caches(graph: Graph) -> set[Tensor]:
@@ -178,19 +198,21 @@ def _fuse_batches(ctx: Lowering, drafts: Iterable[Draft], ports: Iterable[Storag
 
 
 def _narrow(drafts: Iterable[Draft]) -> None:
-    """Stores as halves what may be, if each writer owns whole words: no device then needs 16-bit stores."""
+    """Stores as halves or bytes what may be, if each writer owns whole words: no device then needs narrow stores."""
     wide: set[Storage] = set()
     made: set[Storage] = set()
     for draft in drafts:
         wide.update(draft.downloads.values())
         for kernel in draft.kernels:
+            if not any(storage.may_narrow for storage in kernel.writes):
+                continue
             used = selectors_used(kernel.compose())
             for name, arg in kernel.arguments.items():
                 if isinstance(arg, TensorDescriptor) and Access.WRITE in arg.access:
                     (made if arg.for_selectors(used.get(name, set())).lanes == 4 else wide).add(arg.view.storage)
     for storage in made - wide:
         if storage.may_narrow and not storage.mutable:
-            storage.data_type = DataType.FLOAT16
+            storage.data_type = storage.narrow_type
 
 
 def _placed(

@@ -184,8 +184,11 @@ class SettleProducts(NodeTransformation):
         producer = self._writers.get(view.storage)
         if producer is None or not producer.element_reads or producer.lanes != 4:
             return None
-        result = producer.args["dst"]
-        if not isinstance(result, TensorDescriptor) or (result.view, result.compute_type) != (view, "float"):
+        result, scalar = (
+            producer.args["dst"],
+            node.product.arithmetic.scalar if isinstance(node, OpenProduct) else "float",
+        )
+        if not isinstance(result, TensorDescriptor) or (result.view, result.compute_type) != (view, scalar):
             return None
         # It will run later than it would have, so what it reads must not change in between.
         changing = any(each.mutable for each in [view.storage, *producer.reads])
@@ -213,6 +216,7 @@ class SettleProducts(NodeTransformation):
                     continue
                 rest = _without(tail, "src")
                 fits = second.b.is_constant and (second.rows, second.depth) == (first.rows, first.columns)
+                fits = fits and second.arithmetic.scalar == first.arithmetic.scalar
                 # Other groups of the head write what the tail would read from memory, or the reverse.
                 clash = set(rest.reads) & set(head.writes) or any(s.mutable and s in touched for s in tail.writes)
                 joined = replace(_without(head, name if self._uses[view.storage] == 1 else ""), tail=rest)

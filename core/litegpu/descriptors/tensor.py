@@ -27,8 +27,9 @@ class Storage:
     value: Constant | None = field(default=None, repr=False)
     # Written more than once: state, and values carried around a loop.
     mutable: bool = False
-    # Half precision would do.
+    # `narrow_type` would do.
     may_narrow: bool = False
+    narrow_type: DataType = DataType.FLOAT16
 
     @property
     def nbytes(self) -> int:
@@ -56,8 +57,9 @@ class TensorDescriptor(GPUObjectDescriptor):
 
     `Read(i)` and `Write(value, i)` move one value. `Read4(i)` and `Write4(value, i)` move the four
     from a row-major index that is a multiple of 4; with coordinates, they lie in one row. `ReadHalf8(i)`
-    gives eight as packed halves. All work on any layout, in one access where it allows. `Length()` is
-    the number of elements, and `Dim<axis>()` the size of an axis.
+    gives eight as packed halves; `ReadBytes4(i)` and `ReadBytes16(i)` give the low bytes of integers, in an int
+    and a uvec4. All work on any layout, in one access where it allows. `Length()` is the number of elements,
+    and `Dim<axis>()` the size of an axis.
 
     An int64 moves alone. Read as an int, it stops at the ends of that range, so a bad index stays a bad one.
     """
@@ -81,13 +83,15 @@ class TensorDescriptor(GPUObjectDescriptor):
             return replace(self, lanes=1)
         if used == {"ReadHalf8"} and self.storage_type is DataType.FLOAT16 and layout.aligned(8):
             return replace(self, lanes=8)
+        if used == {"ReadBytes16"} and self.storage_type.dtype.itemsize == 1 and layout.aligned(16):
+            return replace(self, lanes=16)
         return replace(self, lanes=4 if not used & {"Read", "Write"} and layout.aligned(4) else 1)
 
     def get_gpu_resources(self) -> GPUResources:
-        if self.storage_type.dtype.itemsize in (1, 8):
-            buffer = GPUBufferDescriptor(DataType.INT32, self.access, 1)
-        elif self.lanes == 8:
+        if self.lanes > 4:
             buffer = GPUBufferDescriptor(DataType.UINT32, self.access, 4)
+        elif self.storage_type.dtype.itemsize in (1, 8):
+            buffer = GPUBufferDescriptor(DataType.INT32, self.access, 1)
         else:
             buffer = GPUBufferDescriptor(self.storage_type, self.access, self.lanes)
         return GPUResources(["length"], buffers={"buffer": buffer})
@@ -105,7 +109,7 @@ class TensorDescriptor(GPUObjectDescriptor):
             if list(template_args) not in [[str(axis)] for axis in range(len(self.shape))]:
                 raise SelectorError(f"TensorDescriptor.Dim needs an axis below {len(self.shape)}, as in Dim<0>()")
             return str(self.shape[int(template_args[0])])
-        if selector in ("Read", "Read4", "ReadHalf8"):
+        if selector in ("Read", "Read4", "ReadHalf8", "ReadBytes4", "ReadBytes16"):
             self._expect(selector, args, *counts)
             self._allow(selector, Access.READ)
             if selector == "ReadHalf8":
@@ -114,6 +118,8 @@ class TensorDescriptor(GPUObjectDescriptor):
                 (wanted,) = template_args or [self.compute_type]
                 values = [convert(self._load(self._address(args, lane)), LONG, [wanted], 1) for lane in range(4)]
                 return f"{vector_of(wanted)}({', '.join(values)})"
+            if selector.startswith("ReadBytes"):
+                return self._read_bytes4(args) if selector == "ReadBytes4" else self._read_bytes16(args)
             value, lanes = (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
             return convert(value, self.storage_type.scalar, template_args or [self.compute_type], lanes)
         if selector in ("Write", "Write4"):
@@ -126,7 +132,7 @@ class TensorDescriptor(GPUObjectDescriptor):
         layout = self.view.layout
         if not step:
             return layout.address(self.shape, coordinates)
-        if layout.whole_runs(8 if step > 3 else 4):
+        if layout.whole_runs(16 if step > 7 else 8 if step > 3 else 4):
             return f"{layout.address(self.shape, coordinates)} + {step * layout.inner[1]}"
         return layout.address(self.shape, [f"{flat_index(self.shape, coordinates)} + {step}"])
 
@@ -151,9 +157,19 @@ class TensorDescriptor(GPUObjectDescriptor):
             return f"READ_BUFFER(@buffer, ({self._address(coordinates)}) >> 3)"
         return f"pack_half8({self._read4(coordinates)}, {self._read4(coordinates, 4)})"
 
+    def _read_bytes4(self, coordinates: Sequence[str], step: int = 0) -> str:
+        if self.lanes == 4 and self.storage_type.dtype.itemsize == 1:
+            return f"READ_BUFFER(@buffer, ({self._address(coordinates, step)}) >> 2)"
+        return f"pack_bytes({self._read4(coordinates, step)})"
+
+    def _read_bytes16(self, coordinates: Sequence[str]) -> str:
+        if self.lanes == 16:
+            return f"READ_BUFFER(@buffer, ({self._address(coordinates)}) >> 4)"
+        return f"uvec4({', '.join(f'uint({self._read_bytes4(coordinates, step)})' for step in range(0, 16, 4))})"
+
     def _store(self, value: str, address: str) -> str:
         if self.storage_type.dtype.itemsize < 4:
-            raise SelectorError("a thread must own whole 32-bit words: halves are written 4-wide, bytes never")
+            raise SelectorError("a thread must own whole 32-bit words: halves and bytes are written 4-wide")
         value = convert(value, self.compute_type, [self.storage_type.scalar], 1)
         if self.storage_type is DataType.INT64:
             words = [f"WRITE_BUFFER(@buffer, ({address}) * 2 + {k}, both_words.{c});" for k, c in enumerate("xy")]
@@ -162,11 +178,13 @@ class TensorDescriptor(GPUObjectDescriptor):
 
     def _write4(self, args: Sequence[str]) -> str:
         value, coordinates = f"({args[0]})", args[1:]
-        if self.lanes != 4 or self.storage_type.dtype.itemsize == 1:
+        if self.lanes != 4:
             stores = [self._store(f"{value}.{c}", self._address(coordinates, k)) for k, c in enumerate("xyzw")]
             return f"{{ {'; '.join(stores)}; }}"
         value = convert(value, self.compute_type, [self.storage_type.scalar], 4)
         if self.storage_type is DataType.FLOAT16:
             # An attention mask must stay finite, or its softmax turns into NaN.
             value = f"clamp({value}, -{HALF_MAX}, {HALF_MAX})"
+        elif self.storage_type.dtype.itemsize == 1:
+            value = f"pack_bytes({value})"
         return f"WRITE_BUFFER(@buffer, ({self._address(coordinates)}) >> 2, {value})"

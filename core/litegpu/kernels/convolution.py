@@ -10,8 +10,10 @@ import numpy as np
 from ..graph import Node, Shape, Tensor, constant
 from ..graph.sizes import typical, varies
 from ..ops.convolution import transposed_window, window_3d
+from ..ops.quantization import zero_point
 from ..ops.window import Window, window_2d
 from .product import Product, emit_matmul, emit_product
+from .product.arithmetic import arithmetic_of
 from .product.winograd import emit_winograd
 from .toolkit.context import Lowering
 from .toolkit.registry import Unsupported, kernel
@@ -59,21 +61,23 @@ def _windowed(
     batches, all_depth, columns = b.shape
     depth = all_depth // math.prod(window.size)
 
-    def load(target: str, k: str, selector: str, value_type: str | None = None) -> str:
-        """Without `value_type`, the target is zero already and is loaded only from inside the image."""
-        first_channel = f"g * {depth}" if grouped else "0"
+    arithmetic = arithmetic_of(image, b, ctx.info)
+
+    def load(target: str, k: str, count: int, clamped: bool = False) -> str:
+        """Unless `clamped`, it loads only from inside the image."""
+        first_channel, outside = f"g * {depth}" if grouped else "0", arithmetic.outside(count)
         statements, inside, exact, safe = _read_tap(image.shape, window, depth, first_channel, k, real_tap)
-        if value_type is None:
-            return f"{{\n{statements}\nif ({inside}) {target} = args.src.{selector}({exact});\n}}"
-        read = f"{value_type} seen = args.src.{selector}({safe});"
-        return f"{{\n{statements}\n{read}\n{target} = {inside} ? seen : {value_type}(0.0f);\n}}"
+        if clamped:
+            read = f"{arithmetic.four} seen = {arithmetic.read(count, safe)};\n{target} = {inside} ? seen : {outside};"
+        else:
+            read = f"{target} = {outside};\nif ({inside}) {target} = {arithmetic.read(count, exact)};"
+        return f"{{\n{statements}\n{read}\n}}"
 
     if depth % 4 == 0:
-        load_a, fetch_a = load("a", "k", "Read4", "vec4"), load("a", "k", "Read4")
+        load_a, fetch_a = load("a", "k", 4, clamped=True), load("a", "k", 4)
     else:
-        lanes = [(f"a.{lane}", f"k + {i}") for i, lane in enumerate("xyzw")]
-        fetch_a = "\n".join(f"if ({k} < {all_depth}) {load(target, k, 'Read')}" for target, k in lanes)
-        load_a = f"a = vec4(0.0f);\n{fetch_a}"
+        lanes = (f"if (k + {i} < {all_depth}) {load(f'lanes.{lane}', f'k + {i}', 1)}" for i, lane in enumerate("xyzw"))
+        load_a = fetch_a = arithmetic.lane_by_lane("\n".join(lanes))
     return Product(
         name,
         batches,
@@ -82,7 +86,7 @@ def _windowed(
         columns,
         load_a,
         fetch_a,
-        load("a", "k", "ReadHalf8") if depth % 8 == 0 else None,
+        load("a", "k", arithmetic.wide) if depth % arithmetic.wide == 0 else None,
         {"src": ctx.read(image)},
         b,
         node.optional(3 if "TRANSPOSE" in node.op else 2),
@@ -91,12 +95,14 @@ def _windowed(
         f"g * {columns}" if grouped else "0",
         gather=3 if depth % 4 == 0 else 12,
         needs_fp32=image.needs_fp32,
+        arithmetic=arithmetic,
     )
 
 
 def _padded_by(ctx: Lowering, tensor: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
     shape = tuple(size + sum(pair) for size, pair in zip(tensor.shape, widths, strict=True))
-    pad = Node("PAD", [tensor, constant(widths, np.int32)], [tensor.like(shape=shape, data=None)])
+    zero = [constant(zero_point(tensor), tensor.dtype)] if tensor.quant else []
+    pad = Node("PAD", [tensor, constant(widths, np.int32), *zero], [tensor.like(shape=shape, data=None)])
     ctx.lower(pad)
     return pad.output
 
@@ -116,7 +122,7 @@ def _widened(ctx: Lowering, image: Tensor, weights: Tensor, window: Window) -> t
         image = ctx.alias(image, (batch, height, width // 2, 8))
         stride, before = (window.stride[0], window.stride[1] // 2), (window.before[0], (window.before[1] + shift) // 2)
         window = Window(data.shape[1:3], stride, window.dilation, before, window.output)
-    return image, constant(data), window
+    return image, constant(data).like(quant=weights.quant), window
 
 
 @kernel("CONV_2D", "CONV_3D")
@@ -196,7 +202,8 @@ def _phase_weights(ctx: Lowering, node: Node, window: Window) -> tuple[Tensor, S
         spread = spaced.pad([*gaps, (0, 0), (0, 0)]).reshape((*lengths, units, channels))
         for axis, length in enumerate(lengths):
             spread = spread.part(axis, 0, full[axis]) if length > full[axis] else spread
-        weights = constant(spread.pad([(0, want - have) for want, have in zip(full, spread.shape, strict=True)]))
+        spread = spread.pad([(0, want - have) for want, have in zip(full, spread.shape, strict=True)])
+        weights = constant(spread).like(quant=weights.quant)
     elif max(window.dilation) > 1:
         raise Unsupported("its weights are dilated and not constant")
     elif full != weights.shape:

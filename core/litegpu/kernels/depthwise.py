@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..codegen.kernel import Arguments
+from ..codegen.selectors import literal
 from ..descriptors import BufferDescriptor
+from ..descriptors.base import vector_of
 from ..graph import Node
+from ..ops.quantization import zero_point
 from ..ops.window import window_2d
+from .product.arithmetic import repeated
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast
 from .toolkit.matrices import float_weights
@@ -23,33 +29,37 @@ _DEPTHWISE = """
       {row_test}{unroll_columns} for (int kx = 0; kx < {width}; kx++) {
         int x = left + kx * {dilation_x};
         int tap = ky * {width} + kx;
-        {type} seen = args.src.Read{suffix}({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), channel);
-        {type} weight = {weight};
         bool inside = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x});
-        value_0 += (inside ? seen : {type}(0.0f)) * weight;
+        {tap}
       }
     }
+"""
+
+_TAP = """
+    {type} seen = args.src.Read{suffix}({place});
+    {type} weight = {weight};
+    value_0 += (inside ? seen{centred} : {type}({zero})) * weight;
+"""
+
+_WORD_TAP = """
+    int seen = args.src.ReadBytes4({place});
+    seen = inside ? seen : {padding};
+    ivec4 weight = args.weights.Read(tap * {units4} + channel / 4);
+    {add}
 """
 
 _MOST_UNROLLED = 49
 
 
-@kernel("DEPTHWISE_CONV_2D")
-def depthwise(ctx: Lowering, node: Node) -> None:
-    image, weights, bias, window = node.input(0), node.input(1), node.optional(2), window_2d(node)
-    units, taps = node.output.shape[3], window.size[0] * window.size[1]
-    ctx.check_trips(2 * taps)
-    if units != image.shape[3]:
-        repeated = broadcast(ctx, ctx.alias(image, (*image.shape, 1)), (*image.shape, units // image.shape[3]))
-        image = ctx.alias(repeated, (*image.shape[:3], units))
-    lanes = 4 if units % 4 == 0 else 1
-    value_type = "vec4" if lanes == 4 else "float"
+def _floats(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str, str]:
+    """The sum's start, and the code that adds the tap at the coordinates `{0}`. It adds their arguments."""
+    weights, bias, units = node.input(1), node.optional(2), node.output.shape[3]
+    taps, value_type = weights.size // units, vector_of("float", lanes)
 
     def constant_read(name: str, vector: str) -> str:
         read = f"args.{name}.Read({vector})"
         return read if lanes == 4 else f"lane_of({read}, channel % 4)"
 
-    args: Arguments = {"src": ctx.read(image), "dst": ctx.write(node.output)}
     if weights.value is None:
         args["weights"] = ctx.read(weights, (taps, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel)"
@@ -63,13 +73,49 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         args["bias"], start = ctx.read(bias), f"args.bias.Read{suffix(lanes)}(channel)"
     elif bias is not None and bias.value is not None:
         args["bias"], start = ctx.linear(bias.value), constant_read("bias", "channel / 4")
+    return start, fill(_TAP, type=value_type, suffix=suffix(lanes), place="{0}", weight=weight, centred="", zero=0.0)
 
+
+def _bytes(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str, str]:
+    """As `_floats`, for int sums of bytes less their zero points. A bias is constant."""
+    image, weights, bias, units = node.input(0), node.input(1), node.optional(2), node.output.shape[3]
+    starts = np.zeros(units, np.int32) if bias is None else bias.known.array()
+    if weights.value is None or lanes == 1:
+        args["weights"] = ctx.read(weights, (weights.size // units, units))
+        weight = f"args.weights.Read{suffix(lanes)}(tap, channel) - {literal(zero_point(weights))}"
+        parts = {"type": vector_of("int", lanes), "suffix": suffix(lanes), "weight": weight}
+        tap = fill(_TAP, place="{0}", centred=f"- {literal(zero_point(image))}", zero=0, **parts)
+    else:
+        table = weights.value.array().reshape(-1, units).astype(np.int32) - zero_point(weights)
+        starts = starts - table.sum(axis=0, dtype=np.int32) * np.int32(zero_point(image))
+        add = f"value_0 += unpack_{image.dtype.name}x4(seen) * weight;"
+        if ctx.info.integer_dot and image.dtype == np.int8 and not zero_point(weights):
+            # With each weight alone in its own byte, a dot product picks and multiplies in one instruction.
+            table = (table & 255) << (8 * (np.arange(units, dtype=np.int32) % 4))
+            add = "value_0 = dot_bytes4(seen, weight, value_0);"
+        ctx.check_size(table.nbytes)
+        args["weights"] = BufferDescriptor(table)
+        tap = fill(_WORD_TAP, place="{0}", padding=repeated(zero_point(image)), units4=units // 4, add=add)
+    args["bias"] = BufferDescriptor(starts, lanes)
+    return f"args.bias.Read(channel / {lanes})", tap
+
+
+@kernel("DEPTHWISE_CONV_2D")
+def depthwise(ctx: Lowering, node: Node) -> None:
+    image, window = node.input(0), window_2d(node)
+    units, taps = node.output.shape[3], window.size[0] * window.size[1]
+    ctx.check_trips(2 * taps)
+    if units != image.shape[3]:
+        copies = broadcast(ctx, ctx.alias(image, (*image.shape, 1)), (*image.shape, units // image.shape[3]))
+        image = ctx.alias(copies, (*image.shape[:3], units))
+    lanes = 4 if units % 4 == 0 else 1
+    args: Arguments = {"src": ctx.read(image), "dst": ctx.write(node.output)}
+    start, tap = (_floats if image.dtype.kind == "f" else _bytes)(ctx, node, lanes, args)
     batch, y, x, channel = digits("out_index", node.output.shape)
     # A tap's loads hold about ten registers, and no compiler hoists a load out of a branch.
     crowded = ctx.info.hoists_loads and 10 * taps > ctx.info.thread_registers
     body = fill(
         _DEPTHWISE,
-        batch=batch,
         y=y,
         x=x,
         channel=channel,
@@ -86,9 +132,7 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         unroll_rows="UNROLL" if taps <= _MOST_UNROLLED else "",
         unroll_columns="UNROLL" if window.size[1] <= _MOST_UNROLLED else "",
         row_test=f"if (uint(y) <= uint({image.shape[1] - 1})) " if crowded else "",
-        type=value_type,
-        suffix=suffix(lanes),
-        weight=weight,
+        tap=fill(tap, f"{batch}, clamp(y, 0, {image.shape[1] - 1}), clamp(x, 0, {image.shape[2] - 1}), channel"),
         bias=start,
     )
     ctx.emit_per_element("depthwise", body, args, lanes, reads=2 * taps)

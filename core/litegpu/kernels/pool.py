@@ -8,8 +8,9 @@ from ..graph import CUSTOM, Node, Tensor
 from ..ops.pool import mediapipe_window
 from ..ops.window import Window, window_2d
 from .toolkit.context import Lowering, compute_type, lanes_for
-from .toolkit.parallel_fold import SUM, Reduction, emit_reduction, fold_of
+from .toolkit.parallel_fold import SUM, Fold, Reduction, emit_reduction, fold_of
 from .toolkit.registry import NUMBERS, kernel
+from .toolkit.teams import ADD
 from .toolkit.template import digits, each_lane, fill, suffix
 
 _BOUNDS = """
@@ -30,6 +31,13 @@ _TAP = """
 _AVERAGE = """
     {bounds}
     value_0 = total / float((bottom - top) * (right - left));
+"""
+
+# Halves go away from zero.
+_AVERAGE_INTS = """
+    {bounds}
+    int count = (bottom - top) * (right - left);
+    value_0 = {type}({averages});
 """
 
 # Taps go down each column in turn, which is how positions are numbered.
@@ -82,6 +90,10 @@ def pool(ctx: Lowering, node: Node) -> None:
     fold, finish = SUM, fill(_AVERAGE, bounds=bounds)
     if node.op == "MAX_POOL_2D":
         fold, finish = fold_of("MAX", image.dtype), "value_0 = total;"
+    elif image.dtype.kind != "f":
+        totals = [f"total{lane}" for lane in each_lane(_lanes(image))]
+        averages = ", ".join(f"int_quotient({t} + ({t} < 0 ? -(count / 2) : count / 2), count)" for t in totals)
+        fold, finish = Fold(ADD, "0"), fill(_AVERAGE_INTS, bounds=bounds, type=parts["type"], averages=averages)
     elif node.op == "L2_POOL_2D":
         load += "seen *= seen;"
         finish += "value_0 = sqrt(value_0);"

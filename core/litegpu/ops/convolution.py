@@ -68,7 +68,7 @@ def _product(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _convolve(x: np.ndarray, weights: np.ndarray, window: Window) -> np.ndarray:
     """`weights` is [taps..., inputs, outputs]."""
-    result = np.zeros((x.shape[0], *window.output, weights.shape[-1]), np.float32)
+    result = np.zeros((x.shape[0], *window.output, weights.shape[-1]), x.dtype)
     for tap, at, met in _taps(window, x.shape[1:-1], window.output):
         result[at] += _product(x[met], np.ascontiguousarray(weights[tap]))
     return result
@@ -76,7 +76,7 @@ def _convolve(x: np.ndarray, weights: np.ndarray, window: Window) -> np.ndarray:
 
 def _scatter(node: Node, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The transpose of `_convolve`; `weights` is [taps..., inputs, outputs]."""
-    result = np.zeros(node.output.shape, np.float32)
+    result = np.zeros(node.output.shape, x.dtype)
     for tap, at, met in _taps(transposed_window(node), result.shape[1:-1], x.shape[1:-1]):
         result[met] += _product(x[at], np.ascontiguousarray(weights[tap]))
     return result
@@ -117,7 +117,7 @@ def _depthwise(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray 
     window, units = window_2d(node), weights.shape[3]
     if units != x.shape[3]:
         x = np.repeat(x, units // x.shape[3], axis=3)
-    result = np.zeros((x.shape[0], *window.output, units), np.float32)
+    result = np.zeros((x.shape[0], *window.output, units), x.dtype)
     for tap, at, met in _taps(window, x.shape[1:3], window.output):
         result[at] += x[met] * weights[0][tap]
     return add_bias(result, bias)

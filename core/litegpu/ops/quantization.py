@@ -16,13 +16,28 @@ def round_half_away(x: np.ndarray) -> np.ndarray:
         return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
+def zero_point(tensor: Tensor) -> int:
+    """The first, if there are several."""
+    return int(tensor.quant.zero_point.flat[0]) if tensor.quant else 0
+
+
+def same_encoding(a: Tensor, b: Tensor) -> bool:
+    if a.dtype != b.dtype or a.dtype == np.float16 or a.quant is None or b.quant is None:
+        return a.dtype == b.dtype and (a.dtype == np.float16 or a.quant is b.quant)
+    return (
+        np.array_equal(a.quant.scale, b.quant.scale)
+        and np.array_equal(a.quant.zero_point, b.quant.zero_point)
+        and (a.quant.per_tensor or (a.quant.axis, a.quant.block_size) == (b.quant.axis, b.quant.block_size))
+    )
+
+
 def dequantize(stored: np.ndarray, quant: Quantization | None) -> np.ndarray:
     if quant is None or stored.dtype.kind == "f":
         return stored.astype(np.float32)
-    scale, zero_point = spread(quant, stored.shape)
+    scale, zero = spread(quant, stored.shape)
     real = stored.astype(np.float32)
-    if zero_point.any():
-        real -= zero_point
+    if zero.any():
+        real -= zero
     real *= scale
     return real
 
@@ -45,9 +60,9 @@ def real_value(tensor: Tensor) -> Dequantized:
 def quantize(real: np.ndarray, quant: Quantization | None, dtype: np.dtype) -> np.ndarray:
     if quant is None or dtype.kind == "f":
         return real.astype(dtype)
-    scale, zero_point = spread(quant, real.shape)
+    scale, zero = spread(quant, real.shape)
     limits = np.iinfo(dtype)
-    steps = np.nan_to_num(round_half_away(real / scale)).astype(np.float64) + zero_point
+    steps = np.nan_to_num(round_half_away(real / scale)).astype(np.float64) + zero
     return np.clip(steps, limits.min, limits.max).astype(dtype)
 
 
@@ -110,9 +125,9 @@ def _dequantize(node: Node, x: np.ndarray) -> np.ndarray:
 def _requantize(node: Node, x: np.ndarray) -> np.ndarray:
     """Rounds real values to those that a quantised tensor can hold. Only passes make this operator."""
     attrs = node.attrs
-    scale, zero_point = np.float32(attrs["scale"]), attrs["zero_point"]
+    scale, zero = np.float32(attrs["scale"]), attrs["zero_point"]
     steps = np.nan_to_num(round_half_away(x / scale))
-    return np.clip(steps, attrs["low"] - zero_point, attrs["high"] - zero_point) * scale
+    return np.clip(steps, attrs["low"] - zero, attrs["high"] - zero) * scale
 
 
 @op("DENSIFY", infer=same_shape, inputs=1, moves_data=True)
@@ -128,8 +143,8 @@ def fake_quant_steps(node: Node) -> dict[str, float | int]:
     require(-np.inf < attrs["min"] < attrs["max"] < np.inf, "min must be below max")
     low, high = int(attrs["narrow_range"]), 2 ** attrs["num_bits"] - 1
     scale = (np.float32(attrs["max"]) - np.float32(attrs["min"])) / np.float32(high - low)
-    zero_point = np.clip(round_half_away(np.asarray(low - np.float32(attrs["min"]) / scale)), low, high)
-    return {"scale": float(scale), "zero_point": int(zero_point), "low": low, "high": high}
+    zero = np.clip(round_half_away(np.asarray(low - np.float32(attrs["min"]) / scale)), low, high)
+    return {"scale": float(scale), "zero_point": int(zero), "low": low, "high": high}
 
 
 def _infer_fake_quant(node: Node) -> list[Shape]:

@@ -9,6 +9,7 @@ import numpy as np
 from ..graph import Constant, Graph, Node, Tensor, recipe
 from ..graph.sizes import is_tracing
 from ..ops import OPS
+from ..ops.quantized import plain
 from ..ops.views import permutation
 from ..tflite import limits
 from .families import ELEMENTWISE, REDUCTIONS, RESHAPES
@@ -91,6 +92,7 @@ def _rearranged(node: Node) -> list[Constant] | None:
 
 def _work(node: Node) -> int:
     """A bound on the operations that NumPy needs."""
+    node = plain(node)
     made, read = (sum(tensor.size for tensor in side) for side in (node.outputs, node.present_inputs))
     if node.op in _IGNORES_VALUES:
         return made

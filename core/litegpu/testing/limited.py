@@ -51,11 +51,13 @@ RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
         "max_textures": 16,
         "subgroup_size": 0,
         "matrix_shape": None,
+        "integer_matrix_shape": None,
     }
 )
 
 # A device has these or not; they cannot be made up.
-_FEATURES = ("fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers", "shares_cuda_memory")
+_FEATURES = {"fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers", "shares_cuda_memory"}
+_FEATURES |= {"integer_dot", "integer_matrix_shape"}
 
 
 def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
@@ -127,6 +129,10 @@ class LimitedDevice(Device):
             raise AssertionError("a kernel uses subgroups, which the device lacks")
         if "MATRIX_C" in shader.words and not info.matrix_shape:
             raise AssertionError("a kernel uses matrix units, which the device lacks")
+        if "dot_bytes" in shader.words and not info.integer_dot:
+            raise AssertionError("a kernel uses integer dot products, which the device lacks")
+        if "INT_MATRIX_C" in shader.words and not info.integer_matrix_shape:
+            raise AssertionError("a kernel uses integer matrix units, which the device lacks")
 
     def _check_dispatch(self, dispatch: Dispatch, shader: Shader) -> None:
         info = self.info

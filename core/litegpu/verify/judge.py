@@ -1,7 +1,8 @@
 """The accuracy rule for whole models, which the commands, the tests and the benchmarks share.
 
 Error is ‖got - want‖ / ‖want‖ for each output, on real values. `want` is LiteRT's CPU result, on a twin with
-dequantised weights where the activations are floats.
+dequantised weights where the activations are floats. A quantised model's is that of the reference kernels, and an
+output that no float arithmetic leads to must equal it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 from ..api.conversion import TensorSpec
 from ..errors import InputError
 from .answers import SCORE_LIMIT, score_gap
+from .exactness import exact_outputs
 from .measures import FP16_LIMIT, FP32_LIMIT, QUANTIZED_LIMIT, Distance, relative_error, wrong_share
 from .reference import Arrays, cpu_results
 from .subject import Subject, real_values
@@ -21,8 +23,8 @@ from .subject import Subject, real_values
 class Judge:
     """Runs consecutive calls on the CPU, and holds other engines' outputs to those. It keeps no weights.
 
-    With `forgive_a_step`, a quantised output passes if no element is more than one step off. Made-up inputs often
-    give results of so few steps that one is a large error.
+    With `forgive_a_step`, a quantised output that need not be exact passes if no element is more than one step off.
+    Made-up inputs often give results of so few steps that one is a large error.
     """
 
     def __init__(
@@ -30,8 +32,10 @@ class Judge:
     ) -> None:
         self.inputs = inputs
         self.cpu = cpu_results(subject.graph, inputs, use_litert, subject.data)
-        self.reference, self.want = next(iter(self.cpu.paths.items()))
-        # `want` again where only one path runs the model.
+        self.reference, self._first = next(iter(self.cpu.paths.items()))
+        self.want = self.cpu.defining or self._first
+        self.exact = exact_outputs(subject.graph) if self.cpu.defining else [False] * len(subject.outputs)
+        # The first again where only one path runs the model.
         self.other = list(self.cpu.paths.values())[-1]
         self.is_quantized = subject.is_quantized
         self.detection_outputs = subject.detection_outputs
@@ -53,21 +57,27 @@ class Judge:
         fp16: bool = False,
         float_limit: float | None = None,
         want: Sequence[Arrays] | None = None,
+        in_floats: bool = False,
     ) -> list[Distance]:
         """One for each output, from its worst call.
 
         `float_limit` replaces the usual one. `want` replaces the CPU's results, which still set the limit.
+        With `in_floats`, as with `fp16`, quantised operators may be computed in floats.
         """
         usual = QUANTIZED_LIMIT if self.is_quantized else float_limit or (FP16_LIMIT if fp16 else FP32_LIMIT)
         want, places, found = want or self.want, self.detection_outputs, []
         for position, spec in enumerate(self._specs):
             if position in places:
-                gap, spread = score_gap(got, want, places), score_gap(self.other, self.want, places)
+                gap, spread = score_gap(got, want, places), score_gap(self.other, self._first, places)
                 found.append(Distance(gap, SCORE_LIMIT, "score gap", spread))
+                continue
+            if self.exact[position] and not (fp16 or in_floats):
+                shares = [wrong_share(ours[position], theirs[position]) for ours, theirs in zip(got, want, strict=True)]
+                found.append(Distance(float(np.max(shares)), 0.0, "share of wrong elements"))
                 continue
             measure = "relative error" if _is_real(spec) else "share of wrong elements"
             limit = usual if _is_real(spec) or fp16 or self.is_quantized else 0.0
-            pairs = zip(self._errors(got, want, position), self._errors(self.other, self.want, position), strict=True)
+            pairs = zip(self._errors(got, want, position), self._errors(self.other, self._first, position), strict=True)
             calls = [
                 Distance(error, limit, measure, spread)
                 if fp16 and not self.is_quantized

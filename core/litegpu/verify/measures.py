@@ -86,4 +86,7 @@ def relative_error(got: Any, want: Any, least_size: float = 0.0) -> float:
 
 
 def wrong_share(got: np.ndarray, want: np.ndarray) -> float:
-    return float(np.count_nonzero(got != want) / max(want.size, 1)) if got.shape == want.shape else np.nan
+    if got.shape != want.shape:
+        return np.nan
+    both_nan = np.isnan(got) & np.isnan(want) if want.dtype.kind == "f" else np.False_
+    return float(np.count_nonzero((got != want) & ~both_nan) / max(want.size, 1))

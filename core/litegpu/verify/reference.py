@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
+import pickle
+import subprocess
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Graph, ModelDef
+from ..graph import Graph, ModelDef, Node
 from ..passes import lower
 from ..runtime.steps import run_graph
 from ..tflite import write_model
-from .twin import dequantized_twin, quantized_weights
+from .twin import dequantized_twin, quantized_weights, rounds_activations
 
 Arrays = list[np.ndarray]
 
@@ -24,6 +28,12 @@ LITERT_REFUSALS = (RuntimeError, ValueError, ImportError, OSError)
 LITERT_PATHS = {"LiteRT": True, "LiteRT without XNNPACK": False}
 # What a FlatBuffer holds, with room for the graph.
 _MOST_TWIN_BYTES = 2**31 - 2**27
+_CHILD = f"""
+import pickle, sys
+from {__name__} import LiteRT
+data, calls = pickle.load(sys.stdin.buffer)
+pickle.dump(list(map(LiteRT(data, reference=True), calls)), sys.stdout.buffer)
+"""
 
 
 def _litert() -> Any:
@@ -46,12 +56,21 @@ def has_litert() -> bool:
 class LiteRT:
     """A model that keeps its state between calls and follows the shapes of its inputs.
 
-    Without XNNPACK it runs LiteRT's own kernels. MediaPipe's custom operators need XNNPACK.
+    Without XNNPACK it runs LiteRT's own kernels, or with `reference` the plain ones that define them.
+    MediaPipe's custom operators need XNNPACK.
     """
 
-    def __init__(self, data: bytes, xnnpack: bool = False, threads: int = 1, delegates: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        xnnpack: bool = False,
+        threads: int = 1,
+        delegates: Sequence[Any] = (),
+        reference: bool = False,
+    ) -> None:
         litert = _litert()
-        resolver = litert.OpResolverType["AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"]
+        kernels = "BUILTIN_REF" if reference else "AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"
+        resolver = litert.OpResolverType[kernels]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="ai_edge_litert")
             self.interpreter = litert.Interpreter(
@@ -108,6 +127,32 @@ class CpuResults:
     on_twin: bool = False
     # Why LiteRT was wanted, but is not among the paths.
     without_litert: str = ""
+    # For a quantised model, the outputs that define its bits, if they could be had.
+    defining: list[Arrays] | None = None
+
+
+def _may_abort(node: Node) -> bool:
+    """The reference softmax of bytes ends the process once a row's exponentials add up to 512."""
+    source = node.input(0) if node.op == "SOFTMAX" else None
+    return (
+        source is not None
+        and source.dtype.itemsize == 1
+        and bool(source.shape_signature or source.shape[-1:] >= (512,))
+    )
+
+
+def _by_reference_kernels(graph: Graph, data: bytes, calls: Sequence[Arrays]) -> list[Arrays] | None:
+    if any(map(_may_abort, graph.walk())):
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        job = pickle.dumps((bytes(data), list(calls)))
+        child = subprocess.run(
+            [sys.executable, "-c", _CHILD], input=job, env=environment, capture_output=True, check=False
+        )
+        return None if child.returncode else pickle.loads(child.stdout)
+    try:
+        return list(map(LiteRT(data, reference=True), calls))
+    except LITERT_REFUSALS:
+        return None
 
 
 def cpu_results(
@@ -129,6 +174,9 @@ def cpu_results(
             except LITERT_REFUSALS as error:
                 # Some operators exist only with XNNPACK, some shapes work only without, and some only in litegpu.
                 problem = f"LiteRT is installed, but cannot run this: {str(error).strip()}"
+    is_quantized = any(map(rounds_activations, graph.walk()))
     if paths:
-        return CpuResults(paths, bool(weights))
-    return CpuResults({"NumPy": list(map(NumPy(graph), calls))}, without_litert=problem)
+        defining = _by_reference_kernels(graph, data, calls) if is_quantized and data else None
+        return CpuResults(paths, bool(weights), defining=defining)
+    results = list(map(NumPy(graph), calls))
+    return CpuResults({"NumPy": results}, without_litert=problem, defining=results if is_quantized else None)

@@ -66,4 +66,6 @@ def describe(device: cl.Device) -> GpuInfo:
         max_textures=max_textures,
         subgroup_size=32 if capability >= 5 else 0,
         matrix_shape=(16, 16, 16) if capability >= 8 else None,
+        integer_dot=capability >= 7,
+        integer_matrix_shape=(16, 16, 32) if capability >= 8 else None,
     ).with_family()

@@ -1,8 +1,8 @@
-"""What NVIDIA's compiler adds through inline PTX: warp shuffles and matrix units."""
+"""What NVIDIA's compiler adds through inline PTX: warp shuffles, dot products of bytes, and matrix units."""
 
 from __future__ import annotations
 
-from litegpu.plugin import GPUBufferDescriptor
+from litegpu.plugin import GPUBufferDescriptor, Shader
 
 from .dialect import ClDialect
 
@@ -40,6 +40,12 @@ float shuffle_xor(float value, int mask) {
   return other;
 }"""
 
+_DOT_BYTES = """\
+int dot_bytes(int a, int b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}"""
+
 # A and B are both 16 rows of 16 halves, held as four 8x8 quarters: top left, bottom left, top right and
 # bottom right. Each lane gives the address of one row of one quarter.
 _MATRIX_LOAD = """\
@@ -67,6 +73,21 @@ float8 matrix_mad16(float8 c, uint4 a, uint4 b) {
   return (float8)(matrix_mad8(c.lo, a, b.x, b.z), matrix_mad8(c.hi, a, b.y, b.w));
 }
 #define matrix_mad(c, a, b) c = matrix_mad16(c, a, b)"""
+
+# Bytes lie as halves do, two for one. The sums are kept as the bits of floats, so that they are stored alike.
+_INT_MATRIX_MAD = """\
+float4 int_matrix_mad8(float4 c, uint4 a, uint b0, uint b1) {
+  int x = as_int(c.x), y = as_int(c.y), z = as_int(c.z), w = as_int(c.w);
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(x), "+r"(y), "+r"(z), "+r"(w)
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+  return as_float4((int4)(x, y, z, w));
+}
+float8 int_matrix_mad16(float8 c, uint4 a, uint4 b) {
+  return (float8)(int_matrix_mad8(c.lo, a, b.x, b.z), int_matrix_mad8(c.hi, a, b.y, b.w));
+}
+#define int_matrix_mad(c, a, b) c = int_matrix_mad16(c, a, b)"""
 
 # A lane holds two neighbouring columns of one row in each quarter.
 _MATRIX_STORE = """\
@@ -100,6 +121,9 @@ class NvidiaDialect(ClDialect):
             "MATRIX_A": "uint4",
             "MATRIX_B": "uint4",
             "MATRIX_C": "float8",
+            "INT_MATRIX_A": "uint4",
+            "INT_MATRIX_B": "uint4",
+            "INT_MATRIX_C": "float8",
             "matrix_load_a": "matrix_load",
             "matrix_load_b": "matrix_load",
         }
@@ -111,5 +135,11 @@ class NvidiaDialect(ClDialect):
             "matrix_load": _MATRIX_LOAD,
             "matrix_zero": "#define matrix_zero(c) c = (float8)(0.0f)",
             "matrix_mad": _MATRIX_MAD,
+            "int_matrix_mad": _INT_MATRIX_MAD,
             "matrix_store": _MATRIX_STORE,
+            "dot_bytes": _DOT_BYTES,
         }
+
+    def translate(self, code: str, shader: Shader) -> str:
+        code = code.replace("matrix_mad(", "int_matrix_mad(") if "INT_MATRIX_C" in shader.words else code
+        return super().translate(code, shader)

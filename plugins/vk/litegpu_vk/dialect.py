@@ -7,22 +7,30 @@ from collections.abc import Mapping
 from litegpu.plugin import GlslDialect, GpuInfo, Shader
 
 _MATRIX_TYPES = {"MATRIX_A", "MATRIX_B", "MATRIX_C"}
+_INT_MATRIX_TYPES = {f"INT_{name}" for name in _MATRIX_TYPES}
+
+# OpSDot on packed bytes, spelt out because glslang has had a name for it only since 15.2.
+_DOT_BYTES = """\
+#extension GL_EXT_spirv_intrinsics : require
+spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
+int signed_dot(int a, int b, spirv_literal int packing);
+#define dot_bytes(a, b, sum) (signed_dot(a, b, 0) + (sum))"""
 
 # A tile holds B as n rows of k, which is the k by n matrix in column-major order.
 _MATRICES = """\
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_shader_explicit_arithmetic_types_{values} : require
 #pragma use_vulkan_memory_model
-#define MATRIX_A coopmat<float16_t, gl_ScopeSubgroup, {m}, {k}, gl_MatrixUseA>
-#define MATRIX_B coopmat<float16_t, gl_ScopeSubgroup, {k}, {n}, gl_MatrixUseB>
-#define MATRIX_C coopmat<float, gl_ScopeSubgroup, {m}, {n}, gl_MatrixUseAccumulator>
+#define {prefix}MATRIX_A coopmat<{values}_t, gl_ScopeSubgroup, {m}, {k}, gl_MatrixUseA>
+#define {prefix}MATRIX_B coopmat<{values}_t, gl_ScopeSubgroup, {k}, {n}, gl_MatrixUseB>
+#define {prefix}MATRIX_C coopmat<{sums}, gl_ScopeSubgroup, {m}, {n}, gl_MatrixUseAccumulator>
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 #define matrix_load_a(a, tile, offset, stride) coopMatLoad(a, tile, uint(offset), uint(stride), BY_ROWS)
 #define matrix_load_b(b, tile, offset, stride) coopMatLoad(b, tile, uint(offset), uint(stride), BY_COLUMNS)
 #define matrix_store(c, tile, offset, stride) coopMatStore(c, tile, uint(offset), uint(stride), BY_ROWS)
-#define matrix_zero(c) c = MATRIX_C(0.0f)
+#define matrix_zero(c) c = {prefix}MATRIX_C({sums}(0))
 #define matrix_mad(c, a, b) c = coopMatMulAdd(a, b, c)"""
 
 
@@ -35,13 +43,13 @@ class VulkanDialect(GlslDialect):
     words: Mapping[str, str] = {**GlslDialect.words, "UNROLL": "[[unroll]]"}
 
     def __init__(self, info: GpuInfo) -> None:
-        self._matrix_shape = info.matrix_shape
+        self._matrix_shape, self._integer_matrix_shape = info.matrix_shape, info.integer_matrix_shape
         # The Raspberry Pi's driver moves a thread's arrays to memory before it unrolls the loops over them.
         self._unrolls = info.vendor == "Broadcom"
         self.packs_to_nearest = info.vendor == "NVIDIA"
 
     def unrolls(self, shader: Shader) -> bool:
-        return self._unrolls or bool(_MATRIX_TYPES & shader.words)
+        return self._unrolls or bool((_MATRIX_TYPES | _INT_MATRIX_TYPES) & shader.words)
 
     def header(self, shader: Shader) -> str:
         lines = ["#version 450"]
@@ -51,5 +59,10 @@ class VulkanDialect(GlslDialect):
             lines.append("#extension GL_KHR_shader_subgroup_shuffle : require")
         if self._matrix_shape and _MATRIX_TYPES & shader.words:
             m, n, k = self._matrix_shape
-            lines.append(_MATRICES.format(m=m, n=n, k=k))
+            lines.append(_MATRICES.format(m=m, n=n, k=k, prefix="", values="float16", sums="float"))
+        if self._integer_matrix_shape and _INT_MATRIX_TYPES & shader.words:
+            m, n, k = self._integer_matrix_shape
+            lines.append(_MATRICES.format(m=m, n=n, k=k, prefix="INT_", values="int8", sums="int"))
+        if "dot_bytes" in shader.words:
+            lines.append(_DOT_BYTES)
         return "\n".join(lines)

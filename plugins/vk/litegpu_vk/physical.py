@@ -24,6 +24,7 @@ _VENDORS = {
 _PORTABILITY = "VK_KHR_portability_enumeration"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 _MATRIX = "VK_KHR_cooperative_matrix"
+_INTEGER_DOT = "VK_KHR_shader_integer_dot_product"
 _STATISTICS = "VK_KHR_pipeline_executable_properties"
 # The high byte of their PCI ids.
 _ARC_A_SERIES = 0x56
@@ -134,8 +135,10 @@ class PhysicalDevice:
             supported = self._query(name)
             if not all(getattr(supported, member) for member in members):
                 return False
-        self.extensions.append(extension)
-        self.features.update({name: dict.fromkeys(members, 1) for name, members in features.items()})
+        if extension not in self.extensions:
+            self.extensions.append(extension)
+        for name, members in features.items():
+            self.features.setdefault(name, {}).update(dict.fromkeys(members, 1))
         return True
 
     def _choose_queue(self, families: Any) -> tuple[int, int]:
@@ -181,7 +184,9 @@ class PhysicalDevice:
             ),
             max_loop_trips=65535 if software and self._vendor == "Mesa" else 0,
             subgroup_size=subgroup_size,
-            matrix_shape=self._matrix_shape() if subgroup_size else None,
+            matrix_shape=self._matrix_shape(integers=False) if subgroup_size else None,
+            integer_dot=self._has_integer_dot(),
+            integer_matrix_shape=self._matrix_shape(integers=True) if subgroup_size else None,
             shares_cuda_memory=self._vendor == "NVIDIA" and self._enable("VK_KHR_external_memory_fd", {}),
             replays_recording=True,
             **self._unit_sizes(),
@@ -250,27 +255,36 @@ class PhysicalDevice:
             return not dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated
         return False
 
-    def _matrix_shape(self) -> tuple[int, int, int] | None:
+    def _has_integer_dot(self) -> bool:
+        return bool(
+            _INTEGER_DOT in self._offered
+            and self._query("ShaderIntegerDotProductProperties").integerDotProduct4x8BitPackedSignedAccelerated
+            and self._enable(_INTEGER_DOT, {"ShaderIntegerDotProductFeatures": ["shaderIntegerDotProduct"]})
+        )
+
+    def _matrix_shape(self, integers: bool) -> tuple[int, int, int] | None:
         if _MATRIX not in self._offered or self._properties.apiVersion < version(1, 2) or self._emulates_matrices():
             return None
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", vk.vkGetInstanceProcAddr(self._instance, name.encode()))
         if not function:
             return None
-        half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        values, sums, in_a_vector = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR, 8
+        if integers:
+            values, sums, in_a_vector = vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR, 16
         units = fetch_all("CooperativeMatrixPropertiesKHR", function, self.handle)
         shapes = [
             (unit.MSize, unit.NSize, unit.KSize)
             for unit in units
-            if (unit.AType, unit.BType, unit.CType, unit.ResultType) == (half, half, single, single)
+            if (unit.AType, unit.BType, unit.CType, unit.ResultType) == (values, values, sums, sums)
             and unit.scope == vk.VK_SCOPE_SUBGROUP_KHR
             and not unit.saturatingAccumulation
             # Rows must be whole elements of the tiles.
-            and unit.KSize % 8 == unit.NSize % 4 == 0
+            and unit.KSize % in_a_vector == unit.NSize % 4 == 0
         ]
         features = {
             "CooperativeMatrixFeaturesKHR": ["cooperativeMatrix"],
-            "ShaderFloat16Int8Features": ["shaderFloat16"],
+            "ShaderFloat16Int8Features": ["shaderInt8" if integers else "shaderFloat16"],
             "VulkanMemoryModelFeatures": ["vulkanMemoryModel"],
         }
         if not shapes or not self._enable(_MATRIX, features):

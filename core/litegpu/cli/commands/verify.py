@@ -61,6 +61,7 @@ def verify(
         with load(subject.data, options) as loaded, blaming_noise(not inputs):
             got = [loaded(*arrays) for arrays in calls]
             entry, kernels = loaded.report.device, inspection.dispatches(loaded)
+            in_floats = inspection.rounds_through_floats(loaded)
         if entry is not None:
             options = replace(options, backend=None, device=entry.id)
         steps.begin("running on the CPU")
@@ -70,7 +71,7 @@ def verify(
             raise DeviceError("there is no device, so NumPy would be compared with itself; see `litegpu devices`")
         require_results(subject, calls[0], judge.want)
         judge.require_numbers()
-        distances = judge.distances(got, fp16)
+        distances = judge.distances(got, fp16, in_floats=in_floats)
         verdict = _Inquiry(subject, options, reference != "NumPy", judge, steps).verdict(calls, got, distances, kernels)
 
     ranges = _out_of_range(subject, calls, verdict) if fp16 else []
@@ -148,7 +149,7 @@ class _Inquiry:
             return _Verdict(False, "the outputs are out of bounds.", None, alone.findings)
         # Kernels that are each right must give the model's result when they run on show.
         shown = [*got[:start], *together.outputs, *got[start + len(probed) :]]
-        if all(distance.ok for distance in self.judge.distances(got, want=shown)):
+        if all(distance.ok for distance in self.judge.distances(got, want=shown, in_floats=together.in_floats)):
             if not all(distance.ok or distance.error <= WIDEST_LIMIT for distance in distances):
                 why = "every kernel is within bounds, but this model magnifies rounding until the outputs say nothing"
                 return _cannot_tell(why, alone.findings)

@@ -42,25 +42,22 @@ _KERNEL = """
     int first_m = row_tile * {tile_m};
     int first_k4 = part * {part_k4};
 
-    vec4 sums[{block}];
-    $repeat:i:{block}$ sums[i] = vec4(0.0f); $end$
+    {vector} sums[{block}];
+    $repeat:i:{block}$ sums[i] = {vector}({zero}); $end$
     {main_loop}
     {write_out}
 """
 
 _MULTIPLY = """
-    vec4 left[{rows}];
+    {four} left[{rows}];
     $repeat:i:{rows}$
       {load_left}
     $end$
     $repeat:j:{vectors}$
       {load_right}
       $repeat:i:{rows}$
-        vec4 sum = sums[i * {vectors} + j];
-        sum += left[i].x * b0;
-        sum += left[i].y * b1;
-        sum += left[i].z * b2;
-        sum += left[i].w * b3;
+        {vector} sum = sums[i * {vectors} + j];
+        {step}
         sums[i * {vectors} + j] = sum;
       $end$
     $end$
@@ -79,7 +76,7 @@ _DIRECT_LOOP = """
 
 _DIRECT_LEFT = """
     int m = min(first_m + ty + i * {down}, {last_m});
-    vec4 a;
+    {four} a;
     {load_a}
     left[i] = {live_a};
 """
@@ -91,9 +88,9 @@ _STAGE = """
       if ((turn + 1) * {threads} <= {tile_m} * {depth4} || item < {tile_m} * {depth4}) {
         int row = int(uint(item) / uint({depth4}));
         int out_index = min(first_m + row, {last_m}) * {depth} + (item - row * {depth4}) * 4;
-        vec4 value_0;
+        {vector} value_0;
         $staged_value$
-        {stage}[row * ({a_pitch} - {depth4}) + item] = value_0;
+        {stage}[row * ({a_pitch} - {depth4}) + item] = {staged_value};
       }
     }
     $end$
@@ -102,8 +99,8 @@ _STAGE = """
 
 # The next tiles are on their way into registers while the present ones are multiplied.
 _TILED_LOOP = """
-    vec4 next_a[{a_turns}];
-    vec4 next_b[{b_turns}];
+    {four} next_a[{a_turns}];
+    {vector} next_b[{b_turns}];
     {
       int tile_k4 = first_k4;
       {fetch}
@@ -115,7 +112,7 @@ _TILED_LOOP = """
       $end$
       $repeat:turn:{b_turns}$
         int item = turn * {threads} + LOCAL_ID;
-        if (item < {step_k4} * 4 * {tile_n4}) b_tile[item] = next_b[turn];
+        if (item < {step_k4} * {right_rows} * {tile_n4}) b_tile[item] = next_b[turn];
       $end$
       BARRIER;
       if (trip + 1 < {trips}) {
@@ -135,7 +132,7 @@ _FETCH = """
       int item = turn * {threads} + LOCAL_ID;
       int m = min(first_m + item / {step_k4}, {last_m});
       int k = (tile_k4 + LOCAL_ID % {step_k4}) * 4;
-      vec4 a = vec4(0.0f);
+      {four} a = {idle};
       if ({k_exists}) {
         {fetch_a}
       }
@@ -143,24 +140,18 @@ _FETCH = """
     $end$
     $repeat:turn:{b_turns}$
       int item = turn * {threads} + LOCAL_ID;
-      int k = min(tile_k4 * 4 + item / {tile_n4}, {depth4} * 4 - 1);
+      int k = min(tile_k4 * {right_rows} + item / {tile_n4}, {depth4} * {right_rows} - 1);
       int n = min(first_n4 + item % {tile_n4}, {last_n4}) * 4;
       next_b[turn] = {b_row};
     $end$
 """
 
-_TILED_RIGHT = """
-    int place = step * 4 * {tile_n4} + tx + j * {across};
-    vec4 b0 = b_tile[place];
-    vec4 b1 = b_tile[place + {tile_n4}];
-    vec4 b2 = b_tile[place + 2 * {tile_n4}];
-    vec4 b3 = b_tile[place + 3 * {tile_n4}];
-"""
+_TILED_RIGHT = "{vector} b{row} = b_tile[(step * {right_rows} + {row}) * {tile_n4} + tx + j * {across}];"
 
 _TAKE_OWN = """
     int m = first_m + ty + turn / {vectors} * {down};
     int n = (first_n4 + tx + turn % {vectors} * {across}) * 4;
-    vec4 total = sums[turn];
+    {vector} total = sums[turn];
 """
 
 _JOIN = """
@@ -178,7 +169,7 @@ _TAKE_JOINED = """
     int item = turn * {threads} + LOCAL_ID;
     int m = first_m + item / {tile_n4};
     int n = (first_n4 + item % {tile_n4}) * 4;
-    vec4 total = {partials}[item];
+    {vector} total = {partials}[item];
     UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
 """
 
@@ -195,8 +186,11 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     # Odd pitches spread neighbouring rows over the banks.
     a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1
     partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
+    arithmetic = product.arithmetic
     parts: dict[str, str | int] = {
         **blocking._asdict(),
+        **{name: getattr(arithmetic, name) for name in ("vector", "zero", "four", "idle", "step", "right_rows")},
+        "staged_value": fill(arithmetic.packed, "value_0"),
         "threads": threads,
         "block": rows * vectors,
         "tile_m": tile_m,
@@ -210,7 +204,7 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
         "last_m": product.rows - 1,
         "last_n4": product.columns4 - 1,
         "clamped_k4": f"min(k4, {product.depth4 - 1})" if ragged else "k4",
-        "live_a": f"k4 < {product.depth4} ? a : vec4(0.0f)" if ragged else "a",
+        "live_a": f"k4 < {product.depth4} ? a : {arithmetic.idle}" if ragged else "a",
         "load_a": product.load_a,
         "fetch_a": product.fetch_a,
         "k_exists": f"k < {product.depth}" if ragged else "true",
@@ -222,14 +216,16 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     sizes = {"partials": deep * partial_pitch} if deep > 1 else {}
     if mode == TILED:
         parts["a_turns"] = ceil_div(tile_m * step_k4, threads)
-        parts["b_turns"] = ceil_div(step_k4 * 4 * tile_n4, threads)
+        parts["b_turns"] = ceil_div(step_k4 * arithmetic.right_rows * tile_n4, threads)
         args = right.args
         left = f"left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];"
-        multiply = fill(_MULTIPLY, load_left=left, load_right=fill(_TILED_RIGHT, **parts), **parts)
+        load_right = "\n".join(fill(_TILED_RIGHT, row=row, **parts) for row in range(arithmetic.right_rows))
+        multiply = fill(_MULTIPLY, load_left=left, load_right=load_right, **parts)
         fetch = fill(_FETCH, b_row=right.across("k"), **parts)
         main_loop = fill(_TILED_LOOP, multiply=multiply, fetch=fetch, **parts)
         # The tiles are done with by the time that the partial sums are joined.
-        sizes = {"a_tile": tile_m * a_pitch, "b_tile": max(step_k4 * 4 * tile_n4, sizes.get("partials", 0))}
+        b_size = max(step_k4 * arithmetic.right_rows * tile_n4, sizes.get("partials", 0))
+        sizes = {"a_tile": tile_m * a_pitch, "b_tile": b_size}
     else:
         main_loop, stage = "", "handed" if link == "tail" else "a_tile"
         block, args = right.block()
@@ -249,4 +245,6 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     if deep > 1:
         write_out = fill(_JOIN, write_out=write_out, **parts)
     code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
-    return Written(code, args, groups, threads, [SharedArray("vec4", name, size) for name, size in sizes.items()])
+    types = {"a_tile": arithmetic.four, "handed": arithmetic.four}
+    shared = [SharedArray(types.get(name, arithmetic.vector), name, size) for name, size in sizes.items()]
+    return Written(code, args, groups, threads, shared)

@@ -231,8 +231,12 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
 
 def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     """As `blocking_terms`, for the matrix units."""
-    assert info.matrix_shape is not None
-    unit_m, unit_n, unit_k = info.matrix_shape
+    shape = info.integer_matrix_shape if size.a_bytes == 1 else info.matrix_shape
+    assert shape is not None
+    unit_m, unit_n, unit_k = shape
+    if size.a_bytes == 1:
+        # Two bytes take the room and the time of one half.
+        size, unit_k = size._replace(depth=ceil_div(size.depth, 2)), unit_k // 2
     table = _fragments()
     rows, columns, steps, down, across, deep, ahead, split = table
     teams = down * across * deep

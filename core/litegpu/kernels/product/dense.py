@@ -6,6 +6,7 @@ from ...graph import Tensor
 from ...graph.sizes import typical
 from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
+from .arithmetic import arithmetic_of
 from .emit import emit_product
 from .problem import Product
 from .vector import emit_vector, is_vector
@@ -20,10 +21,12 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
     rows = a.size // (batches * depth)
     if typical(a.size) >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and typical(columns) > 32:
         materialise(ctx, a)
-    load_a = "a = args.src.Read4(g, m, k);"
+    arithmetic = arithmetic_of(a, b, ctx.info)
+    load_a = f"a = {arithmetic.read(4, 'g, m, k')};"
     if depth % 4:
-        lanes = [f"k + {i} < {depth} ? args.src.Read(g, m, min(k + {i}, {depth - 1})) : 0.0f" for i in range(4)]
-        load_a = f"a = vec4({', '.join(lanes)});"
+        reads = [arithmetic.read(1, f"g, m, min(k + {i}, {depth - 1})") for i in range(4)]
+        lanes = (f"lanes.{lane} = k + {i} < {depth} ? {reads[i]} : lanes.{lane};" for i, lane in enumerate("xyzw"))
+        load_a = arithmetic.lane_by_lane("\n".join(lanes))
     return Product(
         name,
         batches,
@@ -32,7 +35,7 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
         columns,
         load_a,
         load_a,
-        "a = args.src.ReadHalf8(g, m, k);" if depth % 8 == 0 else None,
+        f"a = {arithmetic.read(arithmetic.wide, 'g, m, k')};" if depth % arithmetic.wide == 0 else None,
         {"src": ctx.read(a, (batches, rows, depth))},
         b,
         bias,
@@ -41,6 +44,7 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
         plain=True,
         gather=1 if depth % 4 == 0 and ctx.view(a).layout.aligned(4) else 4,
         needs_fp32=a.needs_fp32,
+        arithmetic=arithmetic,
     )
 
 

@@ -10,11 +10,13 @@ from ...codegen.slots import parse
 from ...graph import Origin
 from ...graph.sizes import at_most, typical, varies
 from ..toolkit.context import Lowering
-from ..toolkit.matrices import Matrix, Weights
+from ..toolkit.matrices import Matrix
 from ..toolkit.registry import Unsupported
 from ..toolkit.template import ceil_div, digits, fill
 from ..toolkit.weights import weights_of
+from .arithmetic import Bytes
 from .blocked import Blocking, blocked_kernel
+from .byte_operand import ByteWeights, ComputedBytes, with_constant_terms
 from .costs import Size
 from .ending import Ending, finish
 from .matrix_units import matrix_kernel
@@ -33,7 +35,7 @@ _TAKE_JOINED = """
     int g = {0};
     int m = {1};
     int n = {2} * 4;
-    vec4 total = args.parts.Read4(item * 4);
+    {vector} total = args.parts.Read4(item * 4);
     UNROLL for (int part = 1; part < {split}; part++) total += args.parts.Read4((part * {items} + item) * 4);
 """
 
@@ -65,9 +67,10 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
     # A variant is right for any size, but must keep within the driver's limit on loops for the deepest.
     depth = at_most(product.depth) if info.max_loop_trips else depth
     large = rows >= _MATRIX_ROWS and depth >= _MATRIX_DEPTH and columns >= _MATRIX_COLUMNS
-    allowed = half and not product.needs_fp32 and info.matrix_shape is not None and info.subgroup_size > 0
-    eights = right.eights() if large and allowed and isinstance(right, Weights) else None
-    width = 2 if half else 4
+    allowed, width = half and not product.needs_fp32 and info.matrix_shape is not None, 2 if half else 4
+    if isinstance(product.arithmetic, Bytes):
+        allowed, width = info.integer_matrix_shape is not None, 1
+    eights = right.eights() if large and allowed and info.subgroup_size and right else None
     most_rows = max(at_most(product.rows), rows) if varies(product.rows) else 0
     unpacking = eights.unpacking if eights else 0
     return Size(batches, rows, depth, columns, product.gather, 0, width, width, bool(eights), most_rows, unpacking)
@@ -75,7 +78,12 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
     b, product.exact = product.b, product.exact or ctx.exact
-    right = weights_of(ctx, b, ctx.half and not product.exact) if b.is_constant else Computed(ctx, b)
+    right: Matrix
+    if isinstance(product.arithmetic, Bytes):
+        right = ByteWeights(ctx, b) if b.is_constant else ComputedBytes(ctx, b)
+        product.bias = with_constant_terms(product.bias, b, product.arithmetic.a_zero)
+    else:
+        right = weights_of(ctx, b, ctx.half and not product.exact) if b.is_constant else Computed(ctx, b)
     ending, size = finish(ctx, product, right.column_scale), size_of(ctx, product, right)
     if not for_processors(size, ctx.info) and not estimates(size, ctx.info):
         raise Unsupported("it needs more work groups than the device can dispatch, or more room for partial sums")
@@ -89,6 +97,7 @@ def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
         (),
         product.lanes,
         "exists",
+        staged_as=product.arithmetic.packed,
         product=product,
         right=right,
         ending=ending,
@@ -104,7 +113,7 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
     items = product.batches * product.rows * product.columns4
     kernels: list[Kernel] = [kernel]
     if variant.split > 1:
-        parts = ctx.scratch((variant.split * items * 4,))
+        parts = ctx.scratch((variant.split * items * 4,), product.arithmetic.sum_type)
         index = f"((part * {product.batches} + g) * {product.rows} + m) * {product.columns4 * 4} + n"
         ending = Ending(product, {"parts": ctx.write(parts)}, f"if (wanted) args.parts.Write4(total, {index});")
         kernels.insert(0, Kernel(kernel.name, (), kernel.args, 0, 0, origins=kernel.own_origins, choice=kernel.choice))
@@ -112,14 +121,14 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
         kernel.threads = ctx.threads_for(items)
         kernel.groups = ceil_div(items, kernel.threads)
         coordinates = digits("item", (product.batches, product.rows, product.columns4))
-        take = fill(_TAKE_JOINED, *coordinates, split=variant.split, items=items)
+        take = fill(_TAKE_JOINED, *coordinates, split=variant.split, items=items, vector=product.arithmetic.vector)
         write_out = kernel.ending.for_each(1, take, 1, 4)
         kernel.body = parse(fill(_JOIN, threads=kernel.threads, items=items, write_out=write_out))
 
     if isinstance(variant, Blocking):
         written = blocked_kernel(product, variant, kernel.right, ending, link)
     else:
-        eights = kernel.right.eights() if isinstance(kernel.right, Weights) else None
+        eights = kernel.right.eights()
         assert eights is not None
         written = matrix_kernel(product, variant, eights, ending, ctx.info)
     first = kernels[0]

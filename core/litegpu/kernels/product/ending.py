@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...codegen.kernel import Arguments
+from ...descriptors import BufferDescriptor
 from ...graph.sizes import divides, varies
 from ..toolkit.context import Lowering
 from ..toolkit.template import ceil_div, digits, fill
@@ -17,7 +18,7 @@ _TOGETHER = 8
 # load, before any is stored; else each would wait for memory in turn.
 _FOR_EACH = """
     {loop}
-      vec4 done[{together}];
+      {vector} done[{together}];
       int done_at[{together}];
       $repeat:held:{together}$
         int turn = lot * {together} + held;
@@ -53,7 +54,7 @@ _FINISH_SCALARS = """
     UNROLL for (int lane = 0; lane < {most}; lane++) {
       bool exists = wanted && row_exists && n + lane < {columns};
       int out_index = exists ? row_index + n + lane : 0;
-      float single = lane_of(total, lane);
+      {scalar} single = {lane_of}(total, lane);
       $inplace_update:single$
       if (exists) args.dst.Write(single, out_index);
     }
@@ -98,6 +99,7 @@ class Ending:
             loop=f"$repeat:lot:{count // together}$" if own_arrays else loop,
             end="$end$" if own_arrays else "}",
             together=together,
+            vector=product.arithmetic.vector,
             take=take,
             within="\n".join([f"bool wanted = {' && '.join(tests)};", *clamps]),
             complete=self.complete,
@@ -113,7 +115,8 @@ def finish(ctx: Lowering, product: Product, column_scale: str | None) -> Ending:
         adjust.append(f"total *= {column_scale};")
     if bias is not None and bias.value is not None:
         groups = bias.size // product.columns
-        args["bias"] = ctx.linear(bias.value.reshape((groups, product.columns)).pad_to(1, 4))
+        rows = bias.value.reshape((groups, product.columns)).pad_to(1, 4)
+        args["bias"] = ctx.linear(rows) if rows.dtype.kind == "f" else BufferDescriptor(rows)
         adjust.append(f"total += args.bias.Read({f'g * {product.columns4} + ' if groups > 1 else ''}n / 4);")
     elif bias is not None:
         args["bias"] = ctx.read(bias)
@@ -124,6 +127,8 @@ def finish(ctx: Lowering, product: Product, column_scale: str | None) -> Ending:
         place_row=product.place_row,
         adjust="\n".join(adjust),
         columns=product.columns,
+        scalar=product.arithmetic.scalar,
+        lane_of=product.arithmetic.lane_of,
         most=4 if varies(product.columns) else min(product.columns, 4),
     )
     return Ending(product, args, code, _STORE if product.lanes == 4 else "")

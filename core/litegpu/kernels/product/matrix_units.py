@@ -1,4 +1,4 @@
-"""The product on fp16 matrix units, with fp32 sums."""
+"""The product on matrix units: of halves with fp32 sums, or of bytes with int sums."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
-from ...codegen.functions import define_function
 from ..toolkit.matrices import Eights
 from ..toolkit.template import ceil_div, fill
 from .ending import Ending, locate
@@ -42,7 +41,7 @@ _KERNEL = """
     int first_n = column_tile * {tile_n};
     int first_m = row_tile * {tile_m};
 
-    MATRIX_C sums[{block}];
+    {units}MATRIX_C sums[{block}];
     $repeat:i:{block}$
       matrix_zero(sums[i]);
     $end$
@@ -79,12 +78,12 @@ _TRIP = """
     }
     UNROLL for (int u = 0; u < {steps}; u++) {
       int step = (tk * {steps} + u) * {unit_k8};
-      MATRIX_A left[{rows}];
+      {units}MATRIX_A left[{rows}];
       $repeat:i:{rows}$
         matrix_load_a(left[i], tile, (i * {down} + ty) * {unit_m} * {pitch} + step, {pitch});
       $end$
       $repeat:j:{columns}$
-        MATRIX_B right;
+        {units}MATRIX_B right;
         matrix_load_b(right, tile, ({tile_m} + (j * {across} + tx) * {unit_n}) * {pitch} + step, {pitch});
         $repeat:i:{rows}$
           matrix_mad(sums[i * {columns} + j], left[i], right);
@@ -98,7 +97,7 @@ _FETCH = """
     int next_k8 = (part * {trips} + coming) * {step_k8} + own_k8;
     $repeat:turn:{a_turns}$
       int m = min(first_m + turn * {turn_rows} + own_row, {last_m});
-      int k = next_k8 * 8;
+      int k = next_k8 * {wide};
       uvec4 a = uvec4(0u);
       if ({k_exists}) {
         {fetch_a8}
@@ -133,37 +132,46 @@ _TAKE = """
     int m = first_m + slab * {slab_m} + row;
     int n = first_n + LOCAL_ID % {tile_n4} * 4;
     int place = row * {slab_pitch} + LOCAL_ID % {tile_n4};
-    vec4 total = as_floats(tile[place]);
+    {vector} total = {as_sums}(tile[place]);
     UNROLL for (int other = 1; other < {deep}; other++) {
-      total += as_floats(tile[other * {slab_m} * {slab_pitch} + place]);
+      total += {as_sums}(tile[other * {slab_m} * {slab_pitch} + place]);
     }
 """
 
-_LANES = ", ".join(f"intBitsToFloat(int(v.{lane}))" for lane in "xyzw")
-define_function(f"vec4 as_floats(uvec4 v) {{ return vec4({_LANES}); }}")
-
-_TWO_READS = """
-    vec4 pair[2];
-    $repeat:side:2$
+_IN_FOURS = """
+    {four} fours[{count}];
+    $repeat:side:{count}$
       int wanted_k = k + side * 4;
       {
         int k = min(wanted_k, {last_k});
-        vec4 a;
+        {four} a;
         {load_a}
-        pair[side] = wanted_k <= {last_k} ? a : vec4(0.0f);
+        fours[side] = wanted_k <= {last_k} ? a : {idle};
       }
     $end$
-    a = pack_half8(pair[0], pair[1]);
+    a = {joined};
 """
+_JOINED = {
+    2: "pack_half8(fours[0], fours[1])",
+    4: "uvec4(uint(fours[0]), uint(fours[1]), uint(fours[2]), uint(fours[3]))",
+}
+
+
+def _in_fours(product: Product) -> str:
+    arithmetic, count = product.arithmetic, product.arithmetic.wide // 4
+    parts = {"four": arithmetic.four, "idle": arithmetic.idle, "joined": _JOINED[count], "load_a": product.load_a}
+    return fill(_IN_FOURS, count=count, last_k=product.depth4 * 4 - 4, **parts)
 
 
 def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending: Ending, info: GpuInfo) -> Written:
-    assert info.matrix_shape is not None
-    unit_m, unit_n, unit_k = info.matrix_shape
+    arithmetic, wide = product.arithmetic, product.arithmetic.wide
+    shape = info.integer_matrix_shape if arithmetic.units else info.matrix_shape
+    assert shape is not None
+    unit_m, unit_n, unit_k = shape
     rows, columns, steps, down, across, deep, _, split = fragments
     threads = down * across * deep * info.subgroup_size
-    tile_m, tile_n, step_k8 = rows * down * unit_m, columns * across * unit_n, steps * deep * unit_k // 8
-    depth8 = ceil_div(product.depth, 8)
+    tile_m, tile_n, step_k8 = rows * down * unit_m, columns * across * unit_n, steps * deep * unit_k // wide
+    depth8 = ceil_div(product.depth, wide)
     trips = ceil_div(depth8, step_k8 * split)
     ragged = trips * step_k8 * split != depth8
     place, groups = locate(product, tile_m, tile_n, split)
@@ -175,10 +183,11 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
     b_k8 = "next_k8 - own_k8 + b_k8"
     parts: dict[str, str | int] = {
         **fragments._asdict(),
+        **{name: getattr(arithmetic, name) for name in ("vector", "wide", "units", "as_sums")},
         "subgroup": info.subgroup_size,
         "unit_m": unit_m,
         "unit_n": unit_n,
-        "unit_k8": unit_k // 8,
+        "unit_k8": unit_k // wide,
         "threads": threads,
         "tile_m": tile_m,
         "tile_n": tile_n,
@@ -198,7 +207,7 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
         "last_m": product.rows - 1,
         "clamped_k8": f"min({b_k8}, {depth8 - 1})" if ragged else b_k8,
         "k_exists": f"next_k8 < {depth8}" if ragged else "true",
-        "fetch_a8": product.fetch_a8 or fill(_TWO_READS, load_a=product.load_a, last_k=product.depth4 * 4 - 4),
+        "fetch_a8": product.fetch_a8 or _in_fours(product),
         "turn_rows": turn_rows,
         "a_turns": ceil_div(tile_m, turn_rows),
         "b_turns": ceil_div(tile_n, turn_rows),

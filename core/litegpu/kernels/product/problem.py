@@ -9,6 +9,7 @@ from ...backend.shader import SharedArray
 from ...codegen.kernel import Arguments
 from ...graph import Tensor
 from ..toolkit.template import ceil_div
+from .arithmetic import FLOATS, Arithmetic
 
 
 class Written(NamedTuple):
@@ -53,6 +54,8 @@ class Product:
     needs_fp32: bool = False
     # Nor must B.
     exact: bool = False
+    # For bytes, it says what stands for `vec4`, for zero and for eight halves above.
+    arithmetic: Arithmetic = FLOATS
 
     @property
     def depth4(self) -> int:

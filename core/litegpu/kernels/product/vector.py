@@ -14,6 +14,7 @@ from ..toolkit.matrices import Weights
 from ..toolkit.teams import largest_group
 from ..toolkit.template import ceil_div, fill, power_of_two_above
 from ..toolkit.weights import weights_of
+from .arithmetic import FLOATS
 from .costs import compute_units
 from .ending import finish
 from .problem import Product
@@ -89,7 +90,11 @@ _TRIPS_PER_FOUR = 96
 
 
 def is_vector(ctx: Lowering, product: Product, normalised: bool = False) -> bool:
-    if varies(product.depth, product.columns) or not is_one(product.rows * product.batches):
+    if (
+        product.arithmetic is not FLOATS
+        or varies(product.depth, product.columns)
+        or not is_one(product.rows * product.batches)
+    ):
         return False
     depth, info = product.depth, ctx.info
     large = normalised or depth * product.columns >= _FEWEST_WEIGHTS

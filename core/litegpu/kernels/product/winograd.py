@@ -165,6 +165,7 @@ def emit_winograd(ctx: Lowering, product: Product, image: Tensor, window: Window
         (window.size, window.stride, window.dilation, product.batches) != ((3, 3), (1, 1), (1, 1), 1)
         or min(channels, product.columns) < _FEWEST_CHANNELS
         or channels % 4
+        or image.dtype.kind != "f"
         or not product.b.is_constant
         # The transformed weights are floats, and four times as many.
         or stays_packed(ctx, product.b.known)

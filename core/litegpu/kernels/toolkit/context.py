@@ -172,11 +172,9 @@ class Lowering:
     def view(self, tensor: Tensor) -> View:
         """Where an input lies. A constant, or a value that the host has, is sent to the device."""
         if tensor not in self.views:
-            stored = stored_type(tensor.dtype)
+            stored = _byte_type(tensor) if tensor.dtype.itemsize == 1 else stored_type(tensor.dtype)
             if tensor.value is None:
-                if tensor.dtype.itemsize == 1:
-                    stored = DataType.INT8 if tensor.dtype == np.int8 else DataType.UINT8
-                elif tensor in self.half_inputs:
+                if tensor in self.half_inputs:
                     stored = DataType.FLOAT16
                 storage = self.batch.uploads[tensor] = self._storage(tensor, stored)
             else:
@@ -189,6 +187,8 @@ class Lowering:
         """Gives an output dense memory of its own."""
         storage = self._storage(tensor, stored_type(tensor.dtype))
         storage.may_narrow = self.half and tensor.dtype == np.float32 and not tensor.needs_fp32
+        if tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 1:
+            storage.may_narrow, storage.narrow_type = True, _byte_type(tensor)
         self.views[tensor] = View.whole(storage)
         return self.views[tensor]
 
@@ -213,7 +213,7 @@ class Lowering:
         return tensor.dtype == np.int64 and self.view(tensor).storage.data_type is not DataType.INT64
 
     def _storage(self, tensor: Tensor, stored: DataType) -> Storage:
-        # Bytes from the host stay bytes, and whatever widens them is checked in its turn.
+        # Given bytes stay bytes, and whatever widens them is checked in its turn.
         if stored.dtype.itemsize == 1:
             self.check_size(ceil_div(tensor.size, 16) * 16)
         else:
@@ -352,6 +352,10 @@ class Lowering:
         """Refuses a kernel whose threads would loop more often, in all, than the driver lets them."""
         if 0 < self.info.max_loop_trips < trips:
             raise Unsupported(f"a thread would loop {trips} times, above the driver's limit")
+
+
+def _byte_type(tensor: Tensor) -> DataType:
+    return DataType.INT8 if tensor.dtype == np.int8 else DataType.UINT8
 
 
 def _stored_count(tensor: Tensor) -> int:

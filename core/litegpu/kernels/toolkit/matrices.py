@@ -38,7 +38,7 @@ def _exact_in_halves(value: Constant) -> bool:
 
 
 class Eights(NamedTuple):
-    """How matrix units get B[g, 8 * k8 : 8 * k8 + 8, n]."""
+    """How matrix units get B[g, 8 * k8 : 8 * k8 + 8, n]. Of bytes, they get sixteen at a time."""
 
     # A uvec4 of what is loaded, and eight packed halves from that, as `b`.
     fetch: str
@@ -70,6 +70,10 @@ class Matrix(ABC):
         """Statements that set b0 to b3 to `across` for rows k to k + 3, from a multiple of 4; and their arguments."""
         return "\n".join(f"vec4 b{i} = {self.across(f'(k + {i})')};" for i in range(4)), self.args
 
+    def eights(self) -> Eights | None:
+        """None if matrix units cannot take these values."""
+        return None
+
     def _block_of(self, column: str) -> str:
         """From `column`, which reads B[g, k : k + 4, {}]."""
         reads = [f"vec4 c{i} = {column.format(f'min(n + {i}, {self.columns - 1})')};" for i in range(4)]
@@ -89,10 +93,6 @@ class Weights(Matrix):
     @abstractmethod
     def along(self, k: str, n: str) -> tuple[str, Arguments]:
         """B[0, k : k + 4, n] in real values, for a `k` that is a multiple of 4; and its arguments."""
-
-    @abstractmethod
-    def eights(self) -> Eights | None:
-        """None if matrix units cannot take these values."""
 
 
 class FloatColumns(Weights):

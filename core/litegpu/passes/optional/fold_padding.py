@@ -12,6 +12,8 @@ import numpy as np
 
 from ...graph import Graph, Node, Tensor
 from ...ops.layout import Margins, paddings
+from ...ops.quantization import same_encoding, zero_point
+from ...ops.quantized import plain
 from ...ops.views import permutation
 from ...ops.window import window_2d
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
@@ -25,19 +27,25 @@ def fold_padding(graph: Graph) -> Graph:
 
 def pad_value(node: Node) -> float | None:
     """What a PAD or PADV2 of floats fills with, if that and its margins are constant."""
-    if node.output.dtype != np.float32 or not has_constant_parameters(node) or not node.input(0).size:
+    return _filler(node) if node.output.dtype == np.float32 else None
+
+
+def _filler(node: Node) -> float | None:
+    """As `pad_value`, but as it is stored."""
+    if not has_constant_parameters(node) or not node.input(0).size:
         return None
     value = node.optional(2)
     return 0.0 if value is None or value.data is None else float(value.data.item())
 
 
 def _fold(sweep: Sweep, node: Node) -> Replacement:
-    if node.op not in ("CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"):
+    op = plain(node).op
+    if op not in ("CONV_2D", "DEPTHWISE_CONV_2D", "MAX_POOL_2D"):
         return None
     image = node.input(0)
     view = sweep.producer(image, "RESHAPE", "TRANSPOSE")
     pad = sweep.producer(view.input(0) if view else image, "PAD", "PADV2")
-    if pad is None or pad_value(pad) is None:
+    if pad is None or _filler(pad) is None:
         return None
     margins = _margins_after(view, paddings(pad)) if view else paddings(pad)
     if margins is None or any(margins[0] + margins[3]):
@@ -52,8 +60,9 @@ def _fold(sweep: Sweep, node: Node) -> Replacement:
         ]
         source = nodes[0].output
     folded = node.like(inputs=[source, *node.inputs[1:]], attrs={**node.attrs, "padding": _total(node, margins)})
-    harmless = _cannot_win(sweep, pad) and _meets_image(folded) if node.op == "MAX_POOL_2D" else pad_value(pad) == 0
-    return [*nodes, folded] if harmless else None
+    if op == "MAX_POOL_2D":
+        return [*nodes, folded] if _cannot_win(sweep, pad) and _meets_image(folded) else None
+    return [*nodes, folded] if _filler(pad) == zero_point(image) and same_encoding(source, image) else None
 
 
 def _margins_after(view: Node, margins: Margins) -> Margins | None:
@@ -77,8 +86,10 @@ def _total(node: Node, margins: Margins) -> Margins:
 
 
 def _cannot_win(sweep: Sweep, pad: Node) -> bool:
-    value = pad_value(pad)
+    value = _filler(pad)
     assert value is not None
+    if pad.output.dtype.kind != "f":
+        return value <= np.iinfo(pad.output.dtype).min
     return value <= float(np.finfo(np.float32).min) or (value <= 0 and _never_negative(sweep, pad.input(0)))
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from ...descriptors import Layout
 from ...graph import Graph, Node, Shape, Tensor, constant
 from ...ops.layout import paddings
+from ...ops.quantized import plain
 from ...ops.views import permutation
 from ..families import ELEMENTWISE
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
@@ -56,13 +57,14 @@ def sink_transposes(graph: Graph) -> Graph:
 
 def _sink(sweep: Sweep, node: Node) -> Replacement:
     tensors = node.present_inputs + node.outputs
-    if any(t.dtype.kind not in "fiub" or (t.quant and (t.is_constant or not t.quant.per_tensor)) for t in tensors):
+    if any(t.dtype.kind not in "fiub" or (t.quant and not t.quant.per_tensor) for t in tensors):
         return None
     if node.op == "TRANSPOSE" and has_constant_parameters(node):
         return _merge(sweep, node)
     if node.op in ("PAD", "PADV2", "MIRROR_PAD") and has_constant_parameters(node):
         return _sink_operator(sweep, node, node.present_inputs[:1])
-    if node.op in ELEMENTWISE or node.op in ("QUANTIZE", "DEQUANTIZE", "CONCATENATION", "PACK"):
+    op = plain(node).op
+    if op in ELEMENTWISE or op in ("QUANTIZE", "DEQUANTIZE") or node.op in ("CONCATENATION", "PACK"):
         return _sink_operator(sweep, node, node.present_inputs)
     return None
 

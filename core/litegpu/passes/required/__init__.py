@@ -19,7 +19,7 @@ from .thread_variables import thread_variables
 
 
 def lower(graph: Graph, expose_variables: bool = False) -> Graph:
-    """A graph without composites, handles, fused activations or quantised arithmetic, for any shapes.
+    """A graph without composites, handles, fused activations or halves, for any shapes. Integers are exact.
 
     With `expose_variables`, each variable tensor is appended to the inputs, and its new value to the
     outputs, rather than kept as state.
@@ -36,6 +36,11 @@ def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
     graph = count_before_where(graph)
     graph = thread_variables(graph, expose_variables)
     graph = thread_host_state(graph)
-    graph = compute_in_float(graph)
-    graph = split_activations(graph)
-    return remove_dead_nodes(graph)
+    graph = compute_in_float(graph, spare_integers=True)
+    return remove_dead_nodes(split_activations(graph))
+
+
+def without_integer_arithmetic(graph: Graph) -> Graph:
+    """A lowered graph in which quantised operators work on floats, and round after each. Results may be a step off."""
+    nodes = [node.like(subgraphs=tuple(map(without_integer_arithmetic, node.subgraphs))) for node in graph.nodes]
+    return remove_dead_nodes(split_activations(compute_in_float(graph.with_nodes(nodes), spare_integers=False)))

@@ -1,4 +1,7 @@
-"""Computes quantised and float16 operators in float32, rounding where the file stores a result.
+"""Computes float16 and quantised operators in float32, rounding where the file stores a result.
+
+Lowering spares the operators that ops/quantized/ has in integers, and those that only move integers. Where
+exactness is not wanted, a second run takes those too:
 
 x:int8 -> CONV_2D{RELU}(w:int8) -> ADD -> y:int8
 
@@ -14,16 +17,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from ...graph import Graph, Node, Origin, Quantization, Tensor
+from ...graph import Graph, Node, Origin, Quantization, Tensor, constant
 from ...ops import OPS
-from ...ops.quantization import real_value, round_half_away
+from ...ops.quantization import real_value, round_half_away, same_encoding, zero_point
+from ...ops.quantized.rules import ACTIVATION_RANGES, in_integers, is_quantized, plain
 from ...ops.recurrent import STATE_INPUTS
 from ...ops.registry import require
 from ..inference import blame
 from .split_activations import fused_activation, without_activation
 
 _FLOAT = np.dtype(np.float32)
-_CLAMPS = {"RELU": (0.0, np.inf), "RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0)}
 
 # Where the operators that sum products have their input, their weights and their bias.
 _PRODUCTS = {
@@ -36,10 +39,13 @@ _PRODUCTS = {
 }
 # Elsewhere 32- and 64-bit integers are indices and sizes, whatever scale a converter left on them.
 _SCALES_WIDE_INTEGERS = {"QUANTIZE", "DEQUANTIZE", *_PRODUCTS, *STATE_INPUTS}
+# LiteRT computes these on the stored integers.
+_BLIND_TO_SCALES = {"ARG_MAX", "ARG_MIN", "FLOOR_DIV", "FLOOR_MOD", "NEG", "RANK", "SHAPE", "WHERE", "ZEROS_LIKE"}
+_BLIND_TO_SCALES |= {"BITWISE_XOR", "RIGHT_SHIFT", "SCATTER_ND"}
 
 
-def compute_in_float(graph: Graph) -> Graph:
-    rewriter = _Rewriter(graph)
+def compute_in_float(graph: Graph, spare_integers: bool) -> Graph:
+    rewriter = _Rewriter(graph, spare_integers)
     for node in graph.nodes:
         with blame(node):
             rewriter.add(node)
@@ -48,8 +54,9 @@ def compute_in_float(graph: Graph) -> Graph:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, spare_integers: bool) -> None:
         self.nodes: list[Node] = []
+        self._spares = spare_integers
         self._stored = {tensor: tensor for tensor in graph.inputs}
         self._real: dict[Tensor, Tensor] = {}
         # What to quantise for a tensor's stored form, and on behalf of which operators.
@@ -57,13 +64,19 @@ class _Rewriter:
         self._producers: dict[Tensor, Node] = {}
 
     def add(self, node: Node) -> None:
-        if node.op in ("DEQUANTIZE", "DENSIFY", "QUANTIZE") or _casts_floats(node):
+        node = plain(node)
+        if self._spares and (exact := _on_integers(node)):
+            self._keep(exact)
+        elif node.op in ("DEQUANTIZE", "DENSIFY", "QUANTIZE") or _casts_floats(node):
             self._convert(node)
         elif _sees_stored_values(node):
-            self._emit(node.like(inputs=[tensor and self.stored(tensor) for tensor in node.inputs]))
-            self._stored.update({tensor: tensor for tensor in node.outputs})
+            self._keep(node)
         else:
             self._compute(node)
+
+    def _keep(self, node: Node) -> None:
+        self._emit(node.like(inputs=[tensor and self.stored(tensor) for tensor in node.inputs]))
+        self._stored.update({tensor: tensor for tensor in node.outputs})
 
     def stored(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stored and tensor in self._sources:
@@ -98,7 +111,7 @@ class _Rewriter:
         if not _is_encoded(target, node):
             require(value.dtype == target.dtype, "its output has no scale")
             self._stored[target] = value
-        elif _same_encoding(source, target):
+        elif same_encoding(source, target):
             self._real[target] = value
             self._sources[target] = (value, node.origins)
         else:
@@ -111,7 +124,7 @@ class _Rewriter:
         inputs = [tensor and self.real(tensor, node) for tensor in _as_litert_reads(node)]
         outputs = [_as_float(t) if _is_encoded(t, node) else t for t in node.outputs]
         activation = fused_activation(node)
-        clamp = _CLAMPS.get(activation) if _has_one_scale(node.output, node) else None
+        clamp = ACTIVATION_RANGES.get(activation) if _has_one_scale(node.output, node) and not self._spares else None
         computed = node.like(inputs=inputs, outputs=outputs)
         self._emit(without_activation(computed) if clamp else computed)
         for tensor, value in zip(node.outputs, outputs, strict=True):
@@ -126,18 +139,38 @@ class _Rewriter:
     def _round(self, value: Tensor, tensor: Tensor, node: Node, clamp: tuple[float, float] | None = None) -> None:
         """Makes `value` the content of `tensor`, which can only hold some values."""
         self._sources[tensor] = (value, node.origins)
-        if tensor.quant is None or not _has_one_scale(tensor, node):
+        if self._spares or tensor.quant is None or not _has_one_scale(tensor, node):
             return
-        scale, zero_point = float(tensor.quant.scale.flat[0]), int(tensor.quant.zero_point.flat[0])
+        scale, zero = float(tensor.quant.scale.flat[0]), zero_point(tensor)
         require(scale > 0, f"the scale of {tensor.name!r} must be positive")
         limits = np.iinfo(tensor.dtype)
         ends = round_half_away(np.array(clamp or (-np.inf, np.inf), _FLOAT) / np.float32(scale))
-        low, high = (int(n) for n in np.clip(ends.astype(float) + zero_point, limits.min, limits.max))
-        attrs = {"scale": scale, "zero_point": zero_point, "low": low, "high": high}
+        low, high = (int(n) for n in np.clip(ends.astype(float) + zero, limits.min, limits.max))
+        attrs = {"scale": scale, "zero_point": zero, "low": low, "high": high}
         self._real[tensor] = _as_float(tensor)
         self._emit(Node("REQUANTIZE", [value], [self._real[tensor]], attrs, origins=node.origins))
         if (low, high) != (limits.min, limits.max):
             self._sources[tensor] = (self._real[tensor], node.origins)
+
+
+def _on_integers(node: Node) -> Node | None:
+    """The node as it runs on stored integers, if LiteRT's does."""
+    if not node.outputs or node.op == "DENSIFY":
+        return None
+    if exact := in_integers(node):
+        return exact
+    coded = [tensor for tensor in node.present_inputs if is_quantized(tensor)]
+    if node.op in _BLIND_TO_SCALES:
+        return node if coded else None
+    # Constants stay real, so that a table is read as it is packed.
+    if not OPS[node.op].moves_data or all(tensor.is_constant for tensor in coded) or fused_activation(node) != "NONE":
+        return None
+    output = node.output
+    if any(tensor.dtype != output.dtype for tensor in coded) or not is_quantized(output):
+        return None
+    if node.op in ("PAD", "PADV2") and node.optional(2) is None:
+        return node.like(inputs=[*node.inputs[:2], constant(zero_point(output), output.dtype).like(quant=output.quant)])
+    return node if node.op not in ("CONCATENATION", "PACK") or _keeps_its_steps(node, output) else None
 
 
 def _is_encoded(tensor: Tensor, node: Node) -> bool:
@@ -157,16 +190,6 @@ def _has_one_scale(tensor: Tensor, node: Node) -> bool:
     return quant is not None and quant.per_tensor and tensor.dtype.kind in "iu" and _is_encoded(tensor, node)
 
 
-def _same_encoding(a: Tensor, b: Tensor) -> bool:
-    if a.dtype != b.dtype or a.dtype == np.float16 or a.quant is None or b.quant is None:
-        return a.dtype == b.dtype and (a.dtype == np.float16 or a.quant is b.quant)
-    return (
-        np.array_equal(a.quant.scale, b.quant.scale)
-        and np.array_equal(a.quant.zero_point, b.quant.zero_point)
-        and (a.quant.per_tensor or (a.quant.axis, a.quant.block_size) == (b.quant.axis, b.quant.block_size))
-    )
-
-
 def _casts_floats(node: Node) -> bool:
     types = {node.input(0).dtype.name, node.output.dtype.name} if node.op == "CAST" else set()
     return "float16" in types and types <= {"float16", "float32"}
@@ -177,7 +200,7 @@ def _keeps_its_steps(node: Node, output: Tensor) -> bool:
     if not OPS[node.op].moves_data or not (output.dtype == np.float16 or _has_one_scale(output, node)):
         return False
     moved = [t for t in node.present_inputs if t.dtype.kind == "f" or _is_encoded(t, node)]
-    return bool(moved) and all(_same_encoding(tensor, output) for tensor in moved)
+    return bool(moved) and all(same_encoding(tensor, output) for tensor in moved)
 
 
 def _sees_stored_values(node: Node) -> bool:

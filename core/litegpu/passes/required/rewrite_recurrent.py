@@ -12,6 +12,8 @@ import numpy as np
 
 from ...errors import UnsupportedError
 from ...graph import Graph, Node, Tensor, constant
+from ...ops.quantized import INTEGER
+from ...ops.quantized.cells import is_integer_cell
 from ...ops.recurrent import BIDIRECTIONAL, is_basic_lstm
 from ...ops.registry import require
 from ...tflite.attributes import default_attrs
@@ -48,6 +50,9 @@ def _basic(node: Node) -> list[Node]:
     new_h, new_c, joined, sums = node.outputs
     rewrite = _Rewrite(node)
     add = rewrite.add
+    if is_integer_cell(node):
+        add(INTEGER + "LSTM_CELL", *node.inputs, into=node.outputs)
+        return
     add("FULLY_CONNECTED", add("CONCATENATION", x, h, into=[joined], axis=-1), weights, bias, into=[sums])
     admit, cell, forget, emit = gates = [rewrite.fresh() for _ in range(4)]
     add("SPLIT", constant(1, np.int32), sums, into=gates, num_splits=4)

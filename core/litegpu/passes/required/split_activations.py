@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from ...errors import UnsupportedError
 from ...graph import Graph, Node
+from ...ops.quantized import INTEGER
 from ...ops.recurrent import STATE_INPUTS
 from ..inference import describe
 
@@ -29,8 +30,8 @@ def split_activations(graph: Graph) -> Graph:
 
 
 def fused_activation(node: Node) -> str:
-    """What follows the operator. A recurrent one applies its activation inside, and so keeps it."""
-    return "NONE" if node.op in STATE_INPUTS else node.attrs.get(_ATTR, "NONE")
+    """What follows the operator. A recurrent or an integer one applies its activation inside, and so keeps it."""
+    return "NONE" if node.op in STATE_INPUTS or node.op.startswith(INTEGER) else node.attrs.get(_ATTR, "NONE")
 
 
 def without_activation(node: Node) -> Node:

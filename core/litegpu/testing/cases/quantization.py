@@ -1,4 +1,4 @@
-"""Quantised operators, one a case, so that each result may be one step off at most."""
+"""Quantised operators, one a case, so that each result is one step off at most where they are computed in floats."""
 
 from __future__ import annotations
 

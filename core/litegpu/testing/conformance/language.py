@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...backend.shader import SharedArray
+from ...descriptors import TensorDescriptor
 from ...kernels.toolkit.template import fill
 from ..compare import assert_close
 from .registry import check, needs
@@ -144,25 +145,23 @@ def _subgroups(rig: Rig) -> None:
     assert_close(rig.result(dst), np.stack([values[np.arange(threads) ^ mask] for mask in masks]), 0)
 
 
-@check("language/matrices")
-def _matrices(rig: Rig) -> None:
-    needs(rig.info.matrix_shape, "matrix units")
-    m, n, k = rig.info.matrix_shape or (0, 0, 0)
-    threads = rig.info.subgroup_size
-    a, b = (rig.rng.integers(-8, 9, (rows, k)).astype(np.float32) for rows in (m, n))
-    dst = output(m, n)
-    tiles = [SharedArray("uvec4", "tile_a", m * k // 8), SharedArray("uvec4", "tile_b", n * k // 8)]
-    tiles.append(SharedArray("vec4", "tile_c", m * n // 4))
+def _multiply_twice(rig: Rig, a: np.ndarray, b: np.ndarray, dst: TensorDescriptor) -> None:
+    (m, k), n, threads = a.shape, len(b), rig.info.subgroup_size
+    prefix, read, wide, sums = (
+        ("", "ReadHalf8", 8, "vec4") if a.dtype.kind == "f" else ("INT_", "ReadBytes16", 16, "ivec4")
+    )
+    tiles = [SharedArray("uvec4", "tile_a", m * k // wide), SharedArray("uvec4", "tile_b", n * k // wide)]
+    tiles.append(SharedArray(sums, "tile_c", m * n // 4))
     code = f"""
-        for (int i = LOCAL_ID; i < {m * k // 8}; i += {threads}) tile_a[i] = args.a.ReadHalf8(8 * i);
-        for (int i = LOCAL_ID; i < {n * k // 8}; i += {threads}) tile_b[i] = args.b.ReadHalf8(8 * i);
+        for (int i = LOCAL_ID; i < {m * k // wide}; i += {threads}) tile_a[i] = args.a.{read}({wide} * i);
+        for (int i = LOCAL_ID; i < {n * k // wide}; i += {threads}) tile_b[i] = args.b.{read}({wide} * i);
         BARRIER;
-        MATRIX_A left;
-        MATRIX_B right;
-        MATRIX_C sum;
+        {prefix}MATRIX_A left;
+        {prefix}MATRIX_B right;
+        {prefix}MATRIX_C sum;
         matrix_zero(sum);
-        matrix_load_a(left, tile_a, 0, {k // 8});
-        matrix_load_b(right, tile_b, 0, {k // 8});
+        matrix_load_a(left, tile_a, 0, {k // wide});
+        matrix_load_b(right, tile_b, 0, {k // wide});
         matrix_mad(sum, left, right);
         matrix_mad(sum, left, right);
         matrix_store(sum, tile_c, 0, {n // 4});
@@ -170,4 +169,30 @@ def _matrices(rig: Rig) -> None:
         for (int i = LOCAL_ID; i < {m * n // 4}; i += {threads}) args.dst.Write4(tile_c[i], 4 * i);
     """
     rig.run(per_group(1, threads, code, tiles, a=tensor(a), b=tensor(b), dst=dst))
-    assert_close(rig.result(dst), 2 * a @ b.T, 0)
+    assert_close(rig.result(dst), 2 * a.astype(dst.logical_type) @ b.T, 0)
+
+
+@check("language/matrices")
+def _matrices(rig: Rig) -> None:
+    needs(rig.info.matrix_shape, "matrix units")
+    m, n, k = rig.info.matrix_shape or (0, 0, 0)
+    a, b = (rig.rng.integers(-8, 9, (rows, k)).astype(np.float32) for rows in (m, n))
+    _multiply_twice(rig, a, b, output(m, n))
+
+
+@check("language/integer_dot")
+def _integer_dot(rig: Rig) -> None:
+    needs(rig.info.integer_dot, "integer dot products")
+    (a, b), dst = rig.random(2, 64, 4, dtype=np.int8), output(64, dtype=np.int32)
+    a[0] = b[0] = -128
+    code = "args.dst.Write(dot_bytes(args.a.ReadBytes4(i, 0), args.b.ReadBytes4(i, 0), i - 30), i);"
+    rig.run(per_index(64, code, a=tensor(a), b=tensor(b), dst=dst))
+    assert_close(rig.result(dst), ((a.astype(int) * b).sum(axis=1) + np.arange(64) - 30).astype(np.int32))
+
+
+@check("language/integer_matrices")
+def _integer_matrices(rig: Rig) -> None:
+    needs(rig.info.integer_matrix_shape, "integer matrix units")
+    m, n, k = rig.info.integer_matrix_shape or (0, 0, 0)
+    a, b = (rig.random(rows, k, dtype=np.int8) for rows in (m, n))
+    _multiply_twice(rig, a, b, output(m, n, dtype=np.int32))

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from ...api.inspection import rounds_through_floats
 from ...graph import CUSTOM
 from ...passes import lower
 from ...runtime.steps import run_graph
@@ -35,7 +36,8 @@ def _case(name: str, rig: Rig) -> None:
     graph = read_model(data).subgraphs[0]
     rig.operators = {node.op.removeprefix(CUSTOM): True for node in graph.walk()}
     model = rig.load(data)
-    quantized = [tensor.quant is not None for tensor in graph.outputs]
+    in_floats = rounds_through_floats(model)
+    quantized = [tensor.quant is not None and in_floats for tensor in graph.outputs]
     for want in on_host(data, inputs):
         assert_close(run_poisoned(model, inputs), want, _LIMIT, quantized=quantized)
     if reasons := {op.op: op.reason for op in model.report.cpu_ops}:
