@@ -104,7 +104,7 @@ def _run_control_flow(node, arrays, noise, rng):
 
 
 @contextmanager
-def _as_another_device(backend, seed):
+def as_another_device(backend, seed):
     """Half of the seeds take the kernels meant for a large card or for a Raspberry Pi, whatever the device is."""
     context = start_device(litegpu.Options(backend=backend))
     info = context.info
@@ -113,11 +113,12 @@ def _as_another_device(backend, seed):
     elif seed % 4 == 3:
         limits = {name: min(limit, getattr(info, name)) for name, limit in SMALL_DEVICE.items()}
         info = replace(info, kind="integrated", compute_units=2, subgroup_size=0, matrix_shape=None, **limits)
+        info = replace(info, integer_dot=False, integer_matrix_shape=None)
     with mock.patch.object(context, "info", info):
         yield
 
 
-def _with_any_variant(seed):
+def with_any_variant(seed):
     """A third of the seeds take any kernel variant that tuning might, rather than the likeliest."""
     rng = np.random.default_rng(seed)
 
@@ -136,8 +137,8 @@ def check_seed(seed, backend, half=False):
     )
     for optimized in (False, True):
         with (
-            _as_another_device(backend, seed),
-            _with_any_variant(seed),
+            as_another_device(backend, seed),
+            with_any_variant(seed),
             litegpu.Model(example.data, options, optimized=optimized) as model,
         ):
             for call, (inputs, want) in enumerate(zip(example.inputs, example.want, strict=True)):
@@ -154,8 +155,8 @@ def check_extreme(seed, backend):
     options = litegpu.Options(backend=backend, cpu_fallback=False)
     for optimized in (False, True):
         with (
-            _as_another_device(backend, seed),
-            _with_any_variant(seed),
+            as_another_device(backend, seed),
+            with_any_variant(seed),
             litegpu.Model(data, options, optimized=optimized) as model,
         ):
             assert_expected(run_poisoned(model, inputs), expected, f"passes {'on' if optimized else 'off'}: output")
@@ -191,7 +192,7 @@ def check_run_time_sizes(seed, backend, half=False):
     example = make_example(seed, half)
     options = litegpu.Options(backend=backend, precision_loss_allowed=half)
     tolerance, is_fit = HALF_TOLERANCE if half else TOLERANCE, partial(_is_well_conditioned, half=half)
-    with _as_another_device(backend, seed), _with_any_variant(seed):
+    with as_another_device(backend, seed), with_any_variant(seed):
         return check_other_sizes(example.data, example.inputs[0], options, seed, tolerance, is_fit)
 
 
@@ -203,7 +204,7 @@ def check_folded(seed, backend):
     graph = graph.with_nodes(graph.nodes, {t: t.like(data=x) for t, x in values.items() if rng.random() < 0.6})
     used = {*graph.readers(), *graph.outputs}
     graph.inputs = [tensor for tensor in values if tensor in used]
-    with _as_another_device(backend, seed), litegpu.load(write_model(ModelDef([graph])), backend=backend) as model:
+    with as_another_device(backend, seed), litegpu.load(write_model(ModelDef([graph])), backend=backend) as model:
         assert_close(model(*map(values.get, graph.inputs)), example.want[0], TOLERANCE)
 
 

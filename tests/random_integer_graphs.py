@@ -6,8 +6,10 @@ python tests/random_integer_graphs.py FIRST LAST BACKEND...      "numpy" stands 
 import math
 import sys
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
+from random_graphs import as_another_device, with_any_variant
 
 import litegpu
 from litegpu.testing import GraphBuilder, assert_close, quantization
@@ -449,13 +451,19 @@ def check(data, calls, backend, **options):
         assert_close(got, want, 0)
 
 
+def check_seed(seed, backend):
+    """Some seeds take the kernels of another kind of device, or other variants than the likeliest."""
+    with nullcontext() if backend == "numpy" else as_another_device(backend, seed), with_any_variant(seed):
+        check(*make(seed), backend, cache_dir=False)
+
+
 def main(first, last, *backends):
     warnings.simplefilter("ignore", litegpu.FallbackWarning)
     failures = 0
     for seed in range(int(first), int(last)):
         for backend in backends:
             try:
-                check(*make(seed), backend, cache_dir=False)
+                check_seed(seed, backend)
             except Exception as error:
                 failures += 1
                 print(seed, backend, f"{type(error).__name__}: {error}"[:300], flush=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_integer_graphs import STEPS, Draft, check, make
+from random_integer_graphs import STEPS, Draft, check, check_seed, make
 from reference import run_litert
 
 import litegpu
@@ -40,14 +40,14 @@ def test_operator(name, backend):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_random_graph(seed, backend):
-    check(*make(seed), backend)
+    check_seed(seed, backend)
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", range(0, 5000, 50))
 def test_many_random_graphs(first, backend):
     for seed in range(first, first + 50):
-        check(*make(seed), backend, cache_dir=False)
+        check_seed(seed, backend)
 
 
 def test_floats_at_and_beside_each_half_step(backend):

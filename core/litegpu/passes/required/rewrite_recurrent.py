@@ -52,7 +52,7 @@ def _basic(node: Node) -> list[Node]:
     add = rewrite.add
     if is_integer_cell(node):
         add(INTEGER + "LSTM_CELL", *node.inputs, into=node.outputs)
-        return
+        return rewrite.nodes
     add("FULLY_CONNECTED", add("CONCATENATION", x, h, into=[joined], axis=-1), weights, bias, into=[sums])
     admit, cell, forget, emit = gates = [rewrite.fresh() for _ in range(4)]
     add("SPLIT", constant(1, np.int32), sums, into=gates, num_splits=4)
