@@ -1,6 +1,8 @@
 """Runs a graph at other sizes than its own, so that its kernels take run-time sizes, and holds it to NumPy."""
 
 import itertools
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 
@@ -52,7 +54,14 @@ def free_axes(graph, samples, rng):
     return axes
 
 
-def check_other_sizes(data, samples, options, seed, tolerance, is_fit=lambda static, inputs: True, count=4):
+def _is_steady(static, inputs):
+    """Whether the float results keep still when the inputs move by a rounding. A long recurrence may not."""
+    nudged = [np.nextafter(x, 2 * x) if x.dtype == np.float32 else x for x in inputs]
+    pairs = zip(run_graph(static, inputs, {}), run_graph(static, nudged, {}), strict=True)
+    return not any(np.linalg.norm(a - b) > 2e-5 * np.linalg.norm(a) for a, b in pairs if a.dtype == np.float32)
+
+
+def check_other_sizes(data, samples, options, seed, tolerance, is_fit=_is_steady, count=4):
     """Returns how many sizes it ran. `is_fit` may turn down a specialised graph, as too sensitive to rounding."""
     rng, main = np.random.default_rng(seed), read_model(data).subgraphs[0]
     graph = lower(main)
@@ -76,7 +85,9 @@ def check_other_sizes(data, samples, options, seed, tolerance, is_fit=lambda sta
     if not calls:
         return 0
     quantized = [tensor.quant is not None for tensor in main.outputs]
-    with litegpu.load(write_model(ModelDef([main])), options) as model:
+    # Half of the seeds take the kernels of large tensors.
+    fours = mock.patch("litegpu.graph.sizes._WORTH_FOURS", 0) if rng.random() < 0.5 else nullcontext()
+    with fours, litegpu.load(write_model(ModelDef([main])), options) as model:
         for inputs, want in calls:
             name = f"at {[x.shape for x in inputs]}: output"
             for call in (model, lambda *arrays: [each.numpy() for each in model.on_device(*arrays)]):

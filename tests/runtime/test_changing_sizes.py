@@ -12,8 +12,11 @@ from reference import LiteRT
 from support.models import add_to_total, dense, is_right, layer, sample, shift
 
 import litegpu
+from litegpu.compiler import Settings, compile_graph
+from litegpu.compiler.binding import Binder
 from litegpu.graph import ModelDef, Signature
-from litegpu.plugin import hookimpl, register_backend, unregister_backend
+from litegpu.passes import lower
+from litegpu.plugin import GpuInfo, hookimpl, register_backend, unregister_backend
 from litegpu.runtime import fitting
 from litegpu.runtime.engine import start_device
 from litegpu.testing import GraphBuilder, assert_close, resizable
@@ -32,13 +35,13 @@ def compiled():
     """The settings of each plan that is made, and the shaders of all."""
     seen, real = mock.Mock(plans=[], shaders=set()), fitting.compile_graph
 
-    def compile_graph(graph, info, settings):
+    def spy(graph, info, settings):
         plan = real(graph, info, settings)
         seen.plans.append(settings)
         seen.shaders |= set(plan.shaders)
         return plan
 
-    with mock.patch.object(fitting, "compile_graph", compile_graph):
+    with mock.patch.object(fitting, "compile_graph", spy):
         yield seen
 
 
@@ -67,6 +70,35 @@ def test_a_hundred_lengths(backend, compiled):
     lengths = np.random.default_rng(0).permutation(100) + 1
     check_calls(resizable.encoder(), map(tokens, lengths.tolist()), backend, compiled)
     assert len(compiled.plans) <= 20
+
+
+def _bag_of_words(b, x):
+    return layer(b, b.op("MEAN", b.op("GATHER", b.random(50, 16), b.op("ARG_MAX", x, 2, dtype=np.int32)), [1]))
+
+
+def _products_of_lengths(b, x):
+    return b.op("BATCH_MATMUL", b.op("RELU", b.op("BATCH_MATMUL", x, x, adj_y=True)), x)
+
+
+def _along_the_length(b, x):
+    return b.op("SOFTMAX", b.op("TRANSPOSE", b.op("CUMSUM", x, 1), [0, 2, 1]))
+
+
+def _last_step(b, x):
+    return layer(b, b.op("STRIDED_SLICE", x, [0, -1], [1, 0], [1, 1], shrink_axis_mask=2))
+
+
+@pytest.mark.parametrize("kind", ["software", "discrete"])
+@pytest.mark.parametrize("define", [_bag_of_words, _products_of_lengths, _along_the_length, _last_step])
+def test_few_plans_serve_a_hundred_lengths(define, kind):
+    b, info = GraphBuilder(), GpuInfo(name="any", kind=kind, driver_version="", subgroup_size=32)
+    graph = lower(b.graph(define(b, b.input(b.random(1, 8, 16)))))
+    one, plans = compile_graph(graph, info, Settings()), []
+    for shapes in (((1, length, 16),) for length in range(1, 101)):
+        if not any(Binder(plan).bind(shapes) for plan in plans):
+            plans.append(compile_graph(graph, info, Settings(shapes, varying=((0, 1, 0),))))
+    assert len(plans) <= 6
+    assert len({shader for plan in (one, *plans) for shader in plan.shaders}) <= 4 * len(one.shaders)
 
 
 @one_backend

@@ -33,6 +33,7 @@ MARK = re.compile(rf"{_LETTER}(\d+){_LETTER}")
 # an input vary, the limits are closer.
 _FIRST_BATCHES, _FIRST_LIMIT, _SPREAD = 8, 16, 8
 _BY_CHANCE = 512
+_WORTH_FOURS = 1 << 15
 
 
 def _float_ratio(a: int, b: int) -> int:
@@ -271,6 +272,14 @@ def is_same(a: int, b: int) -> bool:
 def divides(step: int, size: int) -> bool:
     """In every call."""
     return type(rest := size % step) is not Size and rest == 0
+
+
+def in_fours(size: int, elements: int) -> bool:
+    """Whether to take `size` values four at a time, in a tensor of so many `elements`.
+
+    Where that suits only some calls, it needs a second program, which a small tensor does not repay.
+    """
+    return divides(4, size) or (typical(elements) >= _WORTH_FOURS and size % 4 == 0)
 
 
 def larger(a: int, b: int) -> int:

@@ -8,6 +8,7 @@ from ..backend.shader import SharedArray
 from ..codegen.kernel import Arguments
 from ..descriptors import Layout
 from ..graph import Node, Tensor
+from ..graph.sizes import typical
 from ..ops.reduce import single_axis
 from .integers import wrapped
 from .reduce import require_constant_axes
@@ -83,7 +84,7 @@ def _emit_carries(ctx: Lowering, scan: _Scan, source: Tensor, parts: int) -> Ten
 
 def _emit_scan(ctx: Lowering, scan: _Scan, source: Tensor, output: Tensor) -> None:
     parts, span, scalar = ceil_div(scan.length, _SPAN), min(scan.length, _SPAN), compute_type(source.dtype)
-    size = min(power_of_two_above(ceil_div(span, 8)), _THREADS)
+    size = min(power_of_two_above(ceil_div(typical(span), 8)), _THREADS)
     teams = Teams(scan.rows * parts, size, _THREADS // size)
     args: Arguments = {"src": ctx.read(source), "dst": ctx.write(output)}
     if parts > 1:

@@ -276,7 +276,8 @@ def recurrent_layer(ctx: Lowering, node: Node) -> None:
     table, group = _joined(ctx, walk.table, 0), walk.group
     # A follower must see all of the output.
     body = parse(code) if stride >= duration else without_epilogues(parse(code))
-    for first in range(0, duration, stride):
+    first = 0
+    while first < duration:
         state = ctx.scratch((batch, sum(widths)))
         args: Arguments = {
             "products": ctx.read(products),
@@ -292,6 +293,7 @@ def recurrent_layer(ctx: Lowering, node: Node) -> None:
             emit_matmul(ctx, "recurrent_step", states[0], recurrent, None, sums)
             args["sums"] = ctx.read(sums)
         args["steps"] = min(stride, duration - first)
+        first += stride
         ctx.emit("recurrence", body, args, batch, group.threads, group.shared)
         states = [part(ctx, state, state.shape, 1, sum(widths[:i]), width) for i, width in enumerate(widths)]
     ctx.views.update({new: ctx.view(state) for new, state in zip(node.outputs[1:], states, strict=False)})

@@ -112,7 +112,7 @@ class Engine:
         self.closed = False
         self.traffic = Traffic()
         self._executables: set[Executable] = set()
-        self._held: weakref.WeakSet[Holdings] = weakref.WeakSet()
+        self._held: list[Holdings] = []
         self._unpacked: weakref.WeakValueDictionary[str, np.ndarray] = weakref.WeakValueDictionary()
 
     def _take(self, context: Context) -> None:
@@ -189,7 +189,8 @@ class Engine:
 
     def hold_programs(self, plan: Plan, sources: Sequence[str]) -> Holdings:
         """Until they are released, or the engine is closed."""
-        self._held.add(holdings := Holdings(self.context, self.constants))
+        holdings = Holdings(self.context, self.constants)
+        self._held = [*(each for each in self._held if each.programs), holdings]
         holdings.programs = self.context.acquire_programs(dict(zip(sources, plan.shaders, strict=True)), self.cache)
         return holdings
 
@@ -272,7 +273,7 @@ class Engine:
                 return
             while self._executables:
                 self._executables.pop().close()
-            for holdings in list(self._held):
-                holdings.release()
+            while self._held:
+                self._held.pop().release()
             self.variables.close()
             free_idle(self.context)

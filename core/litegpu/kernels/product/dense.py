@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...graph import Tensor
-from ...graph.sizes import typical
+from ...graph.sizes import divides, in_fours, typical
 from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
 from .arithmetic import arithmetic_of
@@ -23,7 +23,7 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
         materialise(ctx, a)
     arithmetic = arithmetic_of(a, b, ctx.info)
     load_a = f"a = {arithmetic.read(4, 'g, m, k')};"
-    if depth % 4:
+    if not in_fours(depth, a.size):
         reads = [arithmetic.read(1, f"g, m, min(k + {i}, {depth - 1})") for i in range(4)]
         lanes = (f"lanes.{lane} = k + {i} < {depth} ? {reads[i]} : lanes.{lane};" for i, lane in enumerate("xyzw"))
         load_a = arithmetic.lane_by_lane("\n".join(lanes))
@@ -35,14 +35,14 @@ def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor 
         columns,
         load_a,
         load_a,
-        f"a = {arithmetic.read(arithmetic.wide, 'g, m, k')};" if depth % arithmetic.wide == 0 else None,
+        f"a = {arithmetic.read(arithmetic.wide, 'g, m, k')};" if divides(arithmetic.wide, depth) else None,
         {"src": ctx.read(a, (batches, rows, depth))},
         b,
         bias,
         output,
         f"int row_index = (g * {rows} + m) * {columns};\nbool row_exists = true;",
         plain=True,
-        gather=1 if depth % 4 == 0 and ctx.view(a).layout.aligned(4) else 4,
+        gather=1 if in_fours(depth, a.size) and ctx.view(a).layout.aligned(4) else 4,
         needs_fp32=a.needs_fp32,
         arithmetic=arithmetic,
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...backend.shader import SharedArray
 from ...codegen.kernel import Arguments
 from ...graph import Tensor
+from ...graph.sizes import in_fours
 from ..toolkit.template import ceil_div
 from .arithmetic import FLOATS, Arithmetic
 
@@ -67,4 +68,4 @@ class Product:
 
     @property
     def lanes(self) -> int:
-        return 4 if self.columns % 4 == 0 else 1
+        return 4 if in_fours(self.columns, self.output.size) else 1

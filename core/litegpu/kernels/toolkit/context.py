@@ -28,7 +28,7 @@ from ...descriptors import (
 from ...descriptors.base import vector_of
 from ...errors import UnsupportedError
 from ...graph import Constant, Node, Shape, Tensor, recipe
-from ...graph.sizes import is_tracing, larger, typical, varies
+from ...graph.sizes import at_most, in_fours, is_tracing, larger, typical, varies
 from ...ops import OPS
 from .plugin_emitter import through_emitter
 from .registry import CPU_ONLY, KERNELS, Build, Unsupported
@@ -73,7 +73,7 @@ def stored_type(dtype: np.dtype) -> DataType:
 
 def lanes_for(dtype: np.dtype, count: int) -> int:
     """How many of `count` values a thread moves at once."""
-    return 1 if count % 4 or dtype == np.int64 else 4
+    return 4 if dtype != np.int64 and in_fours(count, count) else 1
 
 
 class Lowering:
@@ -340,7 +340,7 @@ class Lowering:
         start = fill(_PER_ELEMENT, threads=threads, lanes=lanes, size=size, type=value_type)
         code = (start, *element, f"\nargs.dst.Write{suffix(lanes)}(value_0, out_index);\n}}")
         made = self.emit(name, code, args, ceil_div(size // lanes, threads), threads, lanes=lanes)
-        made.element, made.element_reads = element, reads
+        made.element, made.element_reads = element, at_most(reads)
         return made
 
     def threads_for(self, count: int) -> int:

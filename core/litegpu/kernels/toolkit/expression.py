@@ -17,6 +17,7 @@ from ...descriptors import LONG, TensorDescriptor, TensorLinearDescriptor, View
 from ...descriptors.addressing import digit
 from ...descriptors.base import vector_of
 from ...graph import Shape, Tensor
+from ...graph.sizes import in_fours
 from .context import Lowering
 from .long_math import long_literal
 from .template import fill, suffix
@@ -204,7 +205,8 @@ def emit_expression(
     dst.compute_type = result_type or dst.compute_type
     check = (failure.condition, *ctx.error_flag(failure.message)) if failure else None
     expression = _Expression(text, operands, dst.compute_type, check)
-    lanes = 1 if dst.view.layout.size % 4 or dst.compute_type == LONG else 4
+    size = dst.view.layout.size
+    lanes = 4 if dst.compute_type != LONG and in_fours(size, size) else 1
     body, args = expression.write(lanes, {}, "")
     ctx.emit_per_element(name, body, {**args, "dst": dst}, lanes).inline = expression
 

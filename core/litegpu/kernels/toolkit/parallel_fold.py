@@ -13,7 +13,7 @@ from ...codegen.selectors import literal
 from ...descriptors import LONG
 from ...descriptors.base import vector_of
 from ...graph import Tensor
-from ...graph.sizes import is_one
+from ...graph.sizes import in_fours, is_one
 from .context import Lowering, compute_type
 from .long_math import long_lanes
 from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
@@ -181,13 +181,13 @@ def over_axes(
     layout = ctx.view(rows).layout
     if is_one(outputs) or (not is_one(length) and is_one(abs(layout.inner[1]))):
         args: Arguments = {"src": ctx.read(rows, (outputs, length))}
-        if wide and length % 4 == 0 and layout.aligned(4):
+        if wide and in_fours(length, source.size) and layout.aligned(4):
             read = f"{vector_of(scalar)} four = args.src.Read4(out_index, k * 4);"
             load = f"{read}\nfour = {fill(term, 'four')};\nseen = {fold_four(fold, 'four')};"
             return Reduction(name, fold, scalar, 1, length // 4, load, args, interleaved=False)
         load = f"{scalar} one = args.src.Read(out_index, k);\nseen = {fill(term, 'one')};"
         return Reduction(name, fold, scalar, 1, length, load, args, interleaved=False)
-    lanes = 4 if wide and outputs % 4 == 0 else 1
+    lanes = 4 if wide and in_fours(outputs, source.size) else 1
     value_type = vector_of(scalar, lanes)
     args = {"src": ctx.read(transpose(ctx, source, [*axes, *kept]), (length, outputs))}
     load = f"{value_type} one = args.src.Read{suffix(lanes)}(k, out_index);\nseen = {fill(term, 'one')};"

@@ -54,7 +54,7 @@ def emit_picked(ctx: Lowering, name: str, body: str, args: Arguments, in_fours: 
     """
     dst = args["dst"]
     assert isinstance(dst, TensorDescriptor)
-    lanes = lanes_for(dst.logical_type, dst.view.layout.size)
+    lanes = lanes_for(dst.logical_type, 4 if in_fours else dst.view.layout.size)
     if dst.compute_type == LONG:
         body, in_fours = body.replace("VALUE(", "("), False
     value_type = vector_of(dst.compute_type, 4 if in_fours else 1)

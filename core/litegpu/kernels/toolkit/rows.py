@@ -11,7 +11,7 @@ from ...codegen.slots import parse
 from ...descriptors import Layout
 from ...descriptors.base import vector_of
 from ...graph import Tensor
-from ...graph.sizes import is_one, varies
+from ...graph.sizes import in_fours, is_one, varies
 from .context import Lowering
 from .expression import emit_expression, hidden
 from .parallel_fold import Fold, emit_reduction, fold_four, over_axes
@@ -79,7 +79,7 @@ def emit_rows(
     shape = (source.size // length, length)
     places = Layout.dense(source.size).transposed(source.shape, order)
     assert places is not None
-    lanes = 4 if length % 4 == 0 and places.aligned(4) else 1
+    lanes = 4 if in_fours(length, source.size) and places.aligned(4) else 1
     loads = length // lanes
     teams = form_teams(ctx.info, shape[0], loads, places.inner[1] != 1, lanes)
     if is_too_long(ctx.info, teams, loads, patience=64):
