@@ -38,14 +38,12 @@ def _batches(name: str, side: int, most: int, *timed: int) -> tuple[str, Sweep]:
 
 SWEEPS = dict(
     [
-        _batches("tiny_resnet8_f32", 32, 40, 2, 5, 9, 16, 17, 28, 40),
-        _batches("keras_unet_dynamic_batch", 64, 20, 2, 7, 16, 17, 20),
-        _batches("keras_mobilenet_v2_float32", 224, 20, 2, 7, 16, 17),
+        _batches("tiny_resnet8_f32", 32, 40, 2, 5, 8, 9, 20, 40),
+        _batches("keras_unet_dynamic_batch", 64, 20, 2, 8, 9, 20),
+        _batches("keras_mobilenet_v2_float32", 224, 20, 2, 8, 9, 20),
     ],
-    encoder=Sweep(lambda _: resizable.encoder(384, 12, 6), lambda n: (1, n), range(1, 101), (1, 9, 17, 50, 64, 100)),
-    long_encoder=Sweep(
-        lambda _: resizable.encoder(384, 12, 6), lambda n: (1, n), range(116, 513, 4), (128, 132, 300, 512)
-    ),
+    encoder=Sweep(lambda _: resizable.encoder(384, 12, 6), lambda n: (1, n), range(1, 101), (1, 17, 50, 100)),
+    long_encoder=Sweep(lambda _: resizable.encoder(384, 12, 6), lambda n: (1, n), range(116, 513, 4), (132, 300, 512)),
     segmenter=Sweep(
         lambda _: resizable.segmenter(32), lambda n: (1, n, n * 4 // 3, 3), range(50, 400, 7), (50, 106, 155, 393)
     ),
@@ -111,8 +109,9 @@ def main() -> None:
     for name in args.names:
         sweep = SWEEPS[name]
         models, programs = load_all(sweep, args.data, **options)
+        extra = first_calls(sweep, args.data, **options)
         median_ms(partial(models[1], *inputs_of(models[1], sweep.shape(sweep.timed[0]))), 0, WARM_UP)
-        show(name, sweep, models, programs, first_calls(sweep, args.data, **options))
+        show(name, sweep, models, programs, extra)
         for model in models:
             model.close()
 

@@ -58,7 +58,8 @@ def _is_steady(static, inputs):
     """Whether the float results keep still when the inputs move by a rounding. A long recurrence may not."""
     nudged = [np.nextafter(x, 2 * x) if x.dtype == np.float32 else x for x in inputs]
     pairs = zip(run_graph(static, inputs, {}), run_graph(static, nudged, {}), strict=True)
-    return not any(np.linalg.norm(a - b) > 2e-5 * np.linalg.norm(a) for a, b in pairs if a.dtype == np.float32)
+    with np.errstate(all="ignore"):
+        return not any(np.linalg.norm(a - b) > 2e-5 * np.linalg.norm(a) for a, b in pairs if a.dtype == np.float32)
 
 
 def check_other_sizes(data, samples, options, seed, tolerance, is_fit=_is_steady, count=4):

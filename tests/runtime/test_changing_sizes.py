@@ -84,12 +84,16 @@ def _along_the_length(b, x):
     return b.op("SOFTMAX", b.op("TRANSPOSE", b.op("CUMSUM", x, 1), [0, 2, 1]))
 
 
+def _summed(b, x):
+    return b.op("TANH", b.op("SUM", b.op("MUL", x, x), [1]))
+
+
 def _last_step(b, x):
     return layer(b, b.op("STRIDED_SLICE", x, [0, -1], [1, 0], [1, 1], shrink_axis_mask=2))
 
 
 @pytest.mark.parametrize("kind", ["software", "discrete"])
-@pytest.mark.parametrize("define", [_bag_of_words, _products_of_lengths, _along_the_length, _last_step])
+@pytest.mark.parametrize("define", [_bag_of_words, _products_of_lengths, _along_the_length, _summed, _last_step])
 def test_few_plans_serve_a_hundred_lengths(define, kind):
     b, info = GraphBuilder(), GpuInfo(name="any", kind=kind, driver_version="", subgroup_size=32)
     graph = lower(b.graph(define(b, b.input(b.random(1, 8, 16)))))

@@ -35,8 +35,9 @@ _MOST_ELEMENTS = 64
 
 def fold_sizes(node: Node) -> list[Constant] | None:
     """The node's results, if it takes run-time sizes and is such an operator. It has been found to fold."""
-    if node.op == "SHAPE":
-        return _constants(node, [list(node.input(0).shape)]) if varies(*node.input(0).shape) else None
+    if node.op in ("SHAPE", "RANK"):
+        shape = node.input(0).shape
+        return _constants(node, [list(shape) if node.op == "SHAPE" else [len(shape)]]) if varies(*shape) else None
     tensors = node.present_inputs + node.outputs
     if not any(listed_sizes(tensor.value) for tensor in node.present_inputs) or not all(map(_is_plain, tensors)):
         return None

@@ -10,6 +10,7 @@ import numpy as np
 
 from ...descriptors import Layout
 from ...graph import Node, Shape, Tensor
+from ...graph.sizes import varies
 from ...ops.reduce import reduced_axes
 from ...ops.views import permutation
 from ..families import RESHAPES
@@ -106,6 +107,8 @@ class Algebra:
         if runs is None or source.size != self._size or source.size != node.output.size * self._length:
             return None
         if any(stride for axis in axes for _, stride in runs[axis]) or any(f.size > 1 for f in value.terms.values()):
+            return None
+        if node.op == "SUM" and varies(self._length):
             return None
         terms: Terms = {}
         for powers, factor in value.terms.items():
