@@ -12,7 +12,8 @@ from functools import cache
 
 Task = Callable[[], object]
 
-_HELPERS = min(os.cpu_count() or 1, 16) - 1
+_MOST_THREADS = 16
+_HELPERS = min(os.cpu_count() or 1, _MOST_THREADS) - 1
 
 
 @cache
@@ -25,8 +26,8 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def in_parallel(tasks: Iterable[Task], meanwhile: Task = lambda: None, alone: bool = False) -> None:
-    """Threads start the tasks in order, and the caller joins them after `meanwhile`. With `alone`, it does them all.
+def in_parallel(tasks: Iterable[Task], meanwhile: Task = lambda: None, threads: int = _MOST_THREADS) -> None:
+    """Threads start the tasks in order, and the caller joins them after `meanwhile`. It counts as one of `threads`.
 
     A task is dropped once it is done. However this ends, none is still running.
     """
@@ -50,7 +51,7 @@ def in_parallel(tasks: Iterable[Task], meanwhile: Task = lambda: None, alone: bo
                 waiting.clear()
 
     # Not futures: the pool may be busy with another load, and then nobody need wait for a helper to start.
-    helpers = [threading.Lock() for _ in range(0 if alone else min(len(waiting) - 1, _HELPERS))]
+    helpers = [threading.Lock() for _ in range(min(len(waiting) - 1, threads - 1, _HELPERS))]
     try:
         for busy in helpers:
             _pool().submit(assist, busy)

@@ -91,7 +91,7 @@ def test_a_helpers_failure_reaches_the_caller():
         parallel.in_parallel([fail, int], lambda: taken.wait(10))
 
 
-def test_alone_the_caller_does_all():
+def test_with_one_thread_the_caller_does_all():
     threads = []
-    parallel.in_parallel([lambda: threads.append(threading.get_ident())] * 50, alone=True)
+    parallel.in_parallel([lambda: threads.append(threading.get_ident())] * 50, threads=1)
     assert threads == [threading.get_ident()] * 50

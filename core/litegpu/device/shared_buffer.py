@@ -13,6 +13,9 @@ from ..parallel import Task, in_parallel
 from .opened import Context
 from .uploading import upload_tasks
 
+# More upload no sooner, and hold up the loading of programs.
+_THREADS = 8
+
 
 @dataclass(eq=False)
 class _Chunk:
@@ -79,7 +82,7 @@ class SharedBufferData:
         """
         tasks = (task for chunk in self._chunks if chunk.pending for task in self._create(chunk))
         # A caller's GL context cannot be entered from other threads.
-        in_parallel(tasks, meanwhile, alone=self._context.info.shares_gl_buffers)
+        in_parallel(tasks, meanwhile, 1 if self._context.info.shares_gl_buffers else _THREADS)
 
     def _create(self, chunk: _Chunk) -> Iterator[Task]:
         context = self._context

@@ -75,7 +75,7 @@ def _constants(rig: Rig) -> None:
     values, step = rig.random(8, 1024, dtype=np.int32), 4096
     buffer = rig.own(rig.device.allocate_constants(values.nbytes))
     writes = (partial(buffer.write, at * step, row) for at, row in enumerate(values))
-    in_parallel(writes, alone=rig.info.shares_gl_buffers)
+    in_parallel(writes, threads=1 if rig.info.shares_gl_buffers else 4)
     src, dst = tensor(values.ravel()), output(values.size, dtype=np.int32)
     rig.places[src.view.storage] = buffer.view(0, values.nbytes)
     rig.run(per_index(values.size, "args.dst.Write(args.src.Read(i), i);", src=src, dst=dst))
