@@ -41,7 +41,7 @@ def loads(backend, monkeypatch):
     """Loads, checks and closes a model of three kernels; says what was compiled and what the driver was given."""
     b = GraphBuilder()
     x = b.input(b.random(7, 11))
-    data = b.build(b.op("SIN", x), b.op("ABS", b.op("TRANSPOSE", x, [1, 0])), b.op("SUM", x, [1]))
+    data = b.build(b.op("SOFTMAX", b.op("SUM", b.op("SOFTMAX", x), [0])))
     want = run_litert(data, b.samples)
     entry = next(device for device in litegpu.devices() if device.backend == backend)
     context, given = open_context(entry), []
