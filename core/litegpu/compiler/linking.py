@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from ..backend.info import GpuInfo
 from ..backend.shader import Binding, Shader
 from ..codegen.kernel import Kernel
 from ..codegen.selectors import resolve
 from ..codegen.size_reads import SizeTable
-from ..descriptors import GPUImage2DDescriptor, GPUObjectDescriptor, Storage, TensorDescriptor
+from ..descriptors import (
+    BufferDescriptor,
+    GPUImage2DDescriptor,
+    GPUObjectDescriptor,
+    Storage,
+    TensorDescriptor,
+    TensorLinearDescriptor,
+)
 from ..graph import Constant, Tensor
-from ..graph.sizes import current, larger
+from ..graph.sizes import current, is_tracing, larger
 from ..kernels.toolkit.context import Draft
 from .plan import Batch, Launch, Region, Transfer, Weight
 from .schedule import barriers
 from .submissions import submissions
+
+_KNOWN = (BufferDescriptor, TensorDescriptor, TensorLinearDescriptor)
+
+
+def _form(argument: Any) -> Hashable:
+    """All of a descriptor but its contents and their place."""
+    fields = {**vars(argument), "value": None}
+    if view := fields.get("view"):
+        fields["view"] = view.layout, view.storage.data_type
+    return type(argument), *fields.values()
 
 
 class Linker:
@@ -26,6 +44,7 @@ class Linker:
         self.weights: list[Weight] = []
         self._info, self._places = info, places
         self._numbers: dict[str, int] = {}
+        self._alike: dict[Hashable, Shader] = {}
         self.sizes: list[int] = []
         self._tables: dict[str, Region] = {}
         # What is apart now is apart at all sizes.
@@ -40,10 +59,22 @@ class Linker:
         batch.flag = self._places[draft.flag]._replace(size=4) if draft.flag else None
 
     def _launch(self, kernel: Kernel, barrier: bool, flush: bool) -> Launch:
-        shader, descriptors = resolve(kernel, self._info.max_work_groups, self._info)
+        shader, descriptors = self._resolved(kernel)
         bindings = tuple(map(self._bind, shader.bindings, descriptors))
         number, origins = self.shaders.setdefault(shader, len(self.shaders)), tuple(sorted(set(kernel.origins)))
         return Launch(number, bindings, kernel.groups, barrier, kernel.name, origins, kernel.choice, flush)
+
+    def _resolved(self, kernel: Kernel) -> tuple[Shader, list[GPUObjectDescriptor]]:
+        """Like layers differ only in where their arguments lie, so their text is worked out once."""
+        arguments = kernel.arguments
+        if is_tracing() or not all(type(each) in _KNOWN for each in arguments.values()):
+            return resolve(kernel, self._info.max_work_groups, self._info)
+        forms = tuple((name, _form(each)) for name, each in arguments.items())
+        key = (repr(kernel.compose()), forms, kernel.groups, kernel.threads, kernel.shared)
+        if key not in self._alike:
+            self._alike[key] = resolve(kernel, self._info.max_work_groups, self._info)[0]
+        shader = self._alike[key]
+        return shader, [arguments[binding.name.rpartition("_")[0]] for binding in shader.bindings]  # type: ignore[misc]
 
     def _weight(self, value: Constant) -> Region:
         number = self._numbers.setdefault(value.key, len(self.weights))

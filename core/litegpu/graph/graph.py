@@ -51,7 +51,7 @@ class Node:
 
     @property
     def present_inputs(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return list(filter(None, self.inputs))
 
     @property
     def output(self) -> Tensor:

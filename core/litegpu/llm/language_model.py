@@ -6,6 +6,7 @@ import numbers
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..options import Options
-from ..runtime.engine import resolve_options
+from ..runtime.collecting import uncollected
+from ..runtime.engine import open_likeliest, resolve_options
 from ..runtime.report import Report
 from ..tflite.source import ModelSource
 from .contents import Contents, TokenizerSource, read_contents
@@ -175,4 +177,7 @@ def load(
 ) -> LanguageModel:
     """Loads a bundle, or a bare .tflite file with `tokenizer`. Other keywords set fields of `Options`."""
     resolved = resolve_options(options, fields)
-    return LanguageModel(read_contents(model, tokenizer), resolved)
+    # A driver takes as long to start as the bundle and its tokenizer take to read.
+    with ThreadPoolExecutor(1, "litegpu-open") as pool, uncollected():
+        pool.submit(open_likeliest, resolved)
+        return LanguageModel(read_contents(model, tokenizer), resolved)

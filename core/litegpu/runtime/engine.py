@@ -85,6 +85,13 @@ def start_device(options: Options, needs: Needs | None = None, failed: Mapping[s
     return HostContext()
 
 
+def open_likeliest(options: Options) -> None:
+    """For another thread, ahead of `start_device`, which meets and reports any failure again."""
+    if options.gl_context is None:
+        for entry in candidates(options)[0][:1]:
+            open_context(entry)
+
+
 def _warn(problem: str) -> None:
     remedy = "Install your GPU's Vulkan, OpenCL or OpenGL driver; `litegpu devices` shows what is missing."
     warnings.warn(f"{problem}. {remedy}", FallbackWarning, stacklevel=2)

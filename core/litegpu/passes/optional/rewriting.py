@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -34,7 +35,8 @@ class Sweep:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._outputs = set(graph.outputs)
-        self._uses = Counter([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
+        self._uses = Counter(filter(None, chain(graph.outputs, *[node.inputs for node in graph.nodes])))
+        self._empty = {tensor for tensor in self._uses if 0 in tensor.shape}
         self._aliases: dict[Tensor, Tensor] = {}
         self._positions: dict[Tensor, int] = {}
         # Replaced nodes stay in the list, after their replacements, until their origins are handed on.
@@ -57,9 +59,10 @@ class Sweep:
         return self._positions.get(tensor, -1)
 
     def visit(self, original: Node, rule: Rule) -> None:
-        inputs = [t and self._aliases.get(t, t) for t in original.inputs]
-        node = original if inputs == original.inputs else original.like(inputs=inputs)
-        applies = len(node.outputs) == 1 and not any(t and 0 in t.shape for t in [*inputs, node.output])
+        node = original
+        if not self._aliases.keys().isdisjoint(node.inputs):
+            node = original.like(inputs=[t and self._aliases.get(t, t) for t in original.inputs])
+        applies = len(node.outputs) == 1 and 0 not in node.output.shape and self._empty.isdisjoint(original.inputs)
         replacement = rule(self, node) if applies else None
         if replacement is None:
             return self._append(node)
@@ -80,7 +83,8 @@ class Sweep:
         self._release(node.present_inputs)
 
     def _append(self, node: Node) -> None:
-        self._positions.update(dict.fromkeys(node.outputs, len(self._nodes)))
+        for tensor in node.outputs:
+            self._positions[tensor] = len(self._nodes)
         self._nodes.append(node)
 
     def _release(self, tensors: list[Tensor]) -> None:
@@ -101,6 +105,8 @@ class Sweep:
         return not outputs and not any(self._uses[output] for output in node.outputs)
 
     def finish(self) -> Graph:
+        if not self._replaced:
+            return self._graph
         graph = remove_dead_nodes(self._graph.with_nodes([n for n in self._nodes if n not in self._replaced]))
         origins: dict[Node, list[Origin]] = defaultdict(list)
         alive = set(graph.nodes)
