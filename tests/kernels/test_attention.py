@@ -10,7 +10,7 @@ from support.stored_weights import CARD
 
 import litegpu
 from litegpu.compiler import Settings, compile_graph
-from litegpu.kernels.attention import emit
+from litegpu.kernels.attention import splitting
 from litegpu.kernels.attention.teamed import Teamed
 from litegpu.kernels.attention.tiled import Tiled, tiled_shapes
 from litegpu.passes import lower
@@ -70,7 +70,7 @@ FORMS = {
 def check(form, variant, limit=2e-5, **options):
     data, inputs = FORMS[form]()
     with (
-        mock.patch.object(emit, "_variants", variant),
+        mock.patch.object(splitting, "_variants", variant),
         litegpu.load(data, cpu_fallback=False, cache_dir=False, **options) as model,
     ):
         assert_close(run_poisoned(model, inputs), judge(data, inputs, 1)[0], limit)

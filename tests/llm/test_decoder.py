@@ -12,6 +12,7 @@ from litegpu.device.arrays import contents_of
 from litegpu.llm.decoder import cover
 from litegpu.llm.language_model import decoder_of
 from litegpu.llm.running import Programs
+from litegpu.runtime import fitting
 
 pytestmark = pytest.mark.cached_plans
 
@@ -173,3 +174,11 @@ def test_without_a_gpu(monkeypatch):
         model = litegpu.llm.load(PLAIN.litertlm())
         assert list(model.generate_ids(IDS[:9], 5, stop_ids=())) == PLAIN.greedy(IDS[:9], 5)
     assert model.report.device is None
+
+
+def test_a_cold_load_plans_each_signature_once(load):
+    with mock.patch.object(fitting, "compile_graph", wraps=fitting.compile_graph) as compile_graph:
+        model = load(PLAIN.litertlm(), cache_dir=False)
+    graphs = [call.args[0] for call in compile_graph.call_args_list]
+    assert len(graphs) == len(set(graphs)) == 2
+    assert len(list(model.generate_ids(IDS[:20], 3, stop_ids=()))) == 3

@@ -161,7 +161,9 @@ class Model(Function):
         outputs: Any = None,
         shapes: Any = None,
         half_caches: bool = False,
+        soon: str | None = None,
     ) -> None:
+        """`soon` is a signature that the caller is about to ask for."""
         self.options, self._outputs = options, output_names(outputs)
         self._source = Source(source)
         cache = Cache(options)
@@ -176,6 +178,8 @@ class Model(Function):
         engine = Engine(options, outline.needs, optimized, cache)
         engine.records |= records
         engine.half_caches = half_caches
+        if (wanted := outline.signatures.get(soon or "")) and wanted.subgraph and options.gl_context is None:
+            engine.soon.append((file.graph(wanted.subgraph), wanted.shapes))
         lifetime = _Lifetime(engine)
         subgraphs = {interface.subgraph for interface in (outline.main, *outline.signatures.values())}
         runners = {subgraph: Runner(engine, file.graph(subgraph)) for subgraph in subgraphs}

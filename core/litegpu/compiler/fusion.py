@@ -161,11 +161,12 @@ class SettleProducts(NodeTransformation):
     def _stage_row(self, node: Kernel, graph: KernelGraph) -> bool:
         """The first group stores the row if others need it too, so none of those may run before the node."""
         view = _view(node, "src")
-        producer, (first, *later) = self._writers.get(view.storage), self._readers[view.storage] or [None]
-        if producer is None or producer.as_row_stage is None or _view(producer, "dst") != view or first is not node:
+        producer = self._writers.get(view.storage)
+        if producer is None or producer.as_row_stage is None or _view(producer, "dst") != view:
             return False
+        first, *later = self._readers[view.storage]
         # A product may have moved up, into a chain.
-        too_early = any(each is node or isinstance(each, OpenProduct) for each in later)
+        too_early = first is not node or any(each is node or isinstance(each, OpenProduct) for each in later)
         changing = any(each.mutable for each in [view.storage, *producer.reads])
         if too_early or changing or producer.writes != [view.storage]:
             return False

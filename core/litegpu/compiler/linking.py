@@ -30,10 +30,10 @@ _KNOWN = (BufferDescriptor, TensorDescriptor, TensorLinearDescriptor)
 
 def _form(argument: Any) -> Hashable:
     """All of a descriptor but its contents and their place."""
-    fields = {**vars(argument), "value": None}
+    fields: dict[str, Any] = {**vars(argument), "value": None}
     if view := fields.get("view"):
         fields["view"] = view.layout, view.storage.data_type
-    return type(argument), *fields.values()
+    return type(argument).__name__, *fields.values()
 
 
 class Linker:

@@ -22,7 +22,7 @@ from .layout import Ends
 class Programs:
     def __init__(self, files: Mapping[str, Snapshot], options: Options) -> None:
         self._files, self._closed = dict(files), False
-        self._models = {MAIN: Model(self._files.pop(MAIN), options, half_caches=True)}
+        self._models = {MAIN: Model(self._files.pop(MAIN), options, half_caches=True, soon="decode")}
         self._device = self._models[MAIN].report.device
         self._options = replace(options, device=self._device.id) if self._device else options
         self.half = options.precision_loss_allowed

@@ -5,8 +5,9 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from ..errors import DeviceError, Error, FallbackWarning, InputError, Unsupporte
 from ..graph import Graph, Node, Origin, Shape, Tensor
 from ..graph.scores import possible_scores
 from ..options import Options
+from ..passes import DynamicShape
 from ..tflite.packing import stored_bits
 from .executable import Executable, unpack_for_host
 from .fitting import Fitter
@@ -106,6 +108,8 @@ class Engine:
         self.options, self._needs, self.optimized = options, needs, optimized
         # See `Settings`. Only for an owner that keeps the caches on the device, since the host converts slowly.
         self.half_caches = False
+        # Graphs that its owner is about to ask for. Each is planned while the driver builds another's programs.
+        self.soon: list[tuple[KeyedGraph, Sequence[Shape]]] = []
         self.cache = cache or Cache(options)
         self._take(start_device(options, needs))
         self.variables = Variables(self.context)
@@ -124,6 +128,7 @@ class Engine:
 
     def _take(self, context: Context) -> None:
         self.context, self.device = context, context.listed
+        self._planned_early: dict[str | None, tuple[Settings, Compiled]] = {}
         # Optional passes prepare for kernels, and would only hide operators from the host's report.
         self.optimized = self.optimized and self.device is not None
         self.constants = SharedBufferData(context)
@@ -189,10 +194,23 @@ class Engine:
     @contextmanager
     def planned(self, graph: KeyedGraph, settings: Settings) -> Iterator[Compiled]:
         """The programs that were built on the way last as long as the block."""
-        with closing(Fitter(self.context, self.cache, lambda plan: self.refuse_fallback(dict(plan.on_cpu)))) as fitter:
+        known_settings, known = self._planned_early.pop(graph.key, (None, None))
+        if known and known_settings == settings:
+            yield known
+            return
+        meanwhile = partial(self._plan_early, *self.soon.pop()) if self.soon else None
+        fitter = Fitter(self.context, self.cache, lambda plan: self.refuse_fallback(dict(plan.on_cpu)), meanwhile)
+        with closing(fitter):
             yield through_cache(
                 self.cache, self.context, graph, settings, lambda g: self._plan(g, settings, fitter), fitter.sources
             )
+
+    def _plan_early(self, graph: KeyedGraph, shapes: Sequence[Shape]) -> None:
+        """Whatever goes wrong comes up again when the graph is asked for."""
+        settings = replace(self.settings(shapes), variable_shapes=dict(self.variables.shapes))
+        with suppress(Error, DynamicShape), self.planned(graph, settings) as compiled:
+            self.hold_programs(compiled.plan, compiled.sources)
+            self._planned_early[graph.key] = settings, compiled
 
     def hold_programs(self, plan: Plan, sources: Sequence[str]) -> Holdings:
         """Until they are released, or the engine is closed."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ..backend.interfaces import Program
@@ -13,6 +14,7 @@ from ..compiler.plan import Batch, walk
 from ..device.cache import Cache
 from ..device.opened import CompileError, Context
 from ..graph import Graph
+from ..parallel import Task
 from .plan_cache import translate
 
 # The shares of a thread's registers that a product which spills is held to, in turn.
@@ -26,8 +28,11 @@ _FEWEST_THREADS = 64
 class Fitter:
     """It holds every program that it has built until `close`, so that loading the plan builds none again."""
 
-    def __init__(self, context: Context, cache: Cache, check: Callable[[Plan], None]) -> None:
-        """`check` may refuse a plan before the driver has worked on it."""
+    def __init__(
+        self, context: Context, cache: Cache, check: Callable[[Plan], None], meanwhile: Task | None = None
+    ) -> None:
+        """`check` may refuse a plan before the driver has worked on it. `meanwhile` runs while the driver does."""
+        self._meanwhile = meanwhile
         self._context, self._cache, self._check, self._info = context, cache, check, context.info
         # The text of each shader so far.
         self.sources: dict[Shader, str] = {}
@@ -40,7 +45,7 @@ class Fitter:
             self._check(plan)
             shaders = zip(translate(plan, self._context, self.sources), plan.shaders, strict=True)
             new = {text: shader for text, shader in shaders if text not in self._programs}
-            self._programs |= self._context.acquire_programs(new, self._cache)
+            self._build(new)
             limits = [(self._program(shader).max_work_group_size, shader.threads) for shader in plan.shaders]
             least = min((limit for limit, threads in limits if 0 < limit < threads), default=0)
             if not least:
@@ -62,6 +67,18 @@ class Fitter:
             if not (spilling := [key for key in self._spilling(plan) if tries[key] <= len(budgets)]):
                 return plan, settings
             tries.update(spilling)
+
+    def _build(self, shaders: Mapping[str, Shader]) -> None:
+        def build() -> None:
+            self._programs |= self._context.acquire_programs(shaders, self._cache)
+
+        meanwhile, self._meanwhile = self._meanwhile, None
+        if meanwhile is None:
+            return build()
+        with ThreadPoolExecutor(1, "litegpu-build") as pool:
+            building = pool.submit(build)
+            meanwhile()
+            building.result()
 
     def _program(self, shader: Shader) -> Program:
         return self._programs[self.sources[shader]]

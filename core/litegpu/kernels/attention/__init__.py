@@ -1,3 +1,3 @@
 """Attention that streams over the keys, and never holds more than a tile of the scores."""
 
-from . import emit, spans  # noqa: F401
+from . import spans, splitting  # noqa: F401

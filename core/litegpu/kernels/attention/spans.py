@@ -10,7 +10,7 @@ from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, kernel
 from ..toolkit.teams import MAX, MIN, form_teams
 from ..toolkit.template import as_float, each_lane, fill, suffix
-from .problem import LOWEST
+from .attending import LOWEST
 
 _SPANS = """
     {place}

@@ -12,7 +12,7 @@ from ..product.right_operand import Computed
 from ..toolkit.teams import ADD, Teams, largest_group
 from ..toolkit.template import ceil_div, fill, power_of_two_above
 from ..toolkit.viewing import transpose
-from .problem import LOWEST, Attention
+from .attending import LOWEST, Attention
 
 
 class Teamed(NamedTuple):

@@ -17,7 +17,7 @@ from ...graph.sizes import divides
 from ..product.problem import Written
 from ..toolkit.template import ceil_div, fill
 from ..toolkit.viewing import transpose
-from .problem import LOWEST, Attention
+from .attending import LOWEST, Attention
 
 # Its exponential fits a half.
 _HEADROOM = 8.0

@@ -6,14 +6,21 @@ x -> FULLY_CONNECTED(w) -> FULLY_CONNECTED(w)      marks w, also where one of th
 from __future__ import annotations
 
 from collections import Counter
+from functools import partial
 
 from ...graph import Graph, Tensor
+from ...parallel import in_parallel
 
 # Copies of smaller ones are not worth a thought.
 _FEWEST_ELEMENTS = 1 << 12
 
 
 def mark_reused(graph: Graph) -> Graph:
+    # Threads hash the large ones side by side.
+    large = {
+        t.value.unarranged for node in graph.walk() for t in node.present_inputs if t.value and not t.value.is_small
+    }
+    in_parallel(partial(getattr, value, "key") for value in large)
     return _marked(graph, Counter(_identity(tensor) for node in graph.walk() for tensor in node.present_inputs))
 
 

@@ -9,7 +9,7 @@ from ..product.costs import compute_units
 from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, Unsupported, kernel
 from ..toolkit.template import ceil_div, fill
-from .problem import LOWEST, Attention
+from .attending import LOWEST, Attention
 from .teamed import Teamed, teamed_kernel, teamed_shapes, teamed_trips
 from .tiled import Tiled, column_blocks, tiled_kernel, tiled_shapes
 
