@@ -66,6 +66,26 @@ def test_batches(backend, shared, compiled, name, most):
     assert len(compiled.plans) == 3
 
 
+@one_backend
+def test_quantised_batches_are_exact(backend, shared):
+    data, rng = (shared / "models/published/tiny_kws_int8.tflite").read_bytes(), np.random.default_rng(0)
+    with litegpu.load(data, backend=backend) as model:
+        samples = rng.integers(-128, 128, (10, 49, 10, 1), np.int8)
+        alone = np.concatenate([model(sample[None])[0] for sample in samples])
+        for batch in (3, 4, 10):
+            assert_close(model(samples[:batch]), [alone[:batch]], 0)
+        assert not model.report.notes
+
+
+@one_backend
+def test_the_delegate_follows_shape_arithmetic(backend, compiled):
+    data = resizable.encoder()
+    delegated, judge = Delegated(data, backend=backend), LiteRT(data)
+    for inputs in map(tokens, range(20, 30)):
+        assert_close(delegated(inputs), judge(inputs))
+    assert len(compiled.plans) <= 3 and not delegated.left
+
+
 def test_a_hundred_lengths(backend, compiled):
     lengths = np.random.default_rng(0).permutation(100) + 1
     check_calls(resizable.encoder(), map(tokens, lengths.tolist()), backend, compiled)
