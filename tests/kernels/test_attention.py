@@ -90,14 +90,14 @@ PAIRS = [
 
 @pytest.mark.parametrize(("form", "variant"), PAIRS)
 def test_teamed(form, variant, backend):
-    check(form, lambda _: [variant], backend=backend)
+    check(form, lambda *_: [variant], backend=backend)
 
 
 @pytest.mark.parametrize(("place", "parts"), [(0, 1), (-1, 3)])
 @pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form.args[0] >= 16])
 def test_on_matrix_units(form, place, parts, matrix_device):
-    def variant(problem):
-        return [Tiled(*tiled_shapes(problem.ctx.info, problem)[place], parts)]
+    def variant(problem, info):
+        return [Tiled(*tiled_shapes(info, problem)[place], parts)]
 
     check(form, variant, 5e-3, device=matrix_device, precision_loss_allowed=True)
 
@@ -136,3 +136,12 @@ def test_scores_that_must_be_held_keep_their_limit():
     data = b.build(b.op("SUM", b.op("SOFTMAX", b.op("BATCH_MATMUL", q, k, adj_y=True)), [1]))
     with pytest.raises(litegpu.UnsupportedError, match="above litegpu's limit"):
         compile_graph(lower(read_model(data).subgraphs[0]), CARD, Settings())
+
+
+def test_heads_that_share_keys_by_broadcasting(backend):
+    b = GraphBuilder()
+    q, k, v = floats(b, 2, 3, 5, 8), floats(b, 2, 1, 40, 8), floats(b, 1, 3, 40, 12)
+    data = b.build(b.op("BATCH_MATMUL", b.op("SOFTMAX", b.op("BATCH_MATMUL", q, k, adj_y=True)), v))
+    with litegpu.load(data, backend=backend) as model:
+        assert_close(run_poisoned(model, b.samples), judge(data, b.samples, 1)[0], 2e-5)
+        assert model.report.dispatches == 1

@@ -109,7 +109,7 @@ ATTENTIONS = {
         {"before": lambda b, x: b.op("RESHAPE", x, [2, 3, 12]), "after": lambda b, x: b.op("RESHAPE", x, [2, 6, 6])},
         0,
     ),
-    "shared values": ({"value_batches": 1}, 0),
+    "shared values": ({"value_batches": 1}, 1),
     "more keys than shared memory holds": ({"keys": 4000}, 1),
     "capped": ({"before": lambda b, x: b.op("MUL", b.op("TANH", b.op("DIV", x, 3.0)), 3.0), "beta": 0.5}, 1),
     "capped twice": ({"before": lambda b, x: b.op("TANH", b.op("TANH", x))}, 0),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...backend.info import GpuInfo
 from ...codegen.kernel import Arguments
 from ...graph import Node
 from ...graph.sizes import at_most
@@ -37,9 +38,8 @@ def _splits(problem: Attention, groups: int, tile: int, trips: int, wanted: floa
     """Numbers of parts, likeliest first, for `wanted` groups to a compute unit."""
     keys = problem.usual.keys
     info, tiles = problem.ctx.info, ceil_div(keys, tile)
-    fewest = (
-        ceil_div(2 * ceil_div(at_most(problem.keys), tile) * trips, info.max_loop_trips) if info.max_loop_trips else 1
-    )
+    all_trips = 2 * ceil_div(at_most(problem.keys), tile) * trips
+    fewest = ceil_div(all_trips, info.max_loop_trips) if info.max_loop_trips else 1
     if info.kind == "software" or keys <= _FEWEST_KEYS:
         return [fewest]
     most = min(tiles, _MOST_PARTS * ceil_div(keys, _KEYS_OF_MOST_PARTS), 4 * _MOST_PARTS)
@@ -47,10 +47,10 @@ def _splits(problem: Attention, groups: int, tile: int, trips: int, wanted: floa
     return list(dict.fromkeys(max(parts, fewest) for parts in (best, ceil_div(best, 2))))
 
 
-def _variants(problem: Attention) -> list[Teamed | Tiled]:
+def _variants(problem: Attention, info: GpuInfo) -> list[Teamed | Tiled]:
     ctx, usual, found = problem.ctx, problem.usual, []
     narrow = ctx.half and not any(tensor.needs_fp32 for tensor in (problem.q, problem.k, problem.v))
-    for down, tile in tiled_shapes(ctx.info, problem) if narrow else ():
+    for down, tile in tiled_shapes(info, problem) if narrow else ():
         assert ctx.info.matrix_shape is not None
         groups = usual.batches * ceil_div(usual.queries, down * ctx.info.matrix_shape[0]) * column_blocks(problem)
         trips = (problem.depth + problem.width) * tile // 16
@@ -58,7 +58,7 @@ def _variants(problem: Attention) -> list[Teamed | Tiled]:
     if found:
         return list(found)
     variants: list[Teamed | Tiled] = []
-    for shape in teamed_shapes(ctx.info, problem):
+    for shape in teamed_shapes(info, problem):
         team, abreast, down, rows = shape
         groups = usual.batches * ceil_div(usual.queries, down * rows)
         splits = _splits(problem, groups, 4 * abreast, teamed_trips(problem, shape), 512 / (team * abreast * down))
@@ -72,7 +72,7 @@ def attention(ctx: Lowering, node: Node) -> None:
     if problem.keys >= 1 << 24:
         raise Unsupported("it has too many keys")
     key = f"attention {[*problem.usual, problem.depth, problem.width, len(node.present_inputs), int(ctx.half)]}"
-    variant = ctx.choose(key, _variants(problem))
+    variant = ctx.choose(key, _variants(problem, ctx.info_for(key)))
     written = tiled_kernel(problem, variant) if isinstance(variant, Tiled) else teamed_kernel(problem, variant)
     rows, width4 = problem.batches * problem.queries, ceil_div(problem.width, 4)
     partial = {"sums": ctx.scratch((variant.parts, rows, width4 * 4)), "scales": ctx.scratch((variant.parts, rows, 4))}

@@ -142,6 +142,7 @@ _SHUFFLES = "UNROLL for (int step = {team}; step < {team} * {shuffled}; step *= 
 
 # With fewer queries than this, the threads of a group take different keys.
 _MANY_QUERIES = 16
+_USUAL_REGISTERS = 256
 
 
 def _shuffled(info: GpuInfo, team: int, abreast: int) -> int:
@@ -152,10 +153,12 @@ def _shuffled(info: GpuInfo, team: int, abreast: int) -> int:
 def teamed_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int, int]]:
     """`Teamed` but for its parts, likeliest first."""
     vectors, most, usual = ceil_div(max(problem.depth, problem.width), 4), largest_group(info), problem.usual
-    # Without shuffles a team meets at barriers, so it is as small as its registers allow.
-    team = min(power_of_two_above(ceil_div(vectors, 2 if info.subgroup_size else 8)), most)
+    registers = info.thread_registers or _USUAL_REGISTERS
+    # Vectors of the depth to a thread. A processor has stack to spare, and is slow to meet at barriers.
+    pieces = 8 if info.kind == "software" and not info.subgroup_size else 2 if registers >= 128 else 1
+    team = min(power_of_two_above(ceil_div(vectors, pieces)), most)
     keys4, queries = power_of_two_above(ceil_div(usual.keys, 4)), power_of_two_above(usual.queries)
-    heights = (4, 2, 1) if info.subgroup_size and info.kind != "software" and info.thread_registers != 64 else (1,)
+    heights = [rows for rows in (4, 2, 1) if rows == 1 or 96 + 32 * rows <= registers]
 
     def down(threads: int, rows: int) -> tuple[int, int, int, int]:
         return team, 1, max(min(min(threads, most) // team, queries // rows), 1), min(rows, queries)

@@ -242,6 +242,9 @@ def tiled_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int]]:
     step = math.lcm(unit_n, 8, 4 * max(members, 1)) * column_blocks(problem)
     if rest or problem.usual.queries < 16 or problem.depth > _MOST_DEPTH or problem.depth % math.lcm(unit_k, 8):
         return []
+    # A thread holds its share of the sums twice, and of the queries, the next tile and the scores once.
+    if 0 < info.thread_registers < 96 + (2 * min(problem.width, _MOST_COLUMNS) + problem.depth // 2) // members:
+        return []
     # More subgroups share the fetching of deep keys.
     shapes = [*[(8, 32)] * (problem.depth > 64), (4, 64), (4, 32), (2, 64), (2, 32), (1, 32)]
     return [

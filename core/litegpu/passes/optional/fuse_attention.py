@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...descriptors import Layout
-from ...graph import Graph, Node, Tensor
+from ...graph import Graph, Node, Tensor, constant
 from .attention_masks import Mask, masks_of, spans_of
 from .polynomials import VIEWS, moved
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
@@ -108,8 +108,12 @@ def _unscaled(sweep: Sweep, tensor: Tensor, nodes: list[Node]) -> tuple[Tensor, 
     return nodes[-1].output, scaling[1]
 
 
-def _matrices(tensor: Tensor, transposed: bool, nodes: list[Node]) -> Tensor:
-    """A view of rank 3."""
+def _matrices(tensor: Tensor, product: Node, transposed: bool, nodes: list[Node]) -> Tensor:
+    """An operand of `product` as a view of rank 3. Heads that share their keys or values each get them."""
+    shape = (*product.output.shape[:-2], *tensor.shape[-2:])
+    if math.prod(shape) != tensor.size:
+        nodes.append(Node("BROADCAST_TO", [tensor, constant(shape, np.int32)], [fresh(tensor, shape)]))
+        tensor = nodes[-1].output
     nodes.append(reshape_node(tensor, fresh(tensor, (math.prod(tensor.shape[:-2]), *tensor.shape[-2:]))))
     if transposed:
         nodes.append(transpose_node(nodes[-1].output, (0, 2, 1)))
@@ -134,8 +138,7 @@ def _sums_over_keys(scores: _Scores, blend: Node, side: int) -> bool:
     """Whether the operand on `side` holds the scores' own matrices, the right way round."""
     *_, rows, columns = scores.product.output.shape
     batches = scores.product.output.size // (rows * columns)
-    operands = [*scores.product.present_inputs, *blend.present_inputs, blend.output]
-    if any(math.prod(tensor.shape[:-2]) != batches for tensor in operands):
+    if any(math.prod(tensor.shape[:-2]) != batches for tensor in (blend.input(side), blend.output)):
         return False
     sums_last_axis = _adjoint(blend, side) == bool(side)
     dense, shape = Layout.dense(batches * rows * columns), blend.input(side).shape[-2:]
@@ -149,10 +152,10 @@ def _replacement(sweep: Sweep, scores: _Scores, blend: Node, side: int) -> list[
     factors, scale = [], scores.scale
     for position, tensor in enumerate(scores.product.present_inputs):
         tensor, factor = _unscaled(sweep, tensor, nodes)
-        factors.append(_matrices(tensor, _adjoint(scores.product, position) != bool(position), nodes))
+        factors.append(_matrices(tensor, scores.product, _adjoint(scores.product, position) != bool(position), nodes))
         scale *= factor
     q, k = factors if scores.keys_last else factors[::-1]
-    v = _matrices(blend.input(1 - side), _adjoint(blend, 1 - side) != bool(side), nodes)
+    v = _matrices(blend.input(1 - side), blend, _adjoint(blend, 1 - side) != bool(side), nodes)
     (batches, queries, depth), (_, keys, width) = q.shape, v.shape
     if max(depth, width) > _MOST_DEPTH:
         return None
