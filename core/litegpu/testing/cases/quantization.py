@@ -139,12 +139,30 @@ _OTHERS: dict[str, Callable[[GraphBuilder], Tensor]] = {
     "softmax_uint8": partial(_probabilities, "SOFTMAX", "uint8"),
     "average_pool_uint8": partial(_pool, "AVERAGE_POOL_2D", "uint8"),
     "max_pool_int8": partial(_pool, "MAX_POOL_2D", "int8"),
+    "softmax_int16": lambda b: b.op("SOFTMAX", _input(b, "int16", 4, 11, span=12), quant=quantization(2**-15)),
+    "resize_bilinear_uint8": lambda b: b.op("RESIZE_BILINEAR", _input(b, "uint8", 1, 3, 5, 4), [7, 6]),
     "pad_int8": partial(_pad, "int8"),
     "pad_uint8": partial(_pad, "uint8"),
     "mean_int8": partial(_mean, "int8"),
 }
 for _name, _define in _OTHERS.items():
     case(f"quantized_{_name}")(_define)
+
+
+@case("quantized_inverted_residual")
+def _(b: GraphBuilder) -> Tensor:
+    """Large enough for matrix units. Its last steps are coarse, so that a step in a layer moves them by one at most."""
+    y = x = _input(b, "int8", 1, 6, 6, 32)
+    for op, shape, axis in (
+        ("CONV_2D", (48, 1, 1, 32), 0),
+        ("DEPTHWISE_CONV_2D", (1, 3, 3, 48), 3),
+        ("CONV_2D", (32, 1, 1, 48), 0),
+    ):
+        weights = _weights(b, shape, axis)
+        assert y.quant and weights.quant
+        bias = b.constant(np.zeros(shape[axis], np.int32), quantization(y.quant.scale * weights.quant.scale))
+        y = b.op(op, y, weights, bias, padding="SAME", quant=_spanning("int8", 9, 11))
+    return b.op("ADD", x, y, quant=_spanning("int8", 40, -3))
 
 
 @case("quantized_concatenation_rescales")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from ...graph import Tensor
 from .. import resizable
 from ..builder import GraphBuilder
 from ..compare import assert_close
-from .operators import on_host
+from .operators import check_case, on_host
 from .registry import check, needs, require
 from .rig import Rig
 
@@ -120,6 +122,14 @@ def _integers(rig: Rig) -> None:
     x, y = rig.random(2, 9, dtype=np.int32) >> 1
     data = b.build(b.op("ADD", b.input(x), b.input(y)))
     assert_close(rig.load(data, precision_loss_allowed=True, cpu_fallback=False)(x, y), [x + y])
+
+
+@check("precision/bytes_without_integer_units")
+def _plain_bytes(rig: Rig) -> None:
+    """The operator cases use a device's dot products and matrix units. This takes the way round them."""
+    plain = replace(rig.info, integer_dot=False, integer_matrix_shape=None)
+    with mock.patch.object(rig.context, "info", plain):
+        check_case("quantized_inverted_residual", rig)
 
 
 def _require_released(rig: Rig, before: set[object], when: str) -> None:

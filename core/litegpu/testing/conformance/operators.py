@@ -31,7 +31,7 @@ def on_host(data: bytes, inputs: Sequence[np.ndarray]) -> list[list[np.ndarray]]
     return [run_graph(graph, inputs, variables) for _ in range(_STATEFUL_CALLS if stateful else 1)]
 
 
-def _case(name: str, rig: Rig) -> None:
+def check_case(name: str, rig: Rig) -> None:
     data, inputs = CASES[name].make()
     graph = read_model(data).subgraphs[0]
     rig.operators = {node.op.removeprefix(CUSTOM): True for node in graph.walk()}
@@ -46,4 +46,4 @@ def _case(name: str, rig: Rig) -> None:
 
 
 for _name in CASES:
-    check(f"operators/{_name}")(partial(_case, _name))
+    check(f"operators/{_name}")(partial(check_case, _name))
