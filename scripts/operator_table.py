@@ -49,8 +49,9 @@ The exceptions:
 - Float arithmetic before a `QUANTIZE` may differ in its last bit, and so the quantised value by a step.
 - An operator or a type that LiteRT has no integer kernel for is computed in floats, and rounded to the output's steps.
   So is the LSTM with 8-bit gates (12 intermediates), whose reference kernel reads outside its parameters.
-- All are computed in floats, and each may be a step off, with `precision_loss_allowed` on a device without integer dot
-  products, and under a plugin that has passes, or a kernel for one of the model's operators.
+- All are computed in floats, and each may be a step off, under a plugin that has passes, or a kernel for one of the
+  model's operators. So is a model without int16, given `precision_loss_allowed` on a device without integer
+  dot products.
 - Where the reference aborts or is undefined, the result is the true one, saturated: a `SOFTMAX` of bytes whose
   exponentials add up to 512, a `DIV` far below one step, a float beyond the range of int32.
 

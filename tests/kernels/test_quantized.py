@@ -12,8 +12,11 @@ from litegpu.api import inspection
 from litegpu.compiler import compile as compiling
 from litegpu.kernels.quantized import lstm_walk
 from litegpu.kernels.toolkit.context import Lowering
+from litegpu.passes.required import lower, without_integer_arithmetic
+from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.conformance.operators import on_host
+from litegpu.tflite import read_model
 
 EVERY_STEP = [(name, dtype) for name, (_, types) in STEPS.items() for dtype in types]
 BYTES = np.arange(-128, 128).astype(np.int8)
@@ -164,6 +167,21 @@ def test_lstm_that_one_loop_cannot_take(form, backend, monkeypatch):
 def test_lstm_takes_as_many_kernels_for_any_length(backend, shared):
     with litegpu.load(shared / "faults" / "lstm_int8_cell_saturates.tflite", backend=backend) as model:
         assert model.report.dispatches <= 9
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_every_operator_has_a_form_in_floats(name):
+    data, (inputs, _) = make(0, name, STEPS[name][1][0])
+    graph = without_integer_arithmetic(lower(read_model(data).subgraphs[0]))
+    assert not [node.op for node in graph.nodes if node.op.startswith("INTEGER:")]
+    forms = [
+        [(each.shape, each.dtype) for each in got] for got in (run_graph(graph, inputs, {}), run_litert(data, inputs))
+    ]
+    assert forms[0] == forms[1]
+
+
+def test_16_bits_stay_exact_where_precision_may_be_lost(backend):
+    check(*make(9, "UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"), backend, precision_loss_allowed=True)
 
 
 def test_sizes_that_change(backend):

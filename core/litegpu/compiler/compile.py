@@ -168,12 +168,13 @@ def _prepared(
 
 def _in_floats(graph: Graph, info: GpuInfo, settings: Settings) -> Graph | None:
     """The graph without integer arithmetic, if a plugin was promised that, or if it is allowed and quicker."""
-    if not settings.may_round_through_floats or not any(
-        is_quantized(tensor) for node in graph.walk() for tensor in node.outputs
-    ):
+    tensors = [tensor for node in graph.walk() for tensor in node.outputs] if settings.may_round_through_floats else []
+    types = {tensor.dtype.name for tensor in tensors if is_quantized(tensor)}
+    if not types:
         return None
     floats = without_integer_arithmetic(graph)
-    quicker = settings.half and not info.integer_dot
+    # With 16 bits, floats would stray by many steps.
+    quicker = settings.half and not info.integer_dot and "int16" not in types
     promised = any(node.op in settings.kernels and not node.op.startswith(CUSTOM) for node in floats.walk())
     return floats if quicker or settings.passes or promised else None
 

@@ -171,6 +171,11 @@ def _offsets(matrix: Tensor, source: Tensor) -> np.ndarray:
 
 @kernel(INTEGER + "LSTM", INTEGER + "UNIDIRECTIONAL_SEQUENCE_LSTM", types=NUMBERS)
 def integer_lstm(ctx: Lowering, layer: Node) -> None:
+    with np.errstate(all="ignore"):
+        _emit(ctx, layer)
+
+
+def _emit(ctx: Lowering, layer: Node) -> None:
     """What one loop cannot take runs as the rule's steps, each in kernels of its own."""
     node, info = plain(layer), ctx.info
     values = values_of(node)

@@ -70,13 +70,15 @@ def _fully_connected(node: Node, *values: Value) -> Value:
     return result(node, times_double(widened(sums), _factors(node)))
 
 
-def _gives_raw_sums(node: Node) -> bool:
-    return node.output.dtype == np.int32 and all(tensor.dtype == np.int8 for tensor in node.present_inputs)
+def gives_raw_sums(node: Node) -> bool:
+    """Such a product has no scales, and so no form in floats."""
+    types = [tensor.dtype.name for tensor in node.present_inputs + node.outputs] if node.op == "BATCH_MATMUL" else []
+    return types == ["int8", "int8", "int32"]
 
 
-@rule("BATCH_MATMUL", suits=lambda node: _gives_raw_sums(node) or _suits(node))
+@rule("BATCH_MATMUL", suits=lambda node: gives_raw_sums(node) or _suits(node))
 def _batch_matmul(node: Node, a: Value, b: Value) -> Value:
-    if _gives_raw_sums(node):
+    if gives_raw_sums(node):
         return products(node.like(inputs=list(map(without_zero_point, node.present_inputs))), a, b, None)
     quant = node.input(1).quant
     sums = _sums(node, (a, b), quant is not None and not quant.per_tensor)

@@ -8,9 +8,10 @@ from .check_graph import check_graph
 from .check_support import check_support
 from .compute_in_float import compute_in_float
 from .count_before_where import count_before_where
+from .expanding import expand
 from .inline_composites import inline_composites
 from .resolve_handles import resolve_handles
-from .rewrite_recurrent import rewrite_recurrent
+from .rewrite_recurrent import INTEGER_CELL, cell_in_steps, rewrite_recurrent
 from .rewrite_stablehlo import rewrite_stablehlo
 from .rewrite_transpose_bias import rewrite_transpose_bias
 from .split_activations import split_activations
@@ -43,4 +44,5 @@ def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
 def without_integer_arithmetic(graph: Graph) -> Graph:
     """A lowered graph in which quantised operators work on floats, and round after each. Results may be a step off."""
     nodes = [node.like(subgraphs=tuple(map(without_integer_arithmetic, node.subgraphs))) for node in graph.nodes]
-    return remove_dead_nodes(split_activations(compute_in_float(graph.with_nodes(nodes), spare_integers=False)))
+    graph = expand(graph.with_nodes(nodes), lambda node: node.op == INTEGER_CELL, cell_in_steps)
+    return remove_dead_nodes(split_activations(compute_in_float(graph, spare_integers=False)))

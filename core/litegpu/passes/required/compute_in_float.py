@@ -20,6 +20,7 @@ import numpy as np
 from ...graph import Graph, Node, Origin, Quantization, Tensor, constant
 from ...ops import OPS
 from ...ops.quantization import real_value, round_half_away, same_encoding, zero_point
+from ...ops.quantized.layers import gives_raw_sums
 from ...ops.quantized.rules import ACTIVATION_RANGES, in_integers, is_quantized, plain
 from ...ops.recurrent import STATE_INPUTS
 from ...ops.registry import require
@@ -65,7 +66,7 @@ class _Rewriter:
 
     def add(self, node: Node) -> None:
         node = plain(node)
-        if self._spares and (exact := _on_integers(node)):
+        if (self._spares or gives_raw_sums(node)) and (exact := _on_integers(node)):
             self._keep(exact)
         elif node.op in ("DEQUANTIZE", "DENSIFY", "QUANTIZE") or _casts_floats(node):
             self._convert(node)

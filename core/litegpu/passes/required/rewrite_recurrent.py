@@ -20,6 +20,8 @@ from ...tflite.attributes import default_attrs
 from ..inference import describe
 from .expanding import expand
 
+INTEGER_CELL = INTEGER + "LSTM_CELL"
+
 
 def rewrite_recurrent(graph: Graph) -> Graph:
     return expand(expand(graph, is_basic_lstm, _basic), lambda node: node.op in BIDIRECTIONAL, _bidirectional)
@@ -42,17 +44,17 @@ class _Rewrite:
 
 def _basic(node: Node) -> list[Node]:
     require(len(node.present_inputs) == 5 and len(node.outputs) == 4, "it needs 5 inputs and 4 outputs")
-    x, h, weights, bias, c = node.present_inputs
-    if h.is_variable or c.is_variable:
+    if node.input(1).is_variable or node.input(4).is_variable:
         raise UnsupportedError(
             f"{describe(node)} keeps the state of LSTM's basic kernel in variables; reconvert the model"
         )
-    new_h, new_c, joined, sums = node.outputs
+    return [node.like(op=INTEGER_CELL, attrs={})] if is_integer_cell(node) else cell_in_steps(node)
+
+
+def cell_in_steps(node: Node) -> list[Node]:
+    (x, h, weights, bias, c), (new_h, new_c, joined, sums) = node.present_inputs, node.outputs
     rewrite = _Rewrite(node)
     add = rewrite.add
-    if is_integer_cell(node):
-        add(INTEGER + "LSTM_CELL", *node.inputs, into=node.outputs)
-        return rewrite.nodes
     add("FULLY_CONNECTED", add("CONCATENATION", x, h, into=[joined], axis=-1), weights, bias, into=[sums])
     admit, cell, forget, emit = gates = [rewrite.fresh() for _ in range(4)]
     add("SPLIT", constant(1, np.int32), sums, into=gates, num_splits=4)
