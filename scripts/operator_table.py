@@ -41,17 +41,17 @@ left to the CPU if one of its tensors is above the device's buffer limit.
 ## Quantised tensors
 
 Results and state equal those of LiteRT 2.4.1's reference kernels (`OpResolverType.BUILTIN_REF`) bit for bit, on every
-backend and in NumPy. That holds for the operators that only move or pick values, for `QUANTIZE` and `DEQUANTIZE`, and
-for {in_integers}.
+backend and in NumPy, with `precision_loss_allowed` too. That holds for the operators that only move or pick values, for
+`QUANTIZE` and `DEQUANTIZE`, and for {in_integers}.
 
 The exceptions:
 
 - Float arithmetic before a `QUANTIZE` may differ in its last bit, and so the quantised value by a step.
+  A detector's boxes are float arithmetic too; its classes and scores are equal.
 - An operator or a type that LiteRT has no integer kernel for is computed in floats, and rounded to the output's steps.
   So is the LSTM with 8-bit gates (12 intermediates), whose reference kernel reads outside its parameters.
 - All are computed in floats, and each may be a step off, under a plugin that has passes, or a kernel for one of the
-  model's operators. So is a model without int16, given `precision_loss_allowed` on a device without integer
-  dot products.
+  model's operators.
 - Where the reference aborts or is undefined, the result is the true one, saturated: a `SOFTMAX` of bytes whose
   exponentials add up to 512, a `DIV` far below one step, a float beyond the range of int32.
 

@@ -180,8 +180,8 @@ def test_every_operator_has_a_form_in_floats(name):
     assert forms[0] == forms[1]
 
 
-def test_16_bits_stay_exact_where_precision_may_be_lost(backend):
-    check(*make(9, "UNIDIRECTIONAL_SEQUENCE_LSTM", "int8"), backend, precision_loss_allowed=True)
+def test_integers_stay_exact_where_precision_may_be_lost(backend):
+    check(*make(1, "CONV_2D", "int8"), backend, precision_loss_allowed=True)
 
 
 def test_sizes_that_change(backend):

@@ -27,7 +27,7 @@ def is_complete(model: Function) -> bool:
 
 
 def rounds_through_floats(model: Model) -> bool:
-    """Whether its options or its device's plugin may have quantised operators computed in floats."""
+    """Whether its device's plugin may have quantised operators computed in floats."""
     return model._engine.settings().may_round_through_floats
 
 

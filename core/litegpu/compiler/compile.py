@@ -60,7 +60,7 @@ class Settings:
     @property
     def may_round_through_floats(self) -> bool:
         """Whether quantised operators may be computed in floats. A custom operator gets real values either way."""
-        return bool(self.half or self.passes or any(not op.startswith(CUSTOM) for op in self.kernels))
+        return bool(self.passes or any(not op.startswith(CUSTOM) for op in self.kernels))
 
 
 def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
@@ -143,7 +143,7 @@ def _prepared(
     shapes = [tensor.shape for tensor in graph.inputs] if settings.shapes is None else settings.shapes
     shapes_vary = any(tensor.shape_signature for tensor in graph.inputs)
     graph = specialize(graph, shapes, variable_shapes)
-    if (floats := _in_floats(graph, info, settings)) is not None:
+    if (floats := _in_floats(graph, settings)) is not None:
         graph = specialize(floats, shapes, variable_shapes)
     for own_pass in settings.passes:
         graph = own_pass(graph)
@@ -166,17 +166,13 @@ def _prepared(
     )
 
 
-def _in_floats(graph: Graph, info: GpuInfo, settings: Settings) -> Graph | None:
-    """The graph without integer arithmetic, if a plugin was promised that, or if it is allowed and quicker."""
-    tensors = [tensor for node in graph.walk() for tensor in node.outputs] if settings.may_round_through_floats else []
-    types = {tensor.dtype.name for tensor in tensors if is_quantized(tensor)}
-    if not types:
+def _in_floats(graph: Graph, settings: Settings) -> Graph | None:
+    """The graph without integer arithmetic, if a plugin's own passes or kernels were promised that."""
+    if not settings.may_round_through_floats or not any(is_quantized(t) for n in graph.walk() for t in n.outputs):
         return None
     floats = without_integer_arithmetic(graph)
-    # With 16 bits, floats would stray by many steps.
-    quicker = settings.half and not info.integer_dot and "int16" not in types
     promised = any(node.op in settings.kernels and not node.op.startswith(CUSTOM) for node in floats.walk())
-    return floats if quicker or settings.passes or promised else None
+    return floats if settings.passes or promised else None
 
 
 def _caches(graph: Graph) -> set[Tensor]:

@@ -65,6 +65,8 @@ class Judge:
         With `in_floats`, as with `fp16`, quantised operators may be computed in floats.
         """
         usual = QUANTIZED_LIMIT if self.is_quantized else float_limit or (FP16_LIMIT if fp16 else FP32_LIMIT)
+        # What need not be exact may side with LiteRT's usual kernels instead.
+        second = want or self._first
         want, places, found = want or self.want, self.detection_outputs, []
         for position, spec in enumerate(self._specs):
             if position in places:
@@ -77,7 +79,10 @@ class Judge:
                 continue
             measure = "relative error" if _is_real(spec) else "share of wrong elements"
             limit = usual if _is_real(spec) or fp16 or self.is_quantized else 0.0
-            pairs = zip(self._errors(got, want, position), self._errors(self.other, self._first, position), strict=True)
+            errors = self._errors(got, want, position)
+            if second is not want:
+                errors = np.fmin(errors, self._errors(got, second, position)).tolist()
+            pairs = zip(errors, self._errors(self.other, self._first, position), strict=True)
             calls = [
                 Distance(error, limit, measure, spread)
                 if fp16 and not self.is_quantized

@@ -1,7 +1,7 @@
 """Computes float16 and quantised operators in float32, rounding where the file stores a result.
 
-Lowering spares the operators that ops/quantized/ has in integers, and those that only move integers. Where
-exactness is not wanted, a second run takes those too:
+Lowering spares the operators that ops/quantized/ has in integers, and those that only move integers. For a plugin
+that was promised floats, a second run takes those too:
 
 x:int8 -> CONV_2D{RELU}(w:int8) -> ADD -> y:int8
 
