@@ -66,6 +66,17 @@ def test_variant_gives_litert_result(monkeypatch, backend, problem, kind, seed):
     assert report.dispatches == 1 + (kind == "split") + (problem is separable and kind != "staged")
 
 
+@pytest.mark.parametrize("kind", ["direct", "tiled"])
+def test_an_infinity_at_the_end_of_the_depth_stays_one(monkeypatch, backend, kind):
+    def overflowing(b):
+        right = b.random(132, 36)
+        right[-1] = np.inf
+        return b.op("BATCH_MATMUL", b.input(b.random(37, 132)), b.input(right))
+
+    (got,), (want,), _ = run_variant(monkeypatch, overflowing, kind, 0, backend=backend)
+    assert np.array_equal(got, np.copysign(np.inf, want))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("problem", [conv, odd_conv, separable, transposed, constant_matmul])
 def test_matrix_units(monkeypatch, matrix_device, problem, seed):

@@ -187,6 +187,8 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1
     partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
     arithmetic = product.arithmetic
+    # Past the depth, the left operand is zero and the right one repeats. An infinity there would give NaN.
+    strays = ragged and arithmetic.vector == "vec4" and not product.b.is_constant
     parts: dict[str, str | int] = {
         **blocking._asdict(),
         **{name: getattr(arithmetic, name) for name in ("vector", "zero", "four", "idle", "step", "right_rows")},
@@ -221,7 +223,8 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
         left = f"left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];"
         load_right = "\n".join(fill(_TILED_RIGHT, row=row, **parts) for row in range(arithmetic.right_rows))
         multiply = fill(_MULTIPLY, load_left=left, load_right=load_right, **parts)
-        fetch = fill(_FETCH, b_row=right.across("k"), **parts)
+        idle = f"tile_k4 + item / {tile_n4 * 4} >= {product.depth4} ? vec4(0.0f) : " if strays else ""
+        fetch = fill(_FETCH, b_row=idle + right.across("k"), **parts)
         main_loop = fill(_TILED_LOOP, multiply=multiply, fetch=fetch, **parts)
         # The tiles are done with by the time that the partial sums are joined.
         b_size = max(step_k4 * arithmetic.right_rows * tile_n4, sizes.get("partials", 0))
@@ -234,6 +237,8 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
             main_loop = fill(_STAGE, stage_turns=turns, stage=stage, **parts)
             parts["load_a"] = f"a = {stage}[(ty + i * {down}) * {a_pitch} + k / 4];"
             sizes[stage] = tile_m * a_pitch
+        if strays:
+            block += f"\nif (k4 >= {product.depth4}) {{ {' '.join(f'b{i} = vec4(0.0f);' for i in range(4))} }}"
         load_right = f"int n = min(first_n4 + tx + j * {across}, {product.columns4 - 1}) * 4;\n{block}"
         multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
         main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
