@@ -8,6 +8,7 @@ hide all others from a norm.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +31,7 @@ _ABSOLUTE = {"COS", "GELU", "HARD_SWISH", "LOGISTIC", "SIN"}
 
 
 class Undefined(Exception):
-    """The graph meets a case that docs/operators.md leaves open."""
+    """The graph meets a case that docs/operators.md leaves open, or its result is all rounding."""
 
 
 def _size(b, x):
@@ -85,6 +86,14 @@ class Expected:
     tolerance: np.ndarray
 
 
+@dataclass
+class Noise:
+    sign: int
+    rng: np.random.Generator
+    # A sum errs by a share of its terms. That may swamp a small result, so some trials go by the result alone.
+    by_terms: bool
+
+
 def make_extreme(seed):
     """The first graph from `seed` of which most can be judged: its file, inputs and expected outputs."""
     for attempt in itertools.count():
@@ -92,8 +101,9 @@ def make_extreme(seed):
         graph = lower(b.graph(*outputs))
         try:
             with np.errstate(all="ignore"):
-                runs = [_run(graph, b.samples, sign, np.random.default_rng(k)) for k in range(3) for sign in (1, -1)]
-                expected = [_expected(*each) for each in zip(_run(graph, b.samples, 0, b.rng), *runs, strict=True)]
+                trials = [Noise(sign, np.random.default_rng(k), k > 0) for k in range(4) for sign in (1, -1)]
+                runs = [_run(graph, b.samples, noise) for noise in (None, *trials)]
+                expected = [_expected(*each) for each in zip(*runs, strict=True)]
         except Undefined:
             continue
         if (
@@ -130,18 +140,19 @@ def assert_expected(results, expected, name):
         )
 
 
-def _run(graph, inputs, sign, rng):
-    """With a `sign`, each inexact operator is off by NOISE, and denormal floats are flushed."""
+def _run(graph, inputs, noise):
+    """With `noise`, each inexact operator is off by about NOISE, and denormal floats are flushed."""
     values = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
         arrays = [tensor and values.get(tensor, tensor.data) for tensor in node.inputs]
         if _is_open(node, arrays):
             raise Undefined
-        results = _control_flow(node, arrays, sign, rng) if node.subgraphs else evaluate(node, arrays)
+        results = _control_flow(node, arrays, noise) if node.subgraphs else evaluate(node, arrays)
         for tensor, result in zip(node.outputs, results, strict=True):
-            if sign and result.dtype == np.float32:
-                error = sign * NOISE * rng.choice([-1, 1], result.shape) * _error_scale(node, result, arrays)
-                result = np.asarray(np.where(abs(result) < 2.0**-126, 0 * result, result + error), np.float32)
+            if noise and result.dtype == np.float32:
+                shares = noise.rng.choice([-1, 1], result.shape) * noise.rng.uniform(0.5, 1.5, result.shape)
+                noisy = result + noise.sign * NOISE * shares * _error_scale(node, result, arrays, noise)
+                result = np.asarray(np.where(abs(result) < 2.0**-126, 0 * result, noisy), np.float32)
             values[tensor] = result
     return [values.get(tensor, tensor.data) for tensor in graph.outputs]
 
@@ -152,32 +163,39 @@ def _is_open(node, arrays):
     if node.op in ("SIN", "COS"):
         # No few trials would show how far rounding can move these.
         return (abs(arrays[0][np.isfinite(arrays[0])]) > 1e4).any()
+    if node.op in ("SUB", "SQUARED_DIFFERENCE") and not any(tensor.is_constant for tensor in node.inputs):
+        # Nor where a difference is mere rounding, which may be zero or of either sign.
+        gap = abs(arrays[0] - arrays[1])
+        return np.mean((gap > 0) & (gap < 8 * NOISE * abs(arrays[0]))) > 0.01
     if node.op == "RESIZE_BILINEAR":
         return not np.isfinite(arrays[0]).all()
+    is_layer = node.op in ("BATCH_MATMUL", "FULLY_CONNECTED") or "CONV" in node.op
+    if is_layer and math.prod(sorted(float(_sizes(each).max()) for each in arrays if each is not None)[-2:]) > 1e38:
+        # Where a term overflows, the order of the sum decides between infinity and NaN.
+        return True
     padded = node.op == "TRANSPOSE_CONV" or node.attrs.get("padding") == "SAME"
-    if node.op in ("BATCH_MATMUL", "FULLY_CONNECTED") or ("CONV" in node.op and not padded):
+    if is_layer and not padded:
         return node.input(1).is_constant and np.isinf(arrays[1]).any()
-    return "CONV" in node.op and not np.isfinite(arrays[1]).all()
+    return is_layer and not np.isfinite(arrays[1]).all()
 
 
-def _error_scale(node, result, arrays):
+def _sizes(array):
+    return np.where(np.isfinite(array), abs(array.astype(np.float64)), 0)
+
+
+def _error_scale(node, result, arrays, noise):
     if node.subgraphs or node.op in _EXACT or OPS[node.op].moves_data:
         return 0
-
-    def sizes(array):
-        return np.where(np.isfinite(array), abs(array.astype(np.float64)), 0)
-
-    if node.op in ELEMENTWISE:
-        return sizes(result) + 0.2 * (node.op in _ABSOLUTE)
-    # A sum errs by a share of its terms.
+    if node.op in ELEMENTWISE or not noise.by_terms:
+        return _sizes(result) + 0.2 * (node.op in _ABSOLUTE)
     floats = [array for array in [result, *arrays] if array is not None and array.dtype == np.float32]
-    return sizes(result) + max(sizes(array).mean() for array in floats)
+    return _sizes(result) + max(_sizes(array).mean() for array in floats)
 
 
-def _control_flow(node, arrays, sign, rng):
+def _control_flow(node, arrays, noise):
     if node.op == "IF":
-        return _run(node.subgraphs[0 if arrays[0] else 1], arrays[1:], sign, rng)
+        return _run(node.subgraphs[0 if arrays[0] else 1], arrays[1:], noise)
     condition, body = node.subgraphs
-    while _run(condition, arrays, sign, rng)[0]:
-        arrays = _run(body, arrays, sign, rng)
+    while _run(condition, arrays, noise)[0]:
+        arrays = _run(body, arrays, noise)
     return arrays

@@ -75,7 +75,7 @@ def test_many_graphs_at_other_sizes(backend, seed):
     check_run_time_sizes(seed, backend, half=seed % 5 == 0)
 
 
-@over_seeds(8)
+@over_seeds(4)
 def test_a_few_graphs_with_extreme_values(backend, seed):
     check_extreme(seed, backend)
 

@@ -135,10 +135,10 @@ def test_special_values_go_as_in_litert(backend):
     assert_as_litert(b, outputs, backend)
 
 
-def test_extremes_on_the_host_treat_nan_as_litert_does():
+def test_the_host_treats_special_values_as_litert_does():
     b = GraphBuilder()
     x, y = (b.input(each) for each in np.meshgrid(SPECIAL, SPECIAL))
-    outputs = [b.op("MAXIMUM", x, y), b.op("MINIMUM", x, y)]
+    outputs = [b.op("MAXIMUM", x, y), b.op("MINIMUM", x, y), b.op("POW", x, 0.5)]
     assert_each_close(on_host(b, outputs), run_litert(b.build(*outputs), b.samples), outputs)
 
 

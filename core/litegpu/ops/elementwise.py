@@ -58,6 +58,9 @@ def _floor_modulo(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     if exponent.dtype.kind in INTEGER and (exponent < 0).any():
         raise InputError("POW: an integer cannot be raised to a negative power; check the model's inputs")
+    if base.dtype.kind == "f":
+        # NumPy takes a root for one half, but as a power, minus infinity gives infinity.
+        base = np.where((exponent == 0.5) & np.isinf(base), abs(base), base)
     return np.power(base, exponent)
 
 
