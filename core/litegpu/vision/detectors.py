@@ -125,6 +125,7 @@ def _finished_outputs(network: Network) -> list[int] | None:
 
 def _finished(network: Network, places: list[int], b: Builder) -> Found:
     settings, metadata, (fit, border) = network.settings, network.metadata, fitting(network, "stretch")
+    network.round_as_mediapipe()
     outputs = network.look(b, b.regions, border)
     boxes, classes, scores, count = (outputs[place] for place in places)
     classes = b.reshape(classes, -1)
@@ -181,6 +182,7 @@ def _anchored(network: Network, b: Builder) -> Found:
     weighted = coding.keypoints > 0
     subject = SUBJECTS.get(coding.keypoints)
     fit, border = fitting(network, "letterbox" if weighted else "stretch")
+    network.round_as_mediapipe()
     outputs = network.look(b, b.regions, border)
 
     starts = [coding.keypoint_start + point * coding.keypoint_step for point in range(coding.keypoints)]

@@ -11,6 +11,7 @@ from ..api.conversion import spec_of
 from ..bundles.metadata import Metadata, described_by, read_metadata
 from ..errors import InputError, ModelError, UnsupportedError
 from ..graph import Graph, ModelDef, Shape, Tensor
+from ..ops.quantized.as_xnnpack import rounding_as_xnnpack
 from ..passes import DynamicShape, lower, specialize
 from .label_lists import Labels
 from .pixels import Scaling, layout_of, stored_affine, stores_pixels
@@ -47,6 +48,11 @@ class Network:
             graph = Graph(graph.nodes, graph.inputs, [_named_tensor(graph, settings.output)], graph.name)
             self.metadata = replace(self.metadata, outputs=(), labels=(), custom={})
         self._lowered = lower(graph)
+
+    def round_as_mediapipe(self) -> None:
+        """For a detector of MediaPipe's kinds: one step of an 8-bit layer may let another box win."""
+        self._lowered = rounding_as_xnnpack(self._lowered)
+        vars(self).pop("graph", None)
 
     def builder(self) -> Builder:
         """For a task in which this model is the first to see the frame."""

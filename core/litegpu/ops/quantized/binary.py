@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Node
+from .as_xnnpack import AS_XNNPACK, added
 from .fixed_point import SHORT, Factor, halved, nearest_power, reciprocal
 from .rules import centred, is_quantized, one_type, result, rule, scale, step
 from .terms import Value, checked, equal, high_product, leading_zeros, maximum, where
@@ -24,6 +25,8 @@ def _aligned(node: Node, a: Value, b: Value, bits: int) -> tuple[Value, Value, f
 
 @rule("ADD", "SUB", suits=_TWO)
 def _add(node: Node, a: Value, b: Value) -> Value:
+    if AS_XNNPACK in node.attrs:
+        return result(node, added(node, a, b))
     powers = [nearest_power(scale(tensor)) for tensor in (node.input(0), node.input(1), node.output)]
     shifts = [powers[2][0] - exponent for exponent, _ in powers[:2]]
     is_short = node.output.dtype == np.int16

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...graph import Node, Tensor
 from ..registry import require
+from .as_xnnpack import AS_XNNPACK, rescaled
 from .fixed_point import Factor
 from .rules import is_quantized, result, rule, step
 from .terms import Value, is_wide, narrowed, operand_places, products, times_double, widened
@@ -58,7 +59,8 @@ def _factors(node: Node) -> np.ndarray:
 @rule("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", suits=_suits)
 def _convolution(node: Node, *values: Value) -> Value:
     unsigned = node.input(1).dtype == np.uint8
-    return result(node, Factor.of(_factors(node)).times(_sums(node, values, not unsigned)))
+    factor, sums = Factor.of(_factors(node)), _sums(node, values, not unsigned)
+    return result(node, rescaled(node, sums) if AS_XNNPACK in node.attrs else factor.times(sums))
 
 
 @rule("FULLY_CONNECTED", suits=_suits)
