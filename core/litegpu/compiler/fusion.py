@@ -58,7 +58,8 @@ def merge_side_by_side(kernels: Sequence[Kernel], info: GpuInfo) -> list[Kernel]
             members = sets.setdefault(kernel.threads, [])
             # No two bindings of a dispatch may overlap a write.
             apart = not any(storage in each.writes for each in members for storage in kernel.writes)
-            fits = within_binding_limits(SideBySide.of([*members, kernel]).arguments, info)
+            joined = SideBySide.of([*members, kernel])
+            fits = within_binding_limits(joined.arguments, info) and joined.groups <= info.max_work_groups**2
             if members and not (apart and fits and len(members) < _MOST_SIDE_BY_SIDE):
                 merged.append(_together(members))
                 sets[kernel.threads] = members = []
