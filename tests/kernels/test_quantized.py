@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from conftest import BACKENDS
 from random_integer_graphs import STEPS, Draft, check, check_seed, make
 from reference import run_litert
 
@@ -34,9 +35,17 @@ def test_operator_on_the_host(name, dtype):
         check(*make(seed, name, dtype), "numpy")
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        pytest.param(name, backend, marks=[pytest.mark.sweep] * (backend == "cl" and position % 4 > 0))
+        for position, name in enumerate(STEPS)
+        for backend in BACKENDS
+    ],
+    indirect=["backend"],
+)
 def test_operator(name, backend):
-    """Each backend takes another type and other options."""
+    """Each backend takes another type and other options. PoCL compiles slowly, so by default it takes a quarter."""
     turn, types = sum(map(ord, backend)), STEPS[name][1]
     check(*make(turn, name, types[turn // 2 % len(types)]), backend)
 
