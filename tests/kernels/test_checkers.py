@@ -104,7 +104,9 @@ def test_a_real_model_passes_vulkan_validation(validated, shared):
 
 @only("vk")
 def test_vulkan_validation_sees_a_missing_barrier(validated):
-    assert any("SYNC-HAZARD" in line for line in validated("discrete", ["conv_2d_int8"], "--without-barriers"))
+    assert any(
+        "SYNC-HAZARD" in line for line in validated("discrete", ["quantized_inverted_residual"], "--without-barriers")
+    )
 
 
 @only("gl")

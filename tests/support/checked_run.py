@@ -17,8 +17,8 @@ from litegpu.testing.cases import CASES
 
 # An old validation layer cannot judge matrix units.
 SHAPES = {
-    "software": {"matrix_shape": None},
-    "discrete": {"kind": "discrete", "compute_units": 64, "matrix_shape": None},
+    "software": {"matrix_shape": None, "integer_matrix_shape": None},
+    "discrete": {"kind": "discrete", "compute_units": 64, "matrix_shape": None, "integer_matrix_shape": None},
     "small": RASPBERRY_PI_5,
 }
 

@@ -51,6 +51,11 @@ _WORD_TAP = """
 _MOST_UNROLLED = 49
 
 
+def _skips_rows(ctx: Lowering, taps: int) -> bool:
+    """A tap's loads hold about ten registers, and no compiler hoists a load out of a branch."""
+    return ctx.info.hoists_loads and 10 * taps > ctx.info.thread_registers
+
+
 def _floats(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str, str]:
     """The sum's start, and the code that adds the tap at the coordinates `{0}`. It adds their arguments."""
     weights, bias, units = node.input(1), node.optional(2), node.output.shape[3]
@@ -80,7 +85,8 @@ def _bytes(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str,
     """As `_floats`, for int sums of bytes less their zero points. A bias is constant."""
     image, weights, bias, units = node.input(0), node.input(1), node.optional(2), node.output.shape[3]
     starts = np.zeros(units, np.int32) if bias is None else bias.known.array()
-    if weights.value is None or lanes == 1:
+    # Only if every tap is taken can the image's zero point be left to the bias.
+    if weights.value is None or lanes == 1 or _skips_rows(ctx, weights.size // units):
         args["weights"] = ctx.read(weights, (weights.size // units, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel) - {literal(zero_point(weights))}"
         parts = {"type": vector_of("int", lanes), "suffix": suffix(lanes), "weight": weight}
@@ -112,8 +118,6 @@ def depthwise(ctx: Lowering, node: Node) -> None:
     args: Arguments = {"src": ctx.read(image), "dst": ctx.write(node.output)}
     start, tap = (_floats if image.dtype.kind == "f" else _bytes)(ctx, node, lanes, args)
     batch, y, x, channel = digits("out_index", node.output.shape)
-    # A tap's loads hold about ten registers, and no compiler hoists a load out of a branch.
-    crowded = ctx.info.hoists_loads and 10 * taps > ctx.info.thread_registers
     body = fill(
         _DEPTHWISE,
         y=y,
@@ -131,7 +135,7 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         last_x=image.shape[2] - 1,
         unroll_rows="UNROLL" if taps <= _MOST_UNROLLED else "",
         unroll_columns="UNROLL" if window.size[1] <= _MOST_UNROLLED else "",
-        row_test=f"if (uint(y) <= uint({image.shape[1] - 1})) " if crowded else "",
+        row_test=f"if (uint(y) <= uint({image.shape[1] - 1})) " if _skips_rows(ctx, taps) else "",
         tap=fill(tap, f"{batch}, clamp(y, 0, {image.shape[1] - 1}), clamp(x, 0, {image.shape[2] - 1}), channel"),
         bias=start,
     )
