@@ -17,6 +17,7 @@ from ..device.opened import out_of_memory
 from ..errors import Error, InputError, ModelError
 from ..graph import Shape
 from ..options import Options
+from ..runtime.collecting import uncollected
 from ..runtime.engine import Engine, resolve_options
 from ..runtime.executable import Executable
 from ..runtime.pipeline import pipelined
@@ -153,6 +154,7 @@ class Function:
 class Model(Function):
     """A loaded file. Calling it runs the main graph."""
 
+    @uncollected()
     def __init__(
         self,
         source: ModelSource | Snapshot,
