@@ -3,7 +3,7 @@
 import accuracy
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from reference import LiteRT, run_litert
+from reference import run_litert
 
 from litegpu.tflite import read_model, write_model
 
@@ -63,7 +63,7 @@ def test_rewritten_models_give_the_same_results(shared):
             model.subgraphs[0] = main.with_nodes([n for n in main.nodes if n.op != "DENSIFY"], dense)
         inputs = accuracy.sample_inputs(path.stem, data, shared)[0]
         xnnpack = any(node.op.startswith("CUSTOM:") for node in main.nodes)
-        got, want = LiteRT(write_model(model), xnnpack)(inputs), run_litert(data, inputs, xnnpack)
+        got, want = run_litert(write_model(model), inputs, xnnpack), run_litert(data, inputs, xnnpack)
         for one, wanted in zip(got, want, strict=True):
             np.testing.assert_array_equal(one, wanted, err_msg=path.name)
 

@@ -88,7 +88,9 @@ def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     _narrow(cut.drafts.values())
     for batch, draft in () if settings.half_caches else cut.drafts.items():
         batch.guarded = guard_updates(draft, info)
-    for draft in cut.drafts.values() if settings.optimized and settings.priority != "min_memory_usage" else ():
+    # A plugin's own kernel was promised a dispatch to itself.
+    apart = settings.priority == "min_memory_usage" or any(node.op in settings.kernels for node in graph.walk())
+    for draft in cut.drafts.values() if settings.optimized and not apart else ():
         draft.kernels = merge_side_by_side(draft.kernels, info)
 
     places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}

@@ -52,7 +52,8 @@ def pages_of(opened: Image.Image) -> Sequence[int]:
     """Where to seek for each frame of an animation, or each page of a TIFF."""
     if not isinstance(opened, TiffImageFile):
         return range(getattr(opened, "n_frames", 1) if opened.format in _ANIMATIONS else 1)
-    kinds = [page.tag_v2.get(_SUBFILE_TYPE, 0) for page in ImageSequence.Iterator(opened)]  # type: ignore[attr-defined]
+    # The iterator moves `opened` itself from page to page.
+    kinds = [opened.tag_v2.get(_SUBFILE_TYPE, 0) for _ in ImageSequence.Iterator(opened)]
     return [number for number, kind in enumerate(kinds) if not kind & _NO_PAGE] or [0]
 
 
