@@ -13,34 +13,24 @@ from typing import Any
 import numpy as np
 
 import litegpu
-from litegpu.plugin import Job, Program, Recording, register_backend
+from litegpu.api.inspection import runner_of
 from litegpu.testing import register_limited
 from litegpu.testing.conformance import run_conformance
-from litegpu.testing.limited import LimitedDevice, WrapperPlugin
 
 
 def compile_models(backend: str, *paths: str) -> dict[str, Any]:
     """Counts the distinct kernels that each model is left with, in each precision."""
-    recorded: set[Program] = set()
-
-    class Watched(LimitedDevice):
-        def record(self, job: Job) -> Recording:
-            recorded.update(dispatch.program for dispatch in job.dispatches)
-            return super().record(job)
-
-    register_backend(WrapperPlugin(backend, "watched", {}, Watched))
     kernels, failures, device = [], [], None
     for path in paths:
         for half in (False, True):
-            recorded.clear()
             try:
-                with litegpu.load(path, backend="watched", precision_loss_allowed=half, cache_dir=False) as model:
+                with litegpu.load(path, backend=backend, precision_loss_allowed=half, cache_dir=False) as model:
                     device = model.report.device
-                    for key in model.signatures:
-                        assert model.signature(key).report.dispatches
+                    functions = [model.signature(key) for key in model.signatures] or [model]
+                    jobs = [replay.job for each in functions for replay in runner_of(each).latest.replays]
+                    kernels += [program.spills for program in {d.program for job in jobs for d in job.dispatches}]
             except litegpu.Error as error:
                 failures.append(f"{Path(path).stem} in {'fp16' if half else 'fp32'}: {error}")
-            kernels += [program.spills for program in recorded]
     if device is None or device.kind == "software":
         failures.append("the GPU's driver was not found")
     return {"device": device and device.name, "kernels": kernels, "failures": failures}

@@ -83,8 +83,8 @@ _SHUFFLES = """
 
 # A smaller matrix of floats may gain more from being chained to its neighbours.
 _FEWEST_WEIGHTS = 1 << 16
-# Loads that a thread has in flight.
-_UNROLL = 4
+# Loads that a thread has in flight, if it has so many registers.
+_UNROLL, _UNROLLED_REGISTERS = 4, 128
 # Loop trips that four values of the depth may cost, with what is staged, on a driver that unrolls nothing.
 _TRIPS_PER_FOUR = 96
 
@@ -126,7 +126,9 @@ def emit_vector(ctx: Lowering, product: Product, norm: RowNorm | None = None) ->
     steps, key = ceil_div(product.depth, step), f"vector {[product.depth, product.columns, step, int(bool(norm))]}"
     across, deep = ctx.choose(key, _strips(ctx.info, steps, product.columns4))
     shuffled = min(max(ctx.info.subgroup_size // across, 1), deep) if across * deep >= ctx.info.subgroup_size else 1
-    trips = ceil_div(steps, deep * _UNROLL)
+    info = ctx.info_for(key)
+    roomy = not info.hoists_loads and not 0 < info.thread_registers < _UNROLLED_REGISTERS
+    trips = ceil_div(steps, deep * (_UNROLL if roomy else 1))
     unroll = ceil_div(steps, deep * trips)
     # Scaled before the barrier, so that the scales come with the weights.
     ending = finish(ctx, product, None)
