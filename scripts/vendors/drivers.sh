@@ -44,6 +44,8 @@ rusticl() {
   # It reads its built-in functions from a fixed path. This one, of the same length, is relative to $drivers.
   sed -i --follow-symlinks 's|/usr/lib/clc/spirv|amd64/clc////spirv|g' "$drivers"/amd64/usr/lib/*/libRusticlOpenCL.so.1
   ln -sfn usr/lib/clc "$drivers/amd64/clc"
+  # It looks for Clang's headers in ../lib from Clang's library, and else only where this system may lack them.
+  ln -sfn . "$drivers/amd64/usr/lib/lib"
 }
 
 # Debian leaves Intel's shim out of its package.
