@@ -119,6 +119,8 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
             mock.patch.multiple(fusion, ranked=partial(ranked, count=args.among), ranked_pairs=chains),
             mock.patch.object(winograd, "ranked_forms", return_value=[]),
             mock.patch.object(Lowering, "choose", choose),
+            # A join that another kernel takes in would go untimed.
+            mock.patch.object(fusion, "_MOST_HELD_READS", 0),
         ):
             executable = engine.compile(graph)
         with lock, args.samples.open("a") as file:

@@ -14,6 +14,7 @@ import numpy as np
 
 import litegpu
 from litegpu.api.inspection import runner_of
+from litegpu.runtime.executable import Executable
 from litegpu.testing import register_limited
 from litegpu.testing.conformance import run_conformance
 
@@ -27,7 +28,8 @@ def compile_models(backend: str, *paths: str) -> dict[str, Any]:
                 with litegpu.load(path, backend=backend, precision_loss_allowed=half, cache_dir=False) as model:
                     device = model.report.device
                     functions = [model.signature(key) for key in model.signatures] or [model]
-                    jobs = [replay.job for each in functions for replay in runner_of(each).latest.replays]
+                    loaded = [runner_of(each).latest for each in functions]
+                    jobs = [replay.job for each in loaded if isinstance(each, Executable) for replay in each.replays]
                     kernels += [program.spills for program in {d.program for job in jobs for d in job.dispatches}]
             except litegpu.Error as error:
                 failures.append(f"{Path(path).stem} in {'fp16' if half else 'fp32'}: {error}")

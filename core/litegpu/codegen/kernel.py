@@ -88,6 +88,8 @@ class Kernel:
     as_row_stage: Callable[[int], RowStage] | None = None
     # If a per-element kernel may make its `src` at `$staged_value$`: how often it would make each value.
     stage_repeats: int = 0
+    # If it makes each value once there instead, and so can store it for others: how many fall to a thread.
+    stage_turns: int = 0
     # Multiply-adds, where they far outnumber the values that it moves.
     multiplies: int = 0
     # If it runs only some of a kernel's groups: code that gives the number of the first.

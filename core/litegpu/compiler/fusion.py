@@ -5,7 +5,8 @@
        depthwise -> tensor -> 1x1 convolution      becomes      1x1 convolution, which computes its rows itself
    and the product that reads its rows may be chained to it, so that they pass through shared memory.
    A matrix-vector product and the update of a cache take in such a kernel too, and the former
-   also one that normalises its row.
+   also one that normalises its row. A kernel over short rows, such as a layer norm, takes in the per-element
+   kernel before it, or the one that joins a split product.
 3. Small kernels that may run side by side become one dispatch.
 """
 
@@ -34,6 +35,8 @@ from .schedule import waves
 _MOST_SIDE_BY_SIDE, _MOST_SMALL_THREADS = 6, 1 << 15
 # Loads that a staged kernel may make in all. More would take longer than its own dispatch.
 _MOST_STAGED_READS = 1 << 22
+# And for one thread of a kernel over rows, which has them all in flight at once.
+_MOST_HELD_READS = 32
 
 
 def fuse(ctx: Lowering, kernels: Iterable[Kernel], needed: Iterable[Storage], enabled: bool) -> list[Kernel]:
@@ -83,12 +86,20 @@ def _view(kernel: Kernel, name: str) -> View:
     return argument.view
 
 
+def _makes(producer: Kernel, view: View, scalar: str) -> bool:
+    result = producer.args.get("dst")
+    if producer.lanes != 4 or not isinstance(result, TensorDescriptor):
+        return False
+    return (result.view, result.compute_type) == (view, scalar)
+
+
 def _without(kernel: Kernel, name: str) -> Kernel:
     return replace(kernel, args={own: arg for own, arg in kernel.args.items() if own != name})
 
 
 def _stage(node: Kernel, producer: Kernel, graph: KernelGraph) -> None:
-    node.stage, graph.replaced[producer] = _without(producer, "dst"), []
+    node.stage = _without(producer, "dst")
+    graph.replaced[producer] = [each for each in graph.replaced.get(producer, ()) if each is not producer]
     node.name, node.origins = f"{producer.name}+{node.name}", producer.origins + node.origins
 
 
@@ -117,7 +128,7 @@ class SettleProducts(NodeTransformation):
             hazards.note(kernel, position)
 
     def apply_to_node(self, node: Kernel, graph: KernelGraph) -> TransformStatus:
-        if node.stage_repeats and node.multiplies and self._stage_row(node, graph):
+        if (node.stage_turns or (node.stage_repeats and node.multiplies)) and self._stage_and_store(node, graph):
             return TransformStatus.APPLIED
         if node.stage_repeats and (producer := self._producer(node)):
             if _view(node, "src").layout.size // 4 * node.stage_repeats * producer.element_reads > _MOST_STAGED_READS:
@@ -159,38 +170,41 @@ class SettleProducts(NodeTransformation):
         tail.variant = pair.second if isinstance(pair, Chained) else ranked(tail.size, info)[: pair.rank + 1][-1]
         return pair.first, link if isinstance(pair, Chained) else None
 
-    def _stage_row(self, node: Kernel, graph: KernelGraph) -> bool:
-        """The first group stores the row if others need it too, so none of those may run before the node."""
+    def _stage_and_store(self, node: Kernel, graph: KernelGraph) -> bool:
+        """The node stores what it stages if others need that too, so none of those may run before it."""
         view = _view(node, "src")
         producer = self._writers.get(view.storage)
-        if producer is None or producer.as_row_stage is None or _view(producer, "dst") != view:
+        if producer is None or producer.writes != [view.storage] or not _makes(producer, view, "float"):
             return False
         first, *later = self._readers[view.storage]
         # A product may have moved up, into a chain.
-        too_early = first is not node or any(each is node or isinstance(each, OpenProduct) for each in later)
-        changing = any(each.mutable for each in [view.storage, *producer.reads])
-        if too_early or changing or producer.writes != [view.storage]:
+        too_early = first is not node or any(each is node or each in graph.replaced for each in later)
+        if too_early or any(each.mutable for each in [view.storage, *producer.reads]):
             return False
-        together, element, shared = producer.as_row_stage(node.threads)
-        stage = replace(_without(producer, "dst" * (self._uses[view.storage] == 1)), body=together, element=element)
-        joined, info = replace(_without(node, "src"), stage=stage, shared=node.shared + shared), self._ctx.info
-        if node.groups * view.layout.size > _MOST_STAGED_READS or not within_binding_limits(joined.arguments, info):
+        stage, shared = _without(producer, "dst" * (self._uses[view.storage] == 1)), node.shared
+        if node.stage_turns:
+            worth = 0 < node.stage_turns * producer.element_reads <= _MOST_HELD_READS
+        elif producer.as_row_stage is None:
+            return False
+        else:
+            stage.body, stage.element, added = producer.as_row_stage(node.threads)
+            worth, shared = node.groups * view.layout.size <= _MOST_STAGED_READS, shared + added
+        joined = replace(_without(node, "src"), stage=stage)
+        if not worth or not within_binding_limits(joined.arguments, self._ctx.info):
             return False
         _stage(node, producer, graph)
-        node.args, node.stage, node.shared = joined.args, stage, joined.shared
+        node.args, node.stage, node.shared = joined.args, stage, shared
         return True
 
     def _producer(self, node: Kernel) -> Kernel | None:
         """The per-element kernel that makes the node's `src` for it alone."""
         view = _view(node, "src")
         producer = self._writers.get(view.storage)
-        if producer is None or not producer.element_reads or producer.lanes != 4:
+        scalar = node.product.arithmetic.scalar if isinstance(node, OpenProduct) else "float"
+        # A split product's join belongs to that product's own choice.
+        if producer is None or isinstance(producer, OpenProduct) or not producer.element_reads:
             return None
-        result, scalar = (
-            producer.args["dst"],
-            node.product.arithmetic.scalar if isinstance(node, OpenProduct) else "float",
-        )
-        if not isinstance(result, TensorDescriptor) or (result.view, result.compute_type) != (view, scalar):
+        if not _makes(producer, view, scalar):
             return None
         # It will run later than it would have, so what it reads must not change in between.
         changing = any(each.mutable for each in [view.storage, *producer.reads])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...codegen.kernel import Kernel
 from ...codegen.selectors import drop_unused_arguments
@@ -124,6 +124,10 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
         take = fill(_TAKE_JOINED, *coordinates, split=variant.split, items=items, vector=product.arithmetic.vector)
         write_out = kernel.ending.for_each(1, take, 1, 4)
         kernel.body = parse(fill(_JOIN, threads=kernel.threads, items=items, write_out=write_out))
+        if product.plain and product.lanes == 4:
+            giving = replace(kernel.ending, complete=f"{kernel.ending.complete}\nvalue_0 = total;")
+            kernel.element = parse(f"{{\nint item = out_index / 4;\n{giving.for_each(1, take, 1, 4)}\n}}\n")
+            kernel.element_reads = variant.split
 
     if isinstance(variant, Blocking):
         written = blocked_kernel(product, variant, kernel.right, ending, link)

@@ -14,7 +14,7 @@ from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...codegen.kernel import Arguments, Kernel, within_binding_limits
 from ...codegen.selectors import drop_unused_arguments
-from ...codegen.slots import Body, Epilogue, parse
+from ...codegen.slots import Body, Epilogue, Store, parse
 from ...descriptors import (
     Access,
     DataType,
@@ -336,10 +336,10 @@ class Lowering:
         size = dst.view.layout.size
         threads = self.threads_for(size // lanes)
         value_type = vector_of(dst.compute_type, lanes)
-        element = (*parse(f"{{\n{body}\n}}\n"), Epilogue("value_0"))
+        store = Store((f"\nargs.dst.Write{suffix(lanes)}(value_0, out_index);\n",))
+        element = (*parse(f"{{\n{body}\n}}\n"), Epilogue("value_0"), store)
         start = fill(_PER_ELEMENT, threads=threads, lanes=lanes, size=size, type=value_type)
-        code = (start, *element, f"\nargs.dst.Write{suffix(lanes)}(value_0, out_index);\n}}")
-        made = self.emit(name, code, args, ceil_div(size // lanes, threads), threads, lanes=lanes)
+        made = self.emit(name, (start, *element, "}"), args, ceil_div(size // lanes, threads), threads, lanes=lanes)
         made.element, made.element_reads = element, at_most(reads)
         return made
 

@@ -19,6 +19,9 @@ from .teams import Teams, form_teams, is_too_long
 from .template import fill, suffix
 from .viewing import transpose
 
+# 4-vectors of its row that a thread may keep in registers.
+_MOST_HELD = 4
+
 _GATHER = """
     {name} = {identity};
     {loop}
@@ -26,14 +29,23 @@ _GATHER = """
     {name} = {finish};
 """
 
+_HOLD = """
+    vec4 value_0 = vec4(0.0f);
+    if (team_exists && k_exists) {
+      int out_index = team * {length} + k * 4;
+      $staged_value$
+    }
+    row[turn] = value_0;
+"""
+
 _TERM = """
-    {type} seen = args.src.Read{suffix}(team, k * {lanes});
+    {type} seen = {read};
     seen = {term};
     if (k_exists) {name} = {joined};
 """
 
 _RESULT = """
-    {type} value_0 = args.src.Read{suffix}(team, k * {lanes});
+    {type} value_0 = {read};
     value_0 = {result};
     if (team_exists && k_exists) {
       int out_index = {index};
@@ -85,17 +97,23 @@ def emit_rows(
     if is_too_long(ctx.info, teams, loads, patience=64):
         return _emit_separately(ctx, name, source, axes, statistics, result, output)
 
-    parts: dict[str, str | int] = {"type": vector_of("float", lanes), "suffix": suffix(lanes), "lanes": lanes}
+    plain = lanes == 4 and places.contiguous and not varies(length)
+    single = plain and is_one(shape[0])
+    held = plain and not single and ctx.view(source).is_whole and teams.turns(loads) <= _MOST_HELD
+    read = "row[turn]" if held else f"args.src.Read{suffix(lanes)}(team, k * {lanes})"
+    parts = {"type": vector_of("float", lanes), "suffix": suffix(lanes), "read": read}
     names = [f"statistic_{position}" for position in range(len(statistics))]
     result = fill(result, "value_0", *names)
 
     def gathered(by: Teams) -> str:
         code = [by.place()]
+        if held:
+            code += [f"vec4 row[{by.turns(loads)}];", by.share(loads, fill(_HOLD, length=length), held)]
         for variable, statistic in zip(names, statistics, strict=True):
             fold = statistic.fold
             joined = fill(fold.combine, variable, f"({fold_four(fold, 'seen')})" if lanes == 4 else "seen")
             term = fill(_TERM, term=fill(statistic.term, "seen", *names), name=variable, joined=joined, **parts)
-            loop, join = by.share(loads, term), by.join(variable, "float", fold.combine)
+            loop, join = by.share(loads, term, held), by.join(variable, "float", fold.combine)
             # Of a row of one, a compiler would know the statistic, and take `x - x` for 0.
             finish = fill(statistic.finish, hidden(variable) if is_one(length) else variable)
             code.append(fill(_GATHER, name=variable, identity=fold.identity, loop=loop, join=join, finish=finish))
@@ -107,11 +125,11 @@ def emit_rows(
         return RowStage(parse(f"{declared}\n{{\n{gathered(group)}\n}}\n"), parse(element), tuple(group.shared))
 
     declared, index = f"float {', '.join(names)};", places.address(shape, ["team", f"k * {lanes}"])
-    code = [declared, gathered(teams), teams.share(loads, fill(_RESULT, result=result, index=index, **parts))]
+    code = [declared, gathered(teams), teams.share(loads, fill(_RESULT, result=result, index=index, **parts), held)]
     args: Arguments = {"src": ctx.read(transpose(ctx, source, order), shape), "dst": ctx.write(output)}
     made = ctx.emit(name, "\n".join(code), args, teams.groups, teams.threads, teams.shared, lanes)
-    if is_one(shape[0]) and lanes == 4 and places.contiguous and not varies(length):
-        made.as_row_stage = by_each_group
+    made.as_row_stage = by_each_group if single else None
+    made.stage_turns = teams.turns(loads) if held else 0
 
 
 def _emit_separately(
