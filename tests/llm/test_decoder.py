@@ -25,6 +25,7 @@ FORMS = {
     "embedder of one token": Toy(prefills=(4,), embedder="single"),
     "no prefill": Toy(prefills=()),
     "ring": RING,
+    "several caches": Toy(prefills=(4,), shorter=(9, 20)),
 }
 
 

@@ -4,7 +4,7 @@ import io
 import json
 import tempfile
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -66,6 +66,8 @@ class Toy:
     ring: bool = False
     # Each of these tokens is followed by the next, whatever came before.
     script: tuple = ()
+    # Every signature is there for each of these capacities too.
+    shorter: tuple = ()
 
     @cached_property
     def weights(self):
@@ -150,7 +152,12 @@ class Toy:
 
     @cached_property
     def tflite(self):
-        return _model({**{f"prefill_{n}": self._signature(n) for n in self.prefills}, "decode": self._signature(1)})
+        signatures = {}
+        for toy in (*(replace(self, capacity=capacity) for capacity in self.shorter), self):
+            ending = f"_cache_{toy.capacity}" if self.shorter else ""
+            signatures |= {f"prefill_{n}{ending}": toy._signature(n) for n in self.prefills}
+            signatures[f"decode{ending}"] = toy._signature(1)
+        return _model(signatures)
 
     @cached_property
     def embedder_tflite(self):

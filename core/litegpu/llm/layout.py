@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..api.conversion import TensorSpec
@@ -41,15 +42,18 @@ class Step:
 
 class Layout:
     def __init__(self, signatures: Mapping[str, Ends], settings: CacheSettings) -> None:
-        if "decode" not in signatures:
+        ending = _ending_of_longest_cache(signatures)
+        decode = f"decode{ending}"
+        if decode not in signatures:
             held = ", ".join(signatures) or "none"
             raise ModelError(f"this is no language model: it has no signature `decode` (it has: {held})")
-        inputs, outputs = signatures["decode"]
+        inputs, outputs = signatures[decode]
         returned = {spec.key for spec in outputs}
         alike = [(spec.key, spec.key) for spec in inputs if spec.key in returned and spec.key not in _ROLES]
-        self.decode = _step("decode", signatures["decode"], settings.names.get("decode", alike))
+        self.decode = _step(decode, signatures[decode], settings.names.get("decode", alike))
         names = settings.names.get("prefill", alike)
-        prefills = [_step(key, ends, names) for key, ends in signatures.items() if key.startswith("prefill")]
+        keys = [key for key in signatures if key.startswith("prefill") and key.endswith(ending)]
+        prefills = [_step(key, signatures[key], names) for key in keys]
 
         self.logits_at = next((at for at, spec in enumerate(outputs) if spec.key == "logits"), -1)
         if self.logits_at < 0 or not self.decode.buffers or self.decode.length != 1:
@@ -74,6 +78,12 @@ class Layout:
         self.window, self.ring = settings.window, local.shape[-1] if local else 0
         if local and not self.window:
             raise ModelError("the model takes a local mask, but no ExecutorMetadata gives its sliding window's size")
+
+
+def _ending_of_longest_cache(keys: Iterable[str]) -> str:
+    """An export may repeat its signatures for several lengths of cache. Our work follows the filled length anyway."""
+    lengths = [int(found[1]) for key in keys if (found := re.fullmatch(r"decode_cache_(\d{1,9})", key))]
+    return f"_cache_{max(lengths)}" if lengths else ""
 
 
 def _positions_in(buffers: Sequence[TensorSpec]) -> int:
