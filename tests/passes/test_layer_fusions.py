@@ -13,7 +13,7 @@ from litegpu.passes.optional import optimize
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close
 from litegpu.testing.cases import CASES
-from litegpu.testing.cases.fused import dense, group_norm, layer_norm, rms_norm, rotated
+from litegpu.testing.cases.fused import dense, group_norm, layer_norm, partly_rotated, rms_norm, rotated
 from litegpu.testing.cases.samples import floats
 from litegpu.tflite import read_model
 
@@ -50,7 +50,14 @@ def norm(b, axes=(-1,), variance_axes=None, shown=None, centre=1.0, form="differ
     return [result, *{"mean": [mean], "variance": [b.op("NEG", variance)], None: []}[shown]]
 
 
+def half_reshaped(b):
+    x = floats(b, 3, 6)
+    mean = b.op("MEAN", b.op("MUL", x, b.op("RESHAPE", x, [1, 3, 6])), [-1], keep_dims=True)
+    return b.op("MUL", x, b.op("RSQRT", b.op("ADD", mean, 1e-3)))
+
+
 NORMS = {
+    "one factor of the square is reshaped": (half_reshaped, 1),
     "keras": (norm, 1),
     "first and last axes": (lambda b: norm(b, axes=(0, 2)), 1),
     "difference of moments": (lambda b: norm(b, form="moments"), 1),
@@ -217,6 +224,22 @@ def test_rotary(name):
     define, *counts = ROTATIONS[name]
     operators = optimized_operators(define)
     assert [operators["ROTARY"], operators["NORMALIZE"]] == counts
+
+
+@pytest.mark.parametrize(
+    ("options", "joins"), [({}, 0), ({"factors": (0.5, 0.5)}, 0), ({"factors": (0.5, 2.0)}, 1), ({"rest_at": 4}, 1)]
+)
+def test_partial_rotary(options, joins):
+    operators = optimized_operators(lambda b: partly_rotated(b, normalised(b, floats(b, 2, 3, 16)), 8, **options))
+    assert [operators["ROTARY"], operators["CONCATENATION"], operators["NORMALIZE"]] == [1, joins, joins]
+
+
+def test_projections_that_are_normalised_are_one_layer():
+    def define(b):
+        x = floats(b, 1, 3, 8)
+        return [rms_norm(b, dense(b, x, units)) for units in (12, 4)]
+
+    assert optimized_operators(define)["FULLY_CONNECTED"] == 1
 
 
 @pytest.mark.parametrize(("rows", "norm", "count"), [(1, rms_norm, 1), (2, rms_norm, 0), (1, layer_norm, 0)])

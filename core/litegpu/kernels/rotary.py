@@ -20,6 +20,7 @@ _ROTATE = """
     if (place < {half}) other = -other;
     int angle = int(uint(place) % {angles}u);
     value_0 = own * args.cos.Read4(row, angle) + other * args.sin.Read4(row, angle);
+    {rest}
 """
 
 _NORMALISE = """
@@ -52,7 +53,8 @@ def rotary(ctx: Lowering, node: Node) -> None:
         normalise = fill(_NORMALISE, length=length, gain=attrs["gain"] / length, epsilon=float(attrs["epsilon"]))
     if gains:
         args["gains"] = ctx.linear(gains.known)
-    code = fill(
-        _ROTATE, length=length, half=length // 2, angles=angles, normalise=normalise, gains=_GAINS * bool(gains)
-    )
+    turned = attrs["turned"]
+    rest = f"if (place >= {turned}) value_0 = own;" if turned < length else ""
+    parts = {"normalise": normalise, "gains": _GAINS * bool(gains), "rest": rest}
+    code = fill(_ROTATE, length=length, half=turned // 2, angles=angles, **parts)
     ctx.emit_per_element("rotary", code, args, 4, 4 + (length // 4 if normalise else 0))

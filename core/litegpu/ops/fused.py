@@ -48,13 +48,15 @@ def _rms_scaled(node: Node, x: np.ndarray, gains: np.ndarray | None) -> np.ndarr
 
 @op("ROTARY", infer=same_shape, inputs=(3, 4))
 def _rotary(node: Node, x: np.ndarray, cos: np.ndarray, sin: np.ndarray, gains: np.ndarray | None = None) -> np.ndarray:
-    """Turns each element of a row's first half with its partner in the second. The tables cover a row, or half of one.
+    """Of a row's first `turned`, turns each in the first half with its partner in the second, and keeps the rest.
 
+    The tables cover those that are turned, or half of them.
     With an `epsilon`, the rows are first normalised as NORMALIZE does without centring, and multiplied by `gains`.
     """
     x = x if node.attrs["epsilon"] is None else _rms_scaled(node, x, gains)
+    x, rest = np.split(x, [node.attrs["turned"]], -1)
     (low, high), times = np.split(x, 2, -1), x.shape[-1] // cos.shape[-1]
-    return x * np.tile(cos, times) + np.concatenate([-high, low], -1) * np.tile(sin, times)
+    return np.concatenate([x * np.tile(cos, times) + np.concatenate([-high, low], -1) * np.tile(sin, times), rest], -1)
 
 
 @op("NORMALIZED_DENSE", infer=lambda node: [(node.input(1).shape[0],)], inputs=(2, 4))

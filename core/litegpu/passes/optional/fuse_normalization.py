@@ -15,6 +15,7 @@ import numpy as np
 from ...descriptors import Layout
 from ...graph import Constant, Graph, Node, Shape, Tensor, constant
 from ...ops.reduce import reduced_axes
+from ..families import RESHAPES
 from .polynomials import VIEWS, Algebra, Powers, Value, are_opposite, moved
 from .rewriting import fresh, has_constant_parameters, reshape_node, rewrite, transpose_node
 
@@ -71,10 +72,24 @@ class _Finder:
             node = self._producers[tensor]
             if node.op in VIEWS and has_constant_parameters(node):
                 views.insert(0, node)
-            elif not _is_square(node):
+            elif not self._is_square(node):
                 break
             tensor = node.input(0)
         return tensor, views
+
+    def _is_square(self, node: Node) -> bool:
+        if node.op == "POW":
+            exponent = node.input(1).data
+            return exponent is not None and exponent.size == 1 and exponent.item() == 2
+        if node.op != "MUL" or node.input(0).size != node.output.size:
+            return node.op == "SQUARE"
+        return self._unreshaped(node.input(0)) is self._unreshaped(node.input(1))
+
+    def _unreshaped(self, tensor: Tensor) -> Tensor:
+        """A converter may leave a reshape on one of a square's factors alone."""
+        while tensor in self._producers and self._producers[tensor].op in RESHAPES:
+            tensor = self._producers[tensor].input(0)
+        return tensor
 
     def _first_normalised(self, algebra: Algebra, source: Tensor) -> Tensor | None:
         waiting = sorted({self._positions[node] for node in self._readers[source]})
@@ -103,13 +118,6 @@ class _Finder:
         inside = {self._producers[tensor] for tensor in needed}
         shared = any(t in self._outputs or not inside.issuperset(self._readers[t]) for t in needed - {result})
         return None if shared else inside
-
-
-def _is_square(node: Node) -> bool:
-    if node.op == "POW":
-        exponent = node.input(1).data
-        return exponent is not None and exponent.size == 1 and exponent.item() == 2
-    return node.op == "SQUARE" or (node.op == "MUL" and node.input(0) is node.input(1))
 
 
 def _rows(source: Tensor, views: list[Node], reduction: Node) -> Layout | None:

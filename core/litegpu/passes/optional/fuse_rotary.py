@@ -2,11 +2,14 @@
 
 x * cos + CONCATENATION(-x[half:], x[:half]) * sin                                      become      ROTARY(x, cos, sin)
 CONCATENATION(x[:half] * cos - x[half:] * sin, x[half:] * cos + x[:half] * sin)
+
+A partial one, CONCATENATION(ROTARY(x[:turned]), x[turned:]), becomes one too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
@@ -35,10 +38,30 @@ def _fuse(sweep: Sweep, node: Node) -> Replacement:
         return None
     for x, cos, sin in (_whole if node.op == "ADD" else _by_halves)(sweep, node):
         if x.shape == result.shape and cos.shape == sin.shape and cos.shape[-1:] != (1,) and cos.rank:
-            nodes: list[Node] = []
-            x, gains, attrs = _unnormalised(sweep, x, nodes)
-            return [*nodes, Node("ROTARY", [x, cos, sin, gains], [result], attrs)]
-    return None
+            return _rotary(sweep, (x, cos, sin), x.shape[-1], result)
+    return _partial(sweep, node) if node.op == "CONCATENATION" and _joins_rows(node) else None
+
+
+def _rotary(sweep: Sweep, rotation: Rotation, turned: int, result: Tensor) -> list[Node]:
+    nodes: list[Node] = []
+    x, gains, attrs = _unnormalised(sweep, rotation[0], nodes)
+    return [*nodes, Node("ROTARY", [x, *rotation[1:], gains], [result], attrs | {"turned": turned})]
+
+
+def _partial(sweep: Sweep, join: Node) -> Replacement:
+    """A converter may have moved a factor of the whole row into its two parts."""
+    first, rest, factor = join.input(0), join.input(1), None
+    for (a, one), (b, other) in product(_factors(sweep, first), _factors(sweep, rest)):
+        if _number(one) is not None and _number(one) == _number(other) and a.rank == b.rank == first.rank:
+            first, rest, factor = a, b, one
+    inner = sweep.private_producer(first, "ROTARY")
+    if inner is None or inner.attrs["epsilon"] is not None or not (x := _parted(sweep, inner.input(0), rest)):
+        return None
+    result = fresh(x, x.shape) if factor else join.output
+    nodes = _rotary(sweep, (x, inner.input(1), inner.input(2)), inner.attrs["turned"], result)
+    if factor:
+        nodes.append(Node("MUL", [result, factor], [join.output], {"fused_activation_function": "NONE"}))
+    return nodes
 
 
 def _pairs(node: Node | None, either_way: bool = True) -> Iterator[tuple[Tensor, Tensor]]:
@@ -52,21 +75,28 @@ def _factors(sweep: Sweep, tensor: Tensor) -> list[tuple[Tensor, Tensor]]:
     return list(_pairs(sweep.private_producer(tensor, "MUL")))
 
 
-def _halved(sweep: Sweep, low: Tensor, high: Tensor) -> Tensor | None:
-    """The tensor whose last axis they are the halves of."""
+def _parted(sweep: Sweep, low: Tensor, high: Tensor) -> Tensor | None:
+    """The tensor whose last axis they are the two parts of."""
     first, second = box_of(sweep, low), box_of(sweep, high)
-    if first.source is not second.source or not low.rank or low.shape != high.shape:
+    if first.source is not second.source or not low.rank or low.shape[:-1] != high.shape[:-1]:
         return None
-    *outer, half = low.shape
-    fits = first.source.shape == (*outer, 2 * half) and not any(first.start) and second.start[-1] == half
+    *outer, cut = low.shape
+    fits = first.source.shape == (*outer, cut + high.shape[-1]) and not any(first.start) and second.start[-1] == cut
     return first.source if fits else None
+
+
+def _halved(sweep: Sweep, low: Tensor, high: Tensor) -> Tensor | None:
+    return _parted(sweep, low, high) if low.shape == high.shape else None
+
+
+def _number(tensor: Tensor) -> float | None:
+    return tensor.known.array().item() if tensor.is_constant and tensor.size == 1 else None
 
 
 def _negated(sweep: Sweep, tensor: Tensor) -> Tensor | None:
     if node := sweep.private_producer(tensor, "NEG"):
         return node.input(0)
-    signs = ((x, sign) for x, sign in _factors(sweep, tensor) if sign.is_constant and sign.size == 1)
-    return next((x for x, sign in signs if sign.known.array().item() == -1 and x.shape == tensor.shape), None)
+    return next((x for x, sign in _factors(sweep, tensor) if _number(sign) == -1 and x.shape == tensor.shape), None)
 
 
 def _joins_rows(node: Node | None) -> bool:

@@ -20,7 +20,7 @@ from .rewriting import fresh, has_constant_parameters, reshape_node, rewrite
 
 # In all. A larger layer fills the device alone, and a much larger one might not fit a buffer.
 _MOST_WEIGHTS = 1 << 25
-_READ_VIEWS = {"ATTENTION", "DYNAMIC_UPDATE_SLICE", "ROTARY"}
+_READ_VIEWS = {"ATTENTION", "DYNAMIC_UPDATE_SLICE", "NORMALIZE", "ROTARY"}
 # No activation is written with more.
 _MOST_GATE_NODES = 12
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...graph import Tensor
@@ -53,6 +55,21 @@ def rotated(b: GraphBuilder, x: Tensor, cos: Tensor, sin: Tensor, sign: float = 
     high = b.op("SLICE", x, [*[0] * len(outer), cut], [*outer, length - cut])
     swapped = b.op("CONCATENATION", b.op("MUL", high, sign), low, axis=-1)
     return b.op("ADD", b.op("MUL", x, cos), b.op("MUL", swapped, sin))
+
+
+def partly_rotated(b: GraphBuilder, x: Tensor, turned: int, factors: Sequence[float] = (), rest_at: int = -1) -> Tensor:
+    *outer, length = x.shape
+    first = b.op("SLICE", x, [0] * x.rank, [*outer, turned])
+    rest = b.op("SLICE", x, [*[0] * len(outer), turned if rest_at < 0 else rest_at], [*outer, length - turned])
+    parts = [rotated(b, first, floats(b, outer[-1], turned), floats(b, outer[-1], turned)), rest]
+    scaled = [b.op("MUL", part, factor) for part, factor in zip(parts, factors, strict=False)]
+    return b.op("CONCATENATION", *(scaled or parts), axis=-1)
+
+
+@case("partial_rotary")
+def _(b: GraphBuilder) -> list[Tensor]:
+    normed = b.op("MUL", rms_norm(b, floats(b, 2, 3, 40)), b.random(40))
+    return [partly_rotated(b, normed, 8), partly_rotated(b, floats(b, 3, 1, 32), 24, (0.3, 0.3))]
 
 
 @case("decoder_layer")
