@@ -28,7 +28,7 @@ from models import GENERAL, SUITE, default_folder, model_bytes
 
 import litegpu
 from litegpu.backend.info import GpuInfo
-from litegpu.compiler import fusion
+from litegpu.compiler import fusion, merging
 from litegpu.graph import Graph
 from litegpu.kernels.product import winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
@@ -119,7 +119,8 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
             mock.patch.multiple(fusion, ranked=partial(ranked, count=args.among), ranked_pairs=chains),
             mock.patch.object(winograd, "ranked_forms", return_value=[]),
             mock.patch.object(Lowering, "choose", choose),
-            # A join that another kernel takes in would go untimed.
+            # What shares a dispatch with other work would go untimed.
+            mock.patch.object(merging, "_MOST_MEMBERS", 1),
             mock.patch.object(fusion, "_MOST_HELD_READS", 0),
         ):
             executable = engine.compile(graph)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -172,6 +172,11 @@ class Kernel:
             handed = variable if self.handed == "dst" else self.handed
             lines.append(f"if (handed_at >= 0) handed[handed_at] = {self.tail.staged_as.format(handed)};")
         return "\n".join(lines)
+
+
+def in_turn(arrays: Iterable[SharedArray]) -> tuple[SharedArray, ...]:
+    """For code that never uses two arrays of one name at once, so that the longest can serve as all."""
+    return tuple({array.name: array for array in sorted(arrays, key=lambda each: each.length)}.values())
 
 
 def within_binding_limits(args: Arguments, info: GpuInfo) -> bool:

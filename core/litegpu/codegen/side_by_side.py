@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .kernel import Arguments, Kernel, Looped, Text
+from .kernel import Arguments, Kernel, Looped, Text, in_turn
 
 
 @dataclass(eq=False, kw_only=True)
@@ -16,7 +16,10 @@ class SideBySide(Kernel):
     def of(members: Sequence[Kernel]) -> SideBySide:
         name, groups = "|".join(each.name for each in members), sum(each.groups for each in members)
         origins = tuple(origin for each in members for origin in each.origins)
-        return SideBySide(name, (), {}, groups, members[0].threads, origins=origins, members=members)
+        shared = in_turn(array for each in members for array in each.shared)
+        made = SideBySide(name, (), {}, groups, members[0].threads, shared, origins=origins, members=members)
+        made.multiplies = sum(each.multiplies for each in members)
+        return made
 
     @property
     def arguments(self) -> Arguments:
@@ -24,11 +27,12 @@ class SideBySide(Kernel):
         return {_scope(position) + name: arg for position, items in enumerate(own) for name, arg in items}
 
     def compose(self) -> list[Text | Looped]:
-        pieces: list[Text | Looped] = []
-        first = 0
+        pieces: list[Text | Looped] = [Text("int own_group = GROUP_ID;\n", "")]
+        # PoCL miscompiles a branch with barriers in it, unless there is one on each side of its end.
+        first, closing = 0, "\nBARRIER;\n}\nBARRIER;\n" if self.shared else "\n}\n"
         for position, member in enumerate(self.members):
-            opening = f"{'else ' * bool(position)}if (GROUP_ID < {first + member.groups}) {{\nGROUP_ID -= {first};\n"
-            pieces += [Text(opening, ""), *_within(member.compose(), _scope(position)), Text("\n}\n", "")]
+            opening = f"if (uint(own_group - {first}) < {member.groups}u) {{\nGROUP_ID = own_group - {first};\n"
+            pieces += [Text(opening, ""), *_within(member.compose(), _scope(position)), Text(closing, "")]
             first += member.groups
         return pieces
 

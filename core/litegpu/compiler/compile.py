@@ -18,11 +18,12 @@ from ..passes import optimize, specialize
 from ..passes.inference import check_tensor_size
 from ..passes.optional.keep_precision import ranks_floats
 from ..passes.required import without_integer_arithmetic
-from .fusion import fuse, merge_side_by_side
+from .fusion import fuse
 from .guarding import guard_updates
 from .host_steps import own
 from .linking import Linker
 from .memory_plan import MemoryPlan, Usage, plan_memory
+from .merging import merge_side_by_side
 from .partition import Partitioner
 from .plan import Block, Plan, Region
 from .ports import Port
@@ -90,8 +91,9 @@ def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
         batch.guarded = guard_updates(draft, info)
     # A plugin's own kernel was promised a dispatch to itself.
     apart = settings.priority == "min_memory_usage" or any(node.op in settings.kernels for node in graph.walk())
+    timed = ctx.offered.keys() - settings.choices.keys() if settings.priority == "min_latency" else ()
     for draft in cut.drafts.values() if settings.optimized and not apart else ():
-        draft.kernels = merge_side_by_side(draft.kernels, info)
+        draft.kernels = merge_side_by_side(draft.kernels, info, timed)
 
     places = {storage: Region("port", number, 0, port.nbytes) for number, (port, storage) in enumerate(ports.items())}
     for number, (storage, _) in enumerate(cut.state.variables.values()):

@@ -1,4 +1,4 @@
-"""Decides which kernels of a batch become one. Nothing else does: a family only leaves slots in what it emits.
+"""Decides which kernels go into the slots of others. Nothing else does: a family only leaves slots in what it emits.
 
 1. An elementwise kernel goes into its producer's epilogue.
 2. Each product gets its variant. With that, a per-element kernel that only it reads may go into its input stage,
@@ -7,20 +7,16 @@
    A matrix-vector product and the update of a cache take in such a kernel too, and the former
    also one that normalises its row. A kernel over short rows, such as a layer norm, takes in the per-element
    kernel before it, or the one that joins a split product.
-3. Small kernels that may run side by side become one dispatch.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from ..backend.info import GpuInfo
-from ..backend.shader import SharedArray
 from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
-from ..codegen.kernel import Kernel, within_binding_limits
-from ..codegen.side_by_side import SideBySide
+from ..codegen.kernel import Kernel, in_turn, within_binding_limits
 from ..codegen.transformer import Hazards, KernelGraph, NodeTransformation, TransformStatus
 from ..descriptors import Storage, TensorDescriptor, View
 from ..graph.sizes import varies
@@ -30,9 +26,7 @@ from ..kernels.product.costs import Size
 from ..kernels.product.emit import OpenProduct, write_variant
 from ..kernels.product.variants import Variant, ranked
 from ..kernels.toolkit.context import Lowering
-from .schedule import waves
 
-_MOST_SIDE_BY_SIDE, _MOST_SMALL_THREADS = 6, 1 << 15
 # Loads that a staged kernel may make in all. More would take longer than its own dispatch.
 _MOST_STAGED_READS = 1 << 22
 # And for one thread of a kernel over rows, which has them all in flight at once.
@@ -47,37 +41,6 @@ def fuse(ctx: Lowering, kernels: Iterable[Kernel], needed: Iterable[Storage], en
     graph.apply(SettleProducts(ctx, graph if enabled else KernelGraph([], [])))
     graph.apply(RemoveUnusedInplaceUpdates())
     return graph.kernels
-
-
-def merge_side_by_side(kernels: Sequence[Kernel], info: GpuInfo) -> list[Kernel]:
-    merged: list[Kernel] = []
-    for wave in waves(kernels):
-        # The last set of each size of group is still open.
-        sets: dict[int, list[Kernel]] = {}
-        for kernel in wave:
-            if not _is_small(kernel):
-                merged.append(kernel)
-                continue
-            members = sets.setdefault(kernel.threads, [])
-            # No two bindings of a dispatch may overlap a write.
-            apart = not any(storage in each.writes for each in members for storage in kernel.writes)
-            joined = SideBySide.of([*members, kernel])
-            fits = within_binding_limits(joined.arguments, info) and joined.groups <= info.max_work_groups**2
-            if members and not (apart and fits and len(members) < _MOST_SIDE_BY_SIDE):
-                merged.append(_together(members))
-                sets[kernel.threads] = members = []
-            members.append(kernel)
-        merged += map(_together, sets.values())
-    return merged
-
-
-def _is_small(kernel: Kernel) -> bool:
-    plain = not (kernel.shared or kernel.multiplies or kernel.choice or varies(kernel.groups))
-    return plain and kernel.groups * kernel.threads <= _MOST_SMALL_THREADS
-
-
-def _together(members: list[Kernel]) -> Kernel:
-    return members[0] if len(members) == 1 else SideBySide.of(members)
 
 
 def _view(kernel: Kernel, name: str) -> View:
@@ -253,10 +216,5 @@ class SettleProducts(NodeTransformation):
         self._uses[storage] -= 1
         if not self._uses[storage]:
             del head.args[name]
-        head.tail, head.handed, head.shared = _without(tail, "src"), name, _merged(head.shared, tail.shared)
+        head.tail, head.handed, head.shared = _without(tail, "src"), name, in_turn(head.shared + tail.shared)
         head.name, head.origins = f"{head.name}+{tail.name}", head.origins + tail.origins
-
-
-def _merged(first: Sequence[SharedArray], second: Sequence[SharedArray]) -> tuple[SharedArray, ...]:
-    """A barrier stands between the two products, so arrays of one name can be one."""
-    return tuple({array.name: array for array in sorted([*first, *second], key=lambda each: each.length)}.values())
