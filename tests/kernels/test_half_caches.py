@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import litegpu
-from litegpu.api.inspection import zeros_on_device
+from litegpu.api.inspection import dispatches, zeros_on_device
+from litegpu.device.arrays import contents_of
 from litegpu.testing import GraphBuilder
 
 
@@ -33,3 +34,25 @@ def test_halves_are_patched_in_place_at_every_offset(backend, shape, part):
             want[tuple(map(slice, corner, corner + part))] = fresh
             np.testing.assert_array_equal(cache.numpy(), want)
             assert model.report.notes == []
+
+
+@pytest.mark.parametrize("half_caches", [False, True])
+def test_a_model_in_float16_patches_its_cache_and_streams_over_it(backend, half_caches):
+    b = GraphBuilder()
+    cache, row, at = b.input(np.zeros((1, 6, 8), np.float16)), b.input(b.random(1, 1, 8)), b.input([0, 0, 0])
+    half_row = b.op("CAST", row, dtype=np.float16)
+    updated = b.op("DYNAMIC_UPDATE_SLICE", cache, half_row, at)
+    shares = b.op("SOFTMAX", b.op("BATCH_MATMUL", half_row, updated, adj_y=True))
+    options = litegpu.Options(backend=backend, precision_loss_allowed=True, cpu_fallback=False)
+    data = b.build(updated, b.op("BATCH_MATMUL", shares, updated))
+    with litegpu.Model(data, options, half_caches=half_caches) as model:
+        kept, want = zeros_on_device(model, 0), np.zeros((6, 8), np.float16)
+        for position, fresh in enumerate(b.random(6, 8)):
+            start = np.array([0, position, 0], np.int32)
+            _, answer = model.on_device(kept, fresh[None, None], start, out=[kept, None])
+            want[position] = fresh
+            weights = np.exp(want @ fresh)
+            np.testing.assert_allclose(kept.numpy()[0], want, rtol=1e-3)
+            np.testing.assert_allclose(answer.numpy()[0, 0], weights @ want / weights.sum(), atol=1e-2)
+        assert [each.name for each in dispatches(model)][:2] == ["patch_slice", "attention"]
+        assert contents_of(kept).wire.itemsize == (2 if half_caches else 4)

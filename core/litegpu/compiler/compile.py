@@ -182,9 +182,18 @@ def _in_floats(graph: Graph, settings: Settings) -> Graph | None:
 def _caches(graph: Graph) -> set[Tensor]:
     """Those of whole 4-vectors, which are how halves are written."""
     readers, outputs = graph.readers(), set(graph.outputs)
+    outputs |= {node.input(0) for node in graph.nodes if "unrounded" in node.attrs}
     patched = {node.input(0) for node in graph.nodes if node.op == "DYNAMIC_UPDATE_SLICE" and node.output in outputs}
-    alone = {tensor for tensor in patched.intersection(graph.inputs) - outputs if len(readers[tensor]) == 1}
-    return {tensor for tensor in alone if tensor.dtype.name == "float32" and tensor.size % 4 == 0}
+    caches: set[Tensor] = set()
+    for tensor in graph.inputs:
+        forms = [tensor]
+        # The model computes with a view of one that it declares as float16.
+        if tensor.dtype.name == "float16":
+            forms += [node.output for node in readers[tensor] if node.op == "DEQUANTIZE"]
+        alone = all(len(readers[form]) == 1 and form not in outputs for form in forms)
+        if alone and forms[-1] in patched and forms[-1].dtype.name == "float32" and tensor.size % 4 == 0:
+            caches.update(forms)
+    return caches
 
 
 def _fuse_batches(ctx: Lowering, drafts: Iterable[Draft], ports: Iterable[Storage], enabled: bool) -> None:

@@ -26,6 +26,7 @@ from .open_concatenations import open_concatenations
 from .remove_no_ops import remove_no_ops
 from .remove_roundings import remove_roundings
 from .sink_transposes import sink_transposes
+from .skip_half_roundings import skip_half_roundings
 
 
 def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
@@ -37,6 +38,7 @@ def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
     passes: list[Callable[[Graph], Graph]] = [
         remove_dead_nodes,
         remove_roundings,
+        *[skip_half_roundings] * half,
         merge_slices,
         remove_no_ops,
         fuse_scatters,
