@@ -34,6 +34,7 @@ CONVERSIONS = [
     lambda n: int(n / 3 + 0.5 * n + n**2),
     lambda n: int(np.prod([n, 2])) + int(np.int64(2) * n) + np.zeros(n).size + int((np.arange(20) < n).sum()),
     lambda n: math.gcd(n, 12),
+    lambda n: repr([np.int32([2]) * n, np.float32([1]) / n, np.float32(3) - n]),
     lambda n: f"{n:03d}" + baked(f"{n + 9}"),
     remembered,
 ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from conftest import BACKENDS
 from random_integer_graphs import STEPS, Draft, check, check_seed, make
-from reference import run_litert
+from reference import LiteRT, run_litert
 
 import litegpu
 from litegpu.api import inspection
@@ -201,3 +201,20 @@ def test_sizes_that_change(backend):
     data = d.build(d.op("SOFTMAX", d.then("MEAN", y, [1, 2]), quant=quantization(2**-8, -128)), y)
     sizes = [(1, 5), (2, 3), (3, 7), (4, 2), (2, 9)]
     check(data, [[d.values(np.int8, (*size, 4, 8)), *d.samples[1:]] for size in sizes], backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "place"), [("int8", "half_pixel_centers"), ("int16", "align_corners"), ("uint8", "")]
+)
+def test_bilinear_resize_at_sizes_that_change(dtype, place, backend):
+    d = Draft(0)
+    x = d.input(d.values(np.dtype(dtype), (1, 3, 4, 4)), quantization(0.05), signature=(-1, -1, -1, 4))
+    extent = d.op("MUL", d.op("SLICE", d.op("SHAPE", x, dtype=np.int32, out_type=np.int32), [1], [2]), [3, 2])
+    data = d.build(d.op("RESIZE_BILINEAR", x, extent, shape=(1, 9, 8, 4), **({place: True} if place else {})))
+    with litegpu.load(data, backend=backend, cpu_fallback=False, cache_dir=False) as model:
+        programs = []
+        for shape in [(2, 5, 6, 4), (3, 6, 5, 4), (2, 4, 6, 4)]:
+            inputs = [d.values(np.dtype(dtype), shape)]
+            assert_close(model(*inputs), LiteRT(data, reference=True)(inputs), 0)
+            programs.append(model.report.programs_compiled)
+        assert dtype == "uint8" or programs[0] == programs[-1]

@@ -96,6 +96,10 @@ class Size:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.array(int(self), dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """As an int, which leaves the other operand its type. As an array it would widen that."""
+        return getattr(ufunc, method)(*(int(each) if type(each) is Size else each for each in operands), **options)
+
     def __hash__(self) -> int:
         return hash(int(self))
 

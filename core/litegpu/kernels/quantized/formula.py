@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from ...codegen.selectors import literal
 from ...descriptors import BufferDescriptor, Layout, TensorDescriptor, View
 from ...descriptors.base import vector_of
 from ...graph import Shape, Tensor
+from ...graph.sizes import varies
 from ...ops.quantized.terms import BOOL, Term, Value, is_wide
 from ..toolkit.context import Lowering
 from ..toolkit.expression import CHECK_INPUTS, broadcast
@@ -20,7 +22,7 @@ from .primitives import NARROW, WIDE, double_parts
 
 
 def is_elementwise(term: Term) -> bool:
-    return term.op in NARROW or term.op in WIDE or term.op in ("lookup", "checked")
+    return term.op in NARROW or term.op in WIDE or term.op in ("lookup", "checked", "counted")
 
 
 def in_order(roots: Sequence[Term], parts: Callable[[Term], Sequence[Value]]) -> Iterator[Term]:
@@ -85,6 +87,8 @@ class Writer:
 
     def write(self, value: Value) -> list[str]:
         """Adds the statements that are missing, and gives the value's code."""
+        if varies(value):
+            return [str(value)] * self._lanes
         if not isinstance(value, Term):
             return self._constant(np.asarray(value), is_wide(value))
         for term in in_order([value], lambda term: () if term in self.names else operands(term)):
@@ -97,6 +101,8 @@ class Writer:
         if term.op == "checked":
             self.lines.append(f"if ({' || '.join(self.write(args[1]))}) {self.complaints[args[2]]}")
             return self.write(args[0])
+        if term.op == "counted":
+            return self._each_place(self._spread(term), "{0}")
         if term.op == "lookup":
             known = not isinstance(args[0], Term)
             name, start = (f"{self._prefix}table", self._scalars.start(args[0])) if known else (self.tables[args[0]], 0)
@@ -107,6 +113,17 @@ class Writer:
         kind = "ivec4" if is_wide(term) else "bool" if term.dtype == BOOL else "int"
         text = WIDE[term.op] if is_wide(term) else NARROW[term.op]
         return [self.declare(kind, fill(text, *row)) for row in zip(*columns, strict=True)]
+
+    def _spread(self, value: Term | np.ndarray) -> Layout:
+        layout = Layout.dense(math.prod(value.shape)).broadcast(value.shape, self.shape)
+        assert layout is not None
+        return layout
+
+    def _each_place(self, layout: Layout, text: str) -> list[str]:
+        """For each lane, an int that `text` makes of its place in `layout`."""
+        alike = layout.inner[1] == 0 and layout.whole_runs(4)
+        places = [layout.address(self.shape, [f"out_index + {k}"]) for k in range(1 if alike else self._lanes)]
+        return [self.declare("int", text.format(place)) for place in places] * (self._lanes // len(places))
 
     def _wide(self, value: Value) -> list[str]:
         if isinstance(value, int):
@@ -120,17 +137,13 @@ class Writer:
         if array.min() == array.max():
             first = array.flat[0]
             return [str(first).lower() if array.dtype == BOOL else literal(first)] * self._lanes
-        layout = Layout.dense(array.size).broadcast(array.shape, self.shape)
-        assert layout is not None
+        layout = self._spread(array)
         if self._lanes == 4 and layout.aligned(4) and array.size % 4 == 0:
             place = f"{self._vectors.start(array) // 4} + (({layout.address(self.shape, ['out_index'])}) >> 2)"
             vector = self.declare("ivec4", f"args.{self._prefix}vectors.Read({place})")
             found = [vector + lane for lane in each_lane(4)]
         else:
-            start, alike = self._scalars.start(array), layout.inner[1] == 0 and layout.whole_runs(4)
-            places = [layout.address(self.shape, [f"out_index + {k}"]) for k in range(1 if alike else self._lanes)]
-            found = [self.declare("int", f"args.{self._prefix}table.Read({start} + {place})") for place in places]
-            found *= self._lanes // len(found)
+            found = self._each_place(layout, f"args.{self._prefix}table.Read({self._scalars.start(array)} + {{0}})")
         return [f"({code} != 0)" for code in found] if array.dtype == BOOL else found
 
 

@@ -64,7 +64,6 @@ NARROW = {
     "where": "{0} ? {1} : {2}",
     "minimum": "min({0}, {1})",
     "maximum": "max({0}, {1})",
-    "deferred": "{0}",
     "narrowed": "{0}.x",
     "high_product": "high_product({0}, {1})",
     "quotient": "int_quotient({0}, {1})",

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
 from ...graph import Node, Tensor
+from ...graph.sizes import varies
 from ..quantization import round_half_away, same_encoding, zero_point
 from ..resize import resize_scale
 from .rules import one_type, rule, saturated, scale
@@ -17,9 +17,11 @@ from .terms import (
     Value,
     applied,
     bits_of,
-    deferred,
+    clipped,
+    counted,
     float_product,
     float_sum,
+    is_known,
     lookup,
     narrowed,
     pooled,
@@ -36,31 +38,29 @@ def _pool(node: Node, x: Value) -> Value:
     return saturated(node, pooled(node, x))
 
 
-def _neighbours(node: Node, axis: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _neighbours(node: Node, axis: int, known: bool) -> tuple[list[Value], list[Value]]:
     """The two input indices for each output index, and their weights: floats for uint8, else in 1024ths."""
     old, new = node.input(0).shape[axis], node.output.shape[axis]
     centres = bool(node.attrs.get("half_pixel_centers"))
-    place: np.ndarray
-    one: Any
     if node.output.dtype == np.uint8:
-        half, one = np.float32(centres / 2), np.float32(1)
-        place = (np.arange(new, dtype=np.float32) + half) * resize_scale(node, old, new) - half
-    else:
-        corners, one = bool(node.attrs.get("align_corners") and new > 1), 1024
-        step = (1024 * (old - corners) + (new - corners) // 2) // (new - corners)
-        place = np.arange(new) * step + centres * (step // 2 - 512)
-    low, high = (np.clip(rounding(place / one), 0, old - 1).astype(place.dtype) for rounding in (np.floor, np.ceil))
-    shape = (new, *[1] * (3 - axis))
-    weight = (place - low * one).reshape(shape)
-    return [index.astype(INT).reshape(shape) for index in (low, high)], [one - weight, weight]
+        half = np.float32(centres / 2)
+        real = (counted(new, 3 - axis, known=True).astype(np.float32) + half) * resize_scale(node, old, new) - half
+        below, above = (np.clip(rounding(real), 0, old - 1) for rounding in (np.floor, np.ceil))
+        return [below.astype(INT), above.astype(INT)], [1 - (real - below), real - below]
+    corners = bool(node.attrs.get("align_corners") and new > 1)
+    step = (1024 * (old - corners) + (new - corners) // 2) // (new - corners)
+    place = counted(new, 3 - axis, known) * step + centres * (step // 2 - 512)
+    low, high = (clipped(each >> 10, 0, old - 1) for each in (place, place + 1023))
+    weight = place - low * 1024
+    return [low, high], [1024 - weight, weight]
 
 
 @rule("RESIZE_BILINEAR", suits=one_type())
 def _bilinear(node: Node, x: Value, _: Value) -> Value:
     batches, height, width, channels = node.input(0).shape
-    (rows, down), (columns, across) = _neighbours(node, 1), _neighbours(node, 2)
-    image = np.arange(batches, dtype=INT).reshape(-1, 1, 1, 1) * (height * width * channels)
-    start = deferred(image, x) + np.arange(channels, dtype=INT)
+    as_tables = is_known(x) or not varies(height, width, *node.output.shape[1:3])
+    (rows, down), (columns, across) = _neighbours(node, 1, as_tables), _neighbours(node, 2, as_tables)
+    start = counted(batches, 3, is_known(x)) * (height * width * channels) + counted(channels, 0, is_known(x))
     corners = [
         (lookup(x, start + rows[i] * (width * channels) + columns[j] * channels), down[i], across[j])
         for j in (0, 1)
@@ -70,9 +70,9 @@ def _bilinear(node: Node, x: Value, _: Value) -> Value:
         terms = [float_product(float_product(to_float(v), bits_of(a)), bits_of(b)) for v, a, b in corners]
         return truncated(reduce(float_sum, [*terms, bits_of(0.5)])) & 255
     if node.output.dtype == np.int8:
-        total = sum(v * a.astype(INT) * b.astype(INT) for v, a, b in corners)
+        total = sum(v * a * b for v, a, b in corners)
         return (total + (total >> 31) + 2**19) >> 20
-    total = sum(widened(v * a.astype(INT)) * b.astype(INT) for v, a, b in corners)
+    total = sum(widened(v * a) * b for v, a, b in corners)
     return narrowed((total + (total >> 63) + 2**19) >> 20)
 
 

@@ -19,9 +19,10 @@ from .terms import (
     Value,
     applied,
     clipped,
-    deferred,
+    counted,
     folded,
     high_product,
+    is_known,
     leading_zeros,
     lookup,
     maximum,
@@ -61,7 +62,7 @@ def _product(node: Node, x: Value, _: Value) -> Value:
         return result(node, Factor.of(1 / step(node.output)).times(np.ones(size, INT)))
     factor = Factor.of(step(node.input(0)) / step(node.output) ** (1 / count))
     rows = applied("TRANSPOSE", x, [*axes, *(axis for axis in range(node.input(0).rank) if axis not in axes)])
-    places = deferred(np.arange(size, dtype=INT), x)
+    places = counted(size, known=is_known(x))
     total = centred(node, 0, lookup(rows, places))
     for k in range(1, count):
         total = factor.times(widened(total) * centred(node, 0, lookup(rows, places + k * size)))

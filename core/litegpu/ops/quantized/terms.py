@@ -13,6 +13,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...graph import Node, Shape, Tensor, constant
+from ...graph.sizes import varies
 from ...tflite.attributes import default_attrs
 from ..operands import broadcast
 from ..quantization import round_half_away, zero_point
@@ -35,7 +36,8 @@ class Term:
         self.op, self.args, self.shape, self.dtype = op, args, shape, dtype
 
     def _operator(self, op: str, other: Value, reflected: bool = False) -> Term:
-        idle = op in ("+", "-", "<<", ">>") and not isinstance(other, Term) and not reflected and not np.any(other)
+        is_zero = not (isinstance(other, Term) or varies(other) or np.any(other))
+        idle = is_zero and op in ("+", "-", "<<", ">>") and not reflected
         term = _elementwise(op, (other, self) if reflected else (self, other), BOOL if op == "<" else None)
         return self if idle and (term.shape, term.dtype) == (self.shape, self.dtype) else term
 
@@ -189,9 +191,10 @@ def lookup(table: Value, index: Value) -> Value:
     return Term("lookup", (table, index), shape_of(index))
 
 
-def deferred(x: Value, like: Value) -> Value:
-    """An array as a term if `like` is one, so that what follows from it is worked out on the device too."""
-    return x if is_known(like) else Term("deferred", (x,), shape_of(x))
+def counted(count: int, axes_after: int = 0, known: bool = False) -> Value:
+    """0, 1, 2... along one axis. As a term it needs no table, so `count` may be a run-time size."""
+    shape = (count, *[1] * axes_after)
+    return np.arange(count, dtype=INT).reshape(shape) if known else Term("counted", (), shape)
 
 
 def stored(x: Value, dtype: np.dtype = INT) -> Value:
