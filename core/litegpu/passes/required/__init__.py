@@ -11,6 +11,7 @@ from .count_before_where import count_before_where
 from .expanding import expand
 from .inline_composites import inline_composites
 from .resolve_handles import resolve_handles
+from .rewrite_list_writes import rewrite_list_writes
 from .rewrite_recurrent import INTEGER_CELL, cell_in_steps, rewrite_recurrent
 from .rewrite_stablehlo import rewrite_stablehlo
 from .rewrite_transpose_bias import rewrite_transpose_bias
@@ -34,6 +35,7 @@ def _lower(graph: Graph, expose_variables: bool = False) -> Graph:
     nodes = [n.like(subgraphs=tuple(map(_lower, n.subgraphs))) if n.subgraphs else n for n in graph.nodes]
     graph = rewrite_transpose_bias(graph.with_nodes(nodes))
     graph = rewrite_recurrent(graph)
+    graph = rewrite_list_writes(graph)
     graph = count_before_where(graph)
     graph = thread_variables(graph, expose_variables)
     graph = thread_host_state(graph)
