@@ -396,3 +396,22 @@ def test_buffers_are_mapped_once(backend, monkeypatch):
     monkeypatch.setattr(partition, "bytes_at", None)
     monkeypatch.setattr(partition.Subgraph, "shape", None)
     assert_close(model(inputs), want)
+
+
+@one_backend
+@pytest.mark.parametrize("first", [0, 0.5])
+def test_a_first_state_that_is_stored_as_halves(first, backend):
+    b = GraphBuilder()
+    state = b.op("DEQUANTIZE", np.full((2, 4), first, np.float16), dtype=np.float32)
+    state.is_variable = True
+    data = b.build(rnn(b, b.input(b.random(2, 4)), state))
+    want = list(map(LiteRT(data), [b.samples] * 2))
+    assert not np.allclose(*want)
+    assert_close(list(map(Delegated(data, backend=backend, cpu_fallback=False), [b.samples] * 2))[1], want[1])
+    if first:
+        with pytest.raises(litegpu.UnsupportedError, match="starts from other values than zeros"):
+            litegpu.load(data, backend=backend)
+        return
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for outputs in want:
+            assert_close(model(*b.samples), outputs)

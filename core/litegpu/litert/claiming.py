@@ -16,12 +16,14 @@ from ..passes import DynamicShape, lower, specialize
 from ..passes.required.check_support import reachable
 from ..runtime.engine import Engine
 from ..runtime.stages import runs_on_host
+from ..tflite.checks import sets_first_state
 from .graph_reader import COMPOSITE, KEPT_BY_LITERT, ReadSubgraph
 from .native import Subgraph, Subset
 
 _KEPT = "LiteRT keeps control flow and resource variables; the operators inside are delegated"
 _COMPOSITE_KEPT = "LiteRT keeps this composite, as {}; the operators inside are delegated"
 _FEEDS_LITERT = "it makes a constant for an operator that LiteRT keeps"
+_FIRST_STATE = "LiteRT gives a variable tensor its first value"
 _SHARED_STATE = "several operators share a variable tensor, and partitions would change their order"
 # These need no kernel at any shape, since they fold.
 _FOLDS = ("SHAPE", "RANK", "ZEROS_LIKE", "RANGE", "BROADCAST_ARGS")
@@ -43,7 +45,8 @@ class Claims:
     def fallbacks(self) -> dict[Origin, str]:
         """Without what LiteRT keeps whatever the device, or only to call a subgraph."""
         reasons = {origin: reason for origin, reason in self.reasons.items() if origin.op != COMPOSITE}
-        return {origin: reason for origin, reason in reasons.items() if reason not in (_KEPT, _FEEDS_LITERT)}
+        expected = (_KEPT, _FEEDS_LITERT, _FIRST_STATE)
+        return {origin: reason for origin, reason in reasons.items() if reason not in expected}
 
 
 def position_of(node: Node) -> int:
@@ -84,6 +87,8 @@ def claim(subgraph: Subgraph, read: ReadSubgraph, engine: Engine) -> Claims:
 def _plain_refusal(node: Node, read: ReadSubgraph, engine: Engine) -> str:
     if node.op in KEPT_BY_LITERT:
         return _KEPT
+    if sets_first_state(node):
+        return _FIRST_STATE
     if node.op == "DELEGATE":
         return "another delegate has taken it"
     if node.op not in OPS:

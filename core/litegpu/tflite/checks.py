@@ -14,6 +14,12 @@ def _describe(node: Node) -> str:
     return f"operator {position} ({op}) of subgraph {subgraph}"
 
 
+def sets_first_state(node: Node) -> bool:
+    """With float16 weights, the converter dequantises an LSTM's state too. LiteRT does so only in the first call."""
+    halves = [tensor is not None and tensor.is_constant and tensor.dtype == np.float16 for tensor in node.inputs]
+    return node.op == "DEQUANTIZE" and halves == [True] and [t.is_variable for t in node.outputs] == [True]
+
+
 def check_dataflow(graph: Graph) -> None:
     """Each tensor is defined once, before it is read. That also rules out cycles."""
     if len(set(graph.inputs)) != len(graph.inputs):

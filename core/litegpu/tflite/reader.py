@@ -11,7 +11,7 @@ from ..errors import UnsupportedError
 from ..graph import CUSTOM, Graph, ModelDef, Node, Origin, Signature, Tensor
 from ..graph.scores import possible_scores
 from .attributes import read_attrs, subgraph_indices
-from .checks import check_calls, check_dataflow
+from .checks import check_calls, check_dataflow, sets_first_state
 from .flatbuffer import Record, damaged, decode
 from .limits import MAX_TENSOR_BYTES
 from .schema import OPERATORS, VERSION
@@ -86,13 +86,25 @@ def _subgraph(record: Record, index: int, names: list[str], reader: TensorReader
         op = _pick(names, operator["opcode_index"], "operator code")
         nodes.append(_node(operator, Origin(index, position, op), tensors, reader))
     inputs, outputs = _tensors(tensors, record["inputs"]), _tensors(tensors, record["outputs"])
-    graph = Graph(nodes, inputs, outputs, record["name"] or "", tensors)
+    graph = Graph([node for node in nodes if not _clears_state(node)], inputs, outputs, record["name"] or "", tensors)
     check_dataflow(graph)
     scores = possible_scores(graph)
     for tensor in tensors:
         if tensor not in scores:
             check_declared_size(tensor, MAX_TENSOR_BYTES)
     return graph
+
+
+def _clears_state(node: Node) -> bool:
+    """A variable tensor starts from zeros anyway."""
+    if not sets_first_state(node):
+        return False
+    if np.any(node.input(0).known.array()):
+        raise UnsupportedError(
+            f"the variable tensor {node.output.name!r} starts from other values than zeros; "
+            "pass litegpu.Delegate to LiteRT's interpreter, or make the first state an input"
+        )
+    return True
 
 
 def _node(record: Record, origin: Origin, tensors: list[Tensor], reader: TensorReader) -> Node:
