@@ -50,6 +50,7 @@ The exceptions:
   A detector's boxes are float arithmetic too; its classes and scores are equal.
 - An operator or a type that LiteRT has no integer kernel for is computed in floats, and rounded to the output's steps.
   So is the LSTM with 8-bit gates (12 intermediates), whose reference kernel reads outside its parameters.
+  So is an LSTM whose cell has a scale below 2^-15, as one that stays under 0.5 may get: LiteRT skips its tanh.
 - All are computed in floats, and each may be a step off, under a plugin that has passes, or a kernel for one of the
   model's operators.
 - Where the reference aborts or is undefined, the result is the true one, saturated: a `SOFTMAX` of bytes whose
