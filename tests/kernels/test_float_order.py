@@ -142,6 +142,17 @@ def test_the_host_treats_special_values_as_litert_does():
     assert_each_close(on_host(b, outputs), run_litert(b.build(*outputs), b.samples), outputs)
 
 
+def test_an_index_of_an_extreme_skips_nans(backend):
+    b = GraphBuilder()
+    x = b.input(b.rng.choice(SPECIAL, (40, 37)))
+    outputs = [
+        b.op(name, x, axis, dtype=np.int32, output_type=np.int32) for name in ("ARG_MAX", "ARG_MIN") for axis in (0, 1)
+    ]
+    want = run_litert(b.build(*outputs), b.samples)
+    for got in (on_gpu(b, outputs, backend), on_host(b, outputs)):
+        np.testing.assert_equal(got, want)
+
+
 def image_with_a_nan(b, channels):
     image = b.random(1, 5, 6, channels)
     image[0, 0, 0, 0] = image[0, 3, 2, -1] = NAN

@@ -11,6 +11,7 @@ from ..graph import Node, Tensor
 from ..graph.sizes import is_one
 from ..ops.reduce import reduced_axes, single_axis
 from .integers import wrapped
+from .toolkit import float_math  # noqa: F401  It defines is_nan.
 from .toolkit.context import Lowering, compute_type
 from .toolkit.parallel_fold import Fold, Reduction, emit_reduction, fold_of, over_axes
 from .toolkit.registry import NUMBERS, Unsupported, kernel
@@ -98,7 +99,10 @@ def arg_extreme(ctx: Lowering, node: Node) -> None:
         term = f"ivec4({flip}{{0}}.x, {flip}{{0}}.y, ~k, 0)"
     else:
         fold, lane = Fold("better_candidate({0}, {1})", least), "y"
-        term = f"ivec4({flip}{rank_of(source, '{0}')}, ~k, 0, 0)"
+        rank = flip + rank_of(source, "{0}")
+        if source.dtype.kind == "f":
+            rank = f"is_nan({{0}}) ? {least} : {rank}"
+        term = f"ivec4({rank}, ~k, 0, 0)"
     job = over_axes(ctx, node.op.lower(), source, [single_axis(node)], fold, term, wide=False)
     finish = "value_0 = long_of({0});" if compute_type(node.output.dtype) == LONG else "value_0 = {0};"
     emit_reduction(ctx, replace(job, type="ivec4", finish=fill(finish, f"~total.{lane}")), node.output)

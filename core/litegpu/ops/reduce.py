@@ -99,8 +99,9 @@ def _infer_arg(node: Node) -> list[Shape]:
 
 @op("ARG_MAX", "ARG_MIN", infer=_infer_arg, inputs=2)
 def _arg(node: Node, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
-    find = np.argmax if node.op == "ARG_MAX" else np.argmin
-    return find(x, normal_axis(axis, x.ndim))
+    """As in LiteRT, any number beats a NaN."""
+    extreme, along = np.fmax if node.op == "ARG_MAX" else np.fmin, normal_axis(axis, x.ndim)
+    return np.argmax(x == extreme.reduce(x, along, keepdims=True), along)
 
 
 def _infer_cumsum(node: Node) -> list[Shape]:
