@@ -9,7 +9,7 @@ from litegpu.testing import GraphBuilder, quantization
 from litegpu.tflite import read_model, write_model
 from litegpu.verify import answers
 from litegpu.verify.measures import Distance, relative_error
-from litegpu.verify.reference import NumPy
+from litegpu.verify.reference import NumPy, cpu_results
 
 KINDS = [
     "tiny_resnet8_f32",
@@ -141,6 +141,16 @@ def test_quantised_weights_are_judged_as_floats_on_a_twin():
     # On the file itself LiteRT rounds the activations.
     with pytest.raises(AssertionError, match=r"limit 0\.0001"):
         accuracy.check_model("hybrid", data, LiteRT(data), None)
+
+
+def test_the_twin_of_a_layer_in_float16_rounds_only_its_result():
+    b = GraphBuilder()
+    x, stored = b.random(3, 32).astype(np.float16), b.rng.integers(-127, 128, (16, 32), np.int8)
+    data = b.build(b.op("FULLY_CONNECTED", b.input(x), b.constant(stored, quantization(2**-6)), None))
+    cpu = cpu_results(read_model(data).subgraphs[0], [[x]], data=data)
+    assert cpu.on_twin
+    for ((got,),) in cpu.paths.values():
+        np.testing.assert_allclose(got, x.astype(np.float64) @ stored.T / 64, rtol=2**-10)
 
 
 @pytest.mark.parametrize(

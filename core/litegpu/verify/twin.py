@@ -23,9 +23,9 @@ def rounds_activations(node: Node) -> bool:
 
 def quantized_weights(node: Node) -> list[Tensor]:
     """Those that it combines with floats."""
-    if node.op == "DEQUANTIZE" or node.subgraphs or not node.outputs or node.output.dtype != np.float32:
+    if node.op == "DEQUANTIZE" or node.subgraphs or not node.outputs or node.output.dtype.kind != "f":
         return []
-    if node.op != "EMBEDDING_LOOKUP" and all(t.is_constant or t.dtype != np.float32 for t in node.present_inputs):
+    if node.op != "EMBEDDING_LOOKUP" and all(t.is_constant or t.dtype.kind != "f" for t in node.present_inputs):
         return []
     return [tensor for tensor in node.present_inputs if tensor.quant and tensor.dtype.itemsize == 1]
 
@@ -45,8 +45,21 @@ def dequantized_twin(graph: Graph) -> Graph:
             else:
                 floats[tensor] = constant(_real_values(node, tensor, tensor.value.array()), name=tensor.name)
         inputs = [floats[tensor] if tensor in weights else tensor for tensor in node.inputs]
-        nodes.append(node.like(inputs=inputs, subgraphs=tuple(map(dequantized_twin, node.subgraphs))))
+        twin = node.like(inputs=inputs, subgraphs=tuple(map(dequantized_twin, node.subgraphs)))
+        nodes += _between_casts(twin) if weights and node.output.dtype == np.float16 else [twin]
     return graph.with_nodes(nodes)
+
+
+def _between_casts(node: Node) -> list[Node]:
+    """An operator of float16 as one of float32, the type that its weights now have."""
+    halves = [tensor for tensor in (*node.present_inputs, node.output) if tensor.dtype == np.float16]
+    wide = {tensor: tensor.like(dtype=np.dtype(np.float32), data=None) for tensor in halves}
+    inputs = [tensor and wide.get(tensor, tensor) for tensor in node.inputs]
+    return [
+        *(Node("CAST", [tensor], [wide[tensor]]) for tensor in wide if tensor is not node.output),
+        node.like(inputs=inputs, outputs=[wide[node.output]]),
+        Node("CAST", [wide[node.output]], [node.output]),
+    ]
 
 
 def _real_values(node: Node, tensor: Tensor, stored: np.ndarray) -> np.ndarray:
