@@ -11,7 +11,7 @@ from ...graph import Tensor
 from ...graph.sizes import is_one, varies
 from ..toolkit.context import Lowering
 from ..toolkit.matrices import Weights
-from ..toolkit.teams import largest_group
+from ..toolkit.teams import largest_group, loop_bound
 from ..toolkit.template import ceil_div, fill, power_of_two_above
 from ..toolkit.weights import weights_of
 from .arithmetic import FLOATS
@@ -149,7 +149,7 @@ def emit_vector(ctx: Lowering, product: Product, norm: RowNorm | None = None) ->
         deep=deep,
         shuffled=shuffled,
         last_n=product.columns4 * 4 - 4,
-        trips=trips,
+        trips=loop_bound(info, trips),
         unroll=unroll,
         step=step,
         steps=steps,

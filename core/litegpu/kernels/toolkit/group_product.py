@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...descriptors.base import vector_of
-from .teams import ADD, Teams
+from .teams import ADD, Teams, loop_bound
 from .template import ceil_div, each_lane, fill, power_of_two_above, suffix
 
 _PRODUCT = """
@@ -70,7 +70,7 @@ class Group:
             lanes=lanes,
             columns=columns,
             start="\n".join(f"{value_type} total_{row} = {value_type}(0.0f);" for row in rows),
-            loop=teams.share(depth, body),
+            loop=teams.share(depth, body, bound=loop_bound(self.info, teams.turns(depth))),
             endings="\n".join(endings),
         )
 

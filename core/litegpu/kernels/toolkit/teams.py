@@ -18,7 +18,7 @@ MIN = "min({0}, {1})"
 FULL_DEVICE = 1 << 16
 # Loads that one thread can have in flight for about the price of one.
 _SHORT_LOOP = 4
-_MOST_UNROLLED = 16
+_MOST_UNROLLED, _MOST_HOISTED = 16, 4
 # Values that a thread gathers from shared memory between two barriers.
 _RADIX = 16
 
@@ -93,13 +93,13 @@ class Teams:
             member, slot = f"LOCAL_ID % {self.size}", f"LOCAL_ID / {self.size}"
         return fill(_PLACE, member=member, slot=slot, per_group=self.per_group, count=self.count)
 
-    def share(self, length: int, body: str, own_arrays: bool = False) -> str:
+    def share(self, length: int, body: str, own_arrays: bool = False, bound: str = "") -> str:
         """Runs `body` for each `k` below `length`. Spare turns repeat the last `k`, with `k_exists` false.
 
-        With `own_arrays`, `turn` indexes arrays of the thread's own.
+        With `own_arrays`, `turn` indexes arrays of the thread's own. `bound` is the code for the number of turns.
         """
         turns, even = self.turns(length), divides(self.size, length)
-        loop, end = f"for (int turn = 0; turn < {turns}; turn++) {{", "}"
+        loop, end = f"for (int turn = 0; turn < {bound or turns}; turn++) {{", "}"
         if own_arrays:
             turns, even = at_most(turns), even and not varies(turns)
         if not varies(turns) and turns <= _MOST_UNROLLED:
@@ -132,6 +132,11 @@ class Teams:
             if array not in self.shared:
                 self.shared.append(array)
         return "\n".join(steps)
+
+
+def loop_bound(info: GpuInfo, trips: int) -> str:
+    """A compiler that hoists loads also unrolls any loop of known length, and then spills."""
+    return f"{trips} + UNKNOWN_ZERO" if info.hoists_loads and (varies(trips) or trips > _MOST_HOISTED) else f"{trips}"
 
 
 def largest_group(info: GpuInfo) -> int:
