@@ -70,7 +70,8 @@ As in LiteRT, the tables of `TANH`, `LOGISTIC`, `EXP`, `LOG`, `ELU` and `GELU` c
   NaN: in a bilinear resize, and in a layer whose own weights are not finite.
 - In a large convolution, a NaN or an infinity may also reach outputs near those that it belongs to ([api.md](api.md)).
 - With `precision_loss_allowed`, the operands of `SIN` and `COS` stay in float32, back to the positions and frequencies
-  that make them. Matrix units clamp their operands to the range of a half, and may lose a NaN.
+  that make them. Activations stored as halves, and the operands of matrix units, are clamped to the range of a half,
+  and may lose a NaN. A model's own float16 intermediates may go unrounded.
 
 ## Errors and shapes
 
