@@ -173,6 +173,22 @@ def test_a_loop_whose_value_grows(backend):
 
 
 @one_backend
+def test_a_branch_that_is_meant_for_other_shapes(backend):
+    def padded(b, x):
+        missing = b.op("SUB", 5, b.op("SHAPE", x, dtype=np.int32, out_type=np.int32))
+        return b.op("PAD", x, b.op("MUL", b.op("RESHAPE", missing, [1, 1]), [[0, 1]]), shape=(5,))
+
+    b = GraphBuilder()
+    branches = [padded, lambda b, x: b.op("SLICE", x, [0], [5])]
+    data = b.build(call(b, "IF", branches, b.input(True), b.input(b.random(5), signature=(-1,))))
+    model, x = Delegated(data, backend=backend, cpu_fallback=False), b.random(7)
+    assert_close(model([False, x]), [x[:5]], 0)
+    with pytest.raises(RuntimeError, match="PAD"):
+        model([True, x])
+    assert_close(model([True, x[:3]]), [np.pad(x[:3], (0, 2))], 0)
+
+
+@one_backend
 def test_without_a_gpu_litert_runs_everything(backend, monkeypatch):
     monkeypatch.setattr(engine, "start_device", lambda *args: HostContext())
     data, inputs = split_model()

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from ..backend.process import run_when_safe
-from ..errors import Error, UnsupportedError
+from ..errors import Error, ModelError, UnsupportedError
 from ..graph import Graph, Shape, Tensor
 from ..passes import lower
 from ..runtime.engine import Engine
@@ -80,7 +80,13 @@ class Partition:
         with self._engine.lock:
             self._engine.check_usable()
             self._runner = self._runner_for(self._fixed_inputs())
-            compiled = self._runner.prepare([subgraph.shape(tensor.index) for tensor in self._inputs])
+            try:
+                compiled = self._runner.prepare([subgraph.shape(tensor.index) for tensor in self._inputs])
+            except ModelError:
+                # LiteRT prepares both branches of an IF, of which one may be meant for other shapes.
+                if not subgraph.locate()[0]:
+                    raise
+                compiled = None
         for tensor in self._results:
             self._shape_values.pop(tensor.index, None)
         if not isinstance(compiled, Executable):
