@@ -9,6 +9,7 @@ from litegpu.passes import lower, specialize
 from litegpu.plugin import unregister_backend
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder
+from litegpu.testing.cases.control import call
 from litegpu.testing.limited import register_limited
 from litegpu.verify.measures import relative_error
 
@@ -185,3 +186,20 @@ def test_a_nan_reaches_nothing_else(channels, backend):
         b.op("RESIZE_BILINEAR", x, [20, 24]),
     ]
     assert_as_litert(b, outputs, backend)
+
+
+def test_a_loop_to_a_tolerance_ends_where_precision_may_be_lost(backend, monkeypatch):
+    def is_far(b, roots, squares):
+        gaps = b.op("ABS", b.op("SUB", b.op("MUL", roots, roots), squares))
+        return b.op("GREATER", b.op("REDUCE_MAX", gaps, [0]), 1e-5, dtype=bool)
+
+    def closer(b, roots, squares):
+        twice = b.op("FULLY_CONNECTED", b.op("ADD", roots, b.op("DIV", squares, roots)), np.eye(8, dtype="f"), None)
+        return [b.op("MUL", b.op("RESHAPE", twice, [8]), 0.5), squares]
+
+    monkeypatch.setattr("litegpu.runtime.steps.MAX_LOOP_TRIPS", 50)
+    b = GraphBuilder()
+    squares = b.input(np.abs(b.random(8)) + 1)
+    data = b.build(call(b, "WHILE", [is_far, closer], squares, squares)[0])
+    with litegpu.load(data, backend=backend, precision_loss_allowed=True) as model:
+        np.testing.assert_allclose(model(*b.samples)[0], np.sqrt(b.samples[0]), 1e-4)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import numpy as np
 
 from ...graph import Graph, Node, Tensor
+from ...graph.sizes import is_one
 from ...ops import OPS
 from ...ops.detection import POSTPROCESS
 from ...ops.warping import CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS
@@ -39,6 +40,7 @@ _SENSITIVE = {"CEIL", "COS", "FLOOR", "FLOOR_DIV", "FLOOR_MOD", "IF", "LOG", "RF
 _SENSITIVE |= {CROP_MATRIX, RESAMPLER, TRANSFORM_IMAGE, TRANSFORM_POINTS}
 # They rank scores, and compare overlaps.
 _SENSITIVE |= {"DECODE_BOXES", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", POSTPROCESS, "SUPPRESS_BOXES"}
+_ORDERS = {"GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL"}
 _PERIODIC = {"COS", "FLOOR_MOD", "SIN"}
 _PRODUCTS = {"BATCH_MATMUL", "FULLY_CONNECTED"}
 
@@ -87,7 +89,14 @@ def ranks_floats(graph: Graph) -> bool:
     """Whether the graph uses the order of floats. Rounding anything before, weights too, would shuffle close ones."""
     used = {*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)}
     rankings = [node for node in graph.nodes if node.op == "TOPK_V2" and node.input(0).dtype.kind == "f"]
-    return any(node.outputs[1] in used and not node.attrs.get("ties_may_swap") for node in rankings)
+    shuffles = any(node.outputs[1] in used and not node.attrs.get("ties_may_swap") for node in rankings)
+    return shuffles or any(map(_runs_until_close, graph.walk()))
+
+
+def _runs_until_close(node: Node) -> bool:
+    """A loop that compares one float with another may wait for a tolerance that halves never meet."""
+    inner = [each for graph in node.subgraphs for each in graph.nodes] if node.op == "WHILE" else []
+    return any(n.op in _ORDERS and n.input(0).dtype.kind == "f" and is_one(n.output.size) for n in inner)
 
 
 def _leaves_range(node: Node) -> bool:
