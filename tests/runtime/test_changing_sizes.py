@@ -1,5 +1,6 @@
 """Models whose sizes change: a few programs serve all sizes, and every result is right."""
 
+import functools
 import itertools
 from dataclasses import replace
 from unittest import mock
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from delegated import Delegated, one_backend
 from random_graph_sizes import check_other_sizes
-from reference import LiteRT
+from reference import LiteRT, run_litert
 from support.models import add_to_total, dense, is_right, layer, sample, shift
 
 import litegpu
@@ -19,7 +20,7 @@ from litegpu.passes import lower
 from litegpu.plugin import GpuInfo, hookimpl, register_backend, unregister_backend
 from litegpu.runtime import fitting
 from litegpu.runtime.engine import start_device
-from litegpu.testing import GraphBuilder, assert_close, resizable
+from litegpu.testing import GraphBuilder, assert_close, quantization, resizable
 from litegpu.testing.cases import CASES
 from litegpu.tflite import write_model
 
@@ -112,8 +113,80 @@ def _last_step(b, x):
     return layer(b, b.op("STRIDED_SLICE", x, [0, -1], [1, 0], [1, 1], shrink_axis_mask=2))
 
 
+def _lengths(b, x):
+    return b.op("SHAPE", x, dtype=np.int32, out_type=np.int32)
+
+
+def _joined_as_by_einsum(b, x):
+    return b.op("TANH", b.op("RESHAPE", x, b.op("UNSORTED_SEGMENT_PROD", _lengths(b, x), [0, 0, 1], 2), shape=(8, 16)))
+
+
+def _padded_to_a_multiple(b, x):
+    missing = b.op("RESHAPE", b.op("FLOOR_MOD", b.op("NEG", _lengths(b, x)), [1, 64, 1]), [3, 1])
+    return b.op("PAD", x, b.op("MUL", missing, [[0, 1]]), shape=(1, 64, 16))
+
+
+def _divided_by_the_length(b, x):
+    return b.op("FLOOR_DIV", b.op("CAST", x, dtype=np.int32), b.op("GATHER", _lengths(b, x), 1))
+
+
+def _bytes(b, x):
+    return b.op("QUANTIZE", x, dtype=np.int8, quant=quantization(0.02, 5))
+
+
+def _bytes_with_positions(b, x):
+    table = b.constant(b.rng.integers(-128, 128, (1, 100, 16), np.int8), quantization(0.01))
+    positions = b.op("SLICE", table, [0, 0, 0], _lengths(b, x), shape=x.shape)
+    positions.shape_signature = (1, -1, 16)
+    return b.op("ADD", _bytes(b, x), positions)
+
+
+def _dilated_bytes(b, x):
+    paddings = b.op("MUL", b.op("RESHAPE", b.op("GATHER", _lengths(b, x), 1), [1, 1]), [[0, 1]])
+    return b.op("SPACE_TO_BATCH_ND", _bytes(b, x), [2], paddings, shape=(2, 8, 16))
+
+
+def _scattered(b, x):
+    rows = b.op("ARG_MAX", x, 2, dtype=np.int32, output_type=np.int32)
+    return b.op("UNSORTED_SEGMENT_SUM", x, rows, 16)
+
+
+def test_fusion_leaves_a_buffer_for_the_sizes():
+    b, info = GraphBuilder(), GpuInfo(name="any", kind="discrete", driver_version="")
+    x, *others = inputs = [b.input(b.random(20, 16)) for _ in range(10)]
+    chain = functools.reduce(functools.partial(b.op, "MAXIMUM"), others, x)
+    graph = lower(b.graph(chain, *(b.op("TANH", each) for each in inputs)))
+    plan = compile_graph(graph, info, Settings(((20, 16),) * 10, varying=((1, 0),) * 10))
+    assert Binder(plan).bind(((24, 16),) * 10)
+
+
+_OVER_LENGTHS = [_bag_of_words, _products_of_lengths, _along_the_length, _summed, _last_step, _joined_as_by_einsum]
+_OVER_LENGTHS += [_padded_to_a_multiple, _divided_by_the_length, _bytes_with_positions, _dilated_bytes, _scattered]
+
+
+@one_backend
+@pytest.mark.parametrize("define", _OVER_LENGTHS[5:])
+def test_what_a_model_works_out_from_its_length(define, backend):
+    b = GraphBuilder()
+    data = b.build(define(b, b.input(b.random(1, 8, 16), signature=(1, -1, 16))))
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for inputs in ([b.random(1, length, 16) * 40] for length in (21, 30, 19)):
+            assert_close(model(*inputs), run_litert(data, inputs))
+        assert not model.report.notes
+
+
+@one_backend
+def test_a_quantised_mean_over_any_length(backend, compiled):
+    b = GraphBuilder()
+    data = b.build(b.op("MEAN", _bytes(b, b.input(b.random(1, 8, 16), signature=(1, -1, 16))), [1]))
+    with litegpu.load(data, backend=backend, cpu_fallback=False) as model:
+        for inputs in ([b.random(1, length, 16)] for length in range(17, 32)):
+            assert_close(model(*inputs), run_litert(data, inputs), 0)
+    assert len(compiled.plans) <= 3
+
+
 @pytest.mark.parametrize("kind", ["software", "discrete"])
-@pytest.mark.parametrize("define", [_bag_of_words, _products_of_lengths, _along_the_length, _summed, _last_step])
+@pytest.mark.parametrize("define", _OVER_LENGTHS)
 def test_few_plans_serve_a_hundred_lengths(define, kind):
     b, info = GraphBuilder(), GpuInfo(name="any", kind=kind, driver_version="", subgroup_size=32)
     graph = lower(b.graph(define(b, b.input(b.random(1, 8, 16)))))

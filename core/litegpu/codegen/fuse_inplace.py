@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from ..backend.info import GpuInfo
 from ..descriptors import TensorDescriptor
 from ..descriptors.base import vector_of
-from .kernel import Kernel, Update, within_binding_limits
+from .kernel import Kernel, Update
+from .size_reads import leaves_room
 from .slots import without_epilogues
 from .transformer import KernelGraph, NodeTransformation, SequenceTransformation, TransformStatus
 
@@ -60,7 +61,7 @@ class FuseInplaceUpdate(SequenceTransformation):
         ]
         for name in unneeded:
             del args[name]
-        if not within_binding_limits(args, self._info):
+        if not leaves_room(args, self._info):
             return TransformStatus.DECLINED
 
         producer.updates.append(Update(kept, vector_of(old.compute_type, producer.lanes), code))

@@ -14,14 +14,13 @@ from ..backend.shader import Binding, Repeat, Shader, spell, words_in
 from ..descriptors import GPUObjectDescriptor, SelectorError
 from ..graph.sizes import Size, baked, is_tracing
 from .functions import functions_for
-from .kernel import Kernel, Looped, Text, within_binding_limits
-from .size_reads import SizeTable, roomy
+from .kernel import Kernel, Looped, Text
+from .size_reads import SIZES, SizeTable, leaves_room, roomy
 from .tokens import rewrite_calls
 
 _SELECTOR = re.compile(r"args(?<!\wargs)\.(\w+)\.(\w+)(?:<([\w\s,]*)>)?\(")
 _SCALAR = re.compile(r"args(?<!\wargs)\.(\w+)")
 _RESOURCE = re.compile(r"@(\w+)")
-_SIZES = "run_time_sizes"
 
 
 def literal(value: int | float | np.generic) -> str:
@@ -99,9 +98,9 @@ def resolve(
     shared = kernel.shared
     if info and is_tracing():
         table, shared = SizeTable(), roomy(shared, info)
-        has_room = within_binding_limits({**objects, _SIZES: table}, info)
+        has_room = leaves_room({**objects}, info)
         outline = _rewritten(outline, table.read_in if has_room else baked)
-        outline, objects[_SIZES] = (table.declarations(_SIZES), *outline) if table.sizes else outline, table
+        outline, objects[SIZES] = (table.declarations(SIZES), *outline) if table.sizes else outline, table
     body = spell(outline)
     if not any(isinstance(piece, Repeat) for piece in outline):
         outline = ()

@@ -9,13 +9,21 @@ from dataclasses import replace
 from ..backend.info import GpuInfo
 from ..backend.shader import SharedArray
 from ..descriptors import DataType, GPUBufferDescriptor, GPUObjectDescriptor, GPUResources
-from ..graph.sizes import MARK, at_most, baked, marked
+from ..graph.sizes import MARK, at_most, baked, is_tracing, marked
+from .kernel import Arguments, within_binding_limits
 
+# The table's name among a kernel's arguments.
+SIZES = "run_time_sizes"
 # Only a constant will do for an array's length, and in the middle of a word or a number.
 _DECLARATION = re.compile(r"\b(?:float|u?int|bool|[iu]?vec4|MATRIX_\w)\s+\w+\[[^\]]*\]")
 _WORD = re.compile(r"[\w.]+")
 _SIZE = re.compile(rf"{MARK.pattern}(u?)")
 _UNROLLED = re.compile(rf"\bUNROLL\s+(?=for\s*\([^{{\n]*{MARK.pattern})")
+
+
+def leaves_room(args: Arguments, info: GpuInfo) -> bool:
+    """Whether they are within the binding limits, and the table too in a plan with run-time sizes."""
+    return within_binding_limits({**args, SIZES: SizeTable()} if is_tracing() else args, info)
 
 
 def roomy(shared: Sequence[SharedArray], info: GpuInfo) -> tuple[SharedArray, ...]:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Container, Sequence
 
 from ..backend.info import GpuInfo
-from ..codegen.kernel import Kernel, within_binding_limits
+from ..codegen.kernel import Kernel
 from ..codegen.side_by_side import SideBySide
+from ..codegen.size_reads import leaves_room
 from ..codegen.transformer import Hazards
 from ..descriptors import Storage
 from ..graph.sizes import varies
@@ -88,4 +89,4 @@ def _fit_together(members: Sequence[Kernel], kernel: Kernel, info: GpuInfo) -> b
         return False
     joined = SideBySide.of([*members, kernel])
     has_room = sum(array.nbytes for array in joined.shared) <= info.shared_memory_bytes
-    return has_room and within_binding_limits(joined.arguments, info) and joined.groups <= info.max_work_groups**2
+    return has_room and leaves_room(joined.arguments, info) and joined.groups <= info.max_work_groups**2

@@ -127,7 +127,7 @@ def _rule(op: str, count: int, dtype: np.dtype) -> _Rule:
 
 def emit_integer(ctx: Lowering, op: str, inputs: Sequence[Tensor], output: Tensor) -> None:
     rule, is_long, failure = _rule(op, len(inputs), output.dtype), output.dtype == np.int64, None
-    if rule.invalid and (inputs[1].data is None or inputs[1].data.min() <= 0):
+    if rule.invalid and ((second := inputs[1].value) is None or second.varies or second.array().min() <= 0):
         test, problem = rule.invalid
         failure = Failure(test.format("long_to_int({1})" if is_long else "{1}"), f"{op}: {problem}; {CHECK_INPUTS}")
     text = rule.long if is_long else wrapped(rule.text, output.dtype)

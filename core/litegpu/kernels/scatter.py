@@ -20,7 +20,7 @@ from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_copy, emi
 from .toolkit.parallel_fold import fold_of
 from .toolkit.picking import emit_picked, number, scalar, zero
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
-from .toolkit.template import ceil_div, digits, fill
+from .toolkit.template import ceil_div, digits, fill, steps_to
 
 # With constant targets, `order` lists the updates by row, and `starts` says where each row's begin.
 _SORTED = """
@@ -124,7 +124,7 @@ def _emit_scatter(
         raise Unsupported("it has too many run-time indices for the size of its output")
     # A thread may run the loop once for each of four elements.
     step, previous = ctx.info.max_loop_trips // 5 or count, None
-    for start in range(0, count, step):
+    for start in steps_to(count, step):
         stop = min(start + step, count)
         result = output if stop == count else ctx.scratch(output.shape, output.dtype)
         emit(_SEARCHED, {"targets": ctx.read_indices(targets)}, result, previous, start=start, stop=stop)

@@ -51,6 +51,13 @@ def fold_sizes(node: Node) -> list[Constant] | None:
         return None if divides_by_zero else _constants(node, [[_BINARY[node.op](*pair) for pair in pairs]])
     if node.op in ("REDUCE_PROD", "SUM") and node.output.size == 1:
         return _constants(node, [[(sum if node.op == "SUM" else math.prod)(operands[0])]])
+    if node.op == "UNSORTED_SEGMENT_PROD" and node.input(0).rank == node.input(1).rank == 1:
+        # TensorFlow's converter joins an einsum's axes with it.
+        pairs = list(zip(*operands[:2], strict=True))
+        if all(segment < node.output.size for _, segment in pairs):
+            return _constants(node, [[math.prod(n for n, at in pairs if at == k) for k in range(node.output.size)]])
+    if node.op == "NEG":
+        return _constants(node, [[-n for n in operands[0]]])
     if node.op == "BROADCAST_ARGS":
         return _constants(node, [list(broadcast(*map(tuple, operands)))])
     return None

@@ -25,9 +25,10 @@ def value_of(tensor: Tensor | None, is_matrix: bool = False) -> Value:
     """A small constant is known, so that what follows from it alone is worked out at once."""
     if tensor is None:
         return None
-    if tensor.value is not None and not is_matrix and (tensor.value.is_small or tensor.dtype.itemsize > 2):
-        return as_value(tensor.value.array())
-    if tensor.dtype.itemsize == 8:
+    value, width = tensor.value, tensor.dtype.itemsize
+    if value is not None and not is_matrix and (value.is_small or width > 2) and (width == 8 or not value.varies):
+        return as_value(value.array())
+    if width == 8:
         raise Unsupported("its 64-bit bias is not constant")
     return Term("input", (tensor,), tensor.shape)
 
@@ -103,7 +104,8 @@ class Evaluation:
         elif term.op == "pooled":
             pool(ctx, args[0].like(inputs=[self._as(args[1], args[0].input(0))], outputs=[output]))
         elif term.op == "applied":
-            inputs = [self._as(value, like) for value, like in zip(args[1:], args[0].inputs, strict=True)]
+            pairs = zip(args[1:], args[0].inputs, strict=True)
+            inputs = [like if is_known(value) else self._as(value, like) for value, like in pairs]
             KERNELS[args[0].op].build(ctx, args[0].like(inputs=inputs, outputs=[output]))
         else:
             node, places = args[0], operand_places(args[0])

@@ -19,7 +19,7 @@ from ..product.byte_operand import by_depth_in_words
 from ..toolkit.context import Lowering
 from ..toolkit.registry import NUMBERS, kernel
 from ..toolkit.teams import largest_group
-from ..toolkit.template import ceil_div, fill, power_of_two_above
+from ..toolkit.template import ceil_div, fill, power_of_two_above, steps_to
 from ..toolkit.viewing import part
 from .evaluation import Evaluation, integer_operator, values_of
 from .formula import Writer
@@ -204,7 +204,7 @@ def _emit(ctx: Lowering, layer: Node) -> None:
         row=f"moment * {batch} + sequence" if is_time_major(node) else f"sequence * {duration} + moment",
         stages=walk.stages(),
     )
-    for first in range(0, duration, stride):
+    for first in steps_to(duration, stride):
         earlier, state = state, ctx.scratch(state.shape, INT)
         args: Arguments = {
             "shares": ctx.read(shares),

@@ -41,6 +41,11 @@ def ceil_div(count: int, step: int) -> int:
     return -(-count // step)
 
 
+def steps_to(count: int, step: int) -> list[int]:
+    """As `range(0, count, step)`, but of run-time sizes it bakes only the number of steps."""
+    return [position * step for position in range(ceil_div(count, step))]
+
+
 def power_of_two_above(count: int) -> int:
     """The least power of two that is `count` or more."""
     return 1 << max(count - 1, 0).bit_length()

@@ -99,4 +99,4 @@ def _concatenation(node: Node, *parts: Value) -> Value:
 def _space_to_batch(node: Node, x: Value, *_: Value) -> Value:
     """It pads with the zero point."""
     zero = zero_point(node.output)
-    return applied(node.op, x - zero, node.input(1).data, node.input(2).data) + zero
+    return applied(node.op, x - zero, node.input(1), node.input(2)) + zero

@@ -49,8 +49,8 @@ def _total(node: Node, x: Value, _: Value) -> Value:
     factor = Factor.of(step(node.input(0)) / step(node.output))
     if node.op == "MEAN":
         bits = min(count.bit_length() - 1, 31 + int(factor.exponent))
-        factor = Factor(np.int32((int(factor.mantissa) << bits) // count), factor.exponent - bits)
-    offset = np.int64(zero_point(node.input(0)) * count).astype(INT)
+        factor = Factor((int(factor.mantissa) << bits) // count, factor.exponent - bits)
+    offset = (int(zero_point(node.input(0))) * count - INT_MIN) % 2**32 + INT_MIN
     return result(node, factor.times(folded("sum", x, reduced_axes(node)) - offset))
 
 

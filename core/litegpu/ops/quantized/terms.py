@@ -209,9 +209,13 @@ def folded(op: str, x: Value, axes: Shape) -> Value:
     return Term("folded", (op, x, axes), tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)))
 
 
+def _standing_for(value: Value) -> Tensor:
+    return constant(value, INT) if is_known(value) else Tensor("term", value.shape, INT)
+
+
 def applied(op: str, *inputs: Value, **attrs: Any) -> Value:
-    """The result of one of litegpu's operators on int32 tensors."""
-    tensors = [constant(each, INT) if is_known(each) else Tensor("term", each.shape, INT) for each in inputs]
+    """The result of one of litegpu's operators on int32 tensors. A parameter may be given as its constant tensor."""
+    tensors = [each if isinstance(each, Tensor) else _standing_for(each) for each in inputs]
     node = Node(op, list(tensors), [Tensor(op.lower(), (), INT)], default_attrs(op) | attrs)
     node.outputs = [node.output.like(shape=tuple(OPS[op].infer(node)[0]))]
     if is_known(*inputs):
