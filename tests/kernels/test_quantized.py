@@ -218,3 +218,11 @@ def test_bilinear_resize_at_sizes_that_change(dtype, place, backend):
             assert_close(model(*inputs), LiteRT(data, reference=True)(inputs), 0)
             programs.append(model.report.programs_compiled)
         assert dtype == "uint8" or programs[0] == programs[-1]
+
+
+def test_zero_weights_with_an_infinite_scale(backend):
+    """The int16 converter leaves them after a layer that is always zero."""
+    d, endless = Draft(0), quantization([np.inf] * 3)
+    x = d.input(d.values(np.int16, (1, 2, 2, 4)), quantization(1e-4))
+    weights, bias = d.constant(np.zeros((3, 1, 1, 4), np.int8), endless), d.constant(np.zeros(3, np.int64), endless)
+    check_built(d, [d.op("LOGISTIC", d.op("CONV_2D", x, weights, bias), quant=quantization(2**-15))], backend)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..errors import UnsupportedError
@@ -28,6 +30,9 @@ def read_quantization(record: Record | None, tensor: Tensor, tensors: list[Tenso
     # A lone zero is how some converters say "not quantised".
     if quant.per_tensor and not quant.block_size and quant.scale[0] == 0 and not tensor.is_constant:
         return None
+    # After a layer that is always zero, the int16 converter divides by that. It then stores zeros, at any scale.
+    if tensor.is_constant and not np.isfinite(quant.scale).all() and not tensor.known.array().any():
+        quant = replace(quant, scale=np.zeros_like(quant.scale))
     _check_values(quant, tensor)
     return quant
 
