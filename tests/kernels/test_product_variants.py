@@ -84,6 +84,26 @@ def test_matrix_units(monkeypatch, matrix_device, problem, seed):
     assert_close(got, want, 3e-3)
 
 
+def assert_nans_stay_in_their_rows(**where):
+    b = GraphBuilder()
+    values = b.random(32, 32)
+    values[[3, 20], [5, 31]] = np.nan
+    x = b.input(values)
+    for _ in range(3):
+        x = b.op("FULLY_CONNECTED", x, b.random(32, 32) / 6, None)
+    with litegpu.load(b.build(x), precision_loss_allowed=True, **where) as model:
+        assert np.array_equal(np.isnan(model(values)[0]), np.isnan(values).any(1, keepdims=True).repeat(32, 1))
+
+
+def test_a_nan_survives_being_stored_as_a_half(backend):
+    assert_nans_stay_in_their_rows(backend=backend, inference_priority="min_memory_usage")
+
+
+def test_a_nan_survives_matrix_units(monkeypatch, matrix_device):
+    use_variants(monkeypatch, "matrix", 0)
+    assert_nans_stay_in_their_rows(device=matrix_device)
+
+
 def test_large_int8_weights_stay_bytes(backend):
     b = GraphBuilder()
     weights = b.rng.integers(-127, 128, (1026, 1028), np.int8)

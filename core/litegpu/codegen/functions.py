@@ -39,10 +39,17 @@ define_function("""
 define_function("int int_lane_of(ivec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 define_function("vec4 to_vec4(ivec4 v) { return vec4(float(v.x), float(v.y), float(v.z), float(v.w)); }")
 define_function("float lane_of(vec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
+# It looks at the bits, since a driver may assume that no float is NaN.
+define_function("bool is_nan(float x) { return (floatBitsToInt(x) & 2147483647) > 2139095040; }")
+define_function("float within_half(float x) { return is_nan(x) ? x : clamp(x, -65504.0f, 65504.0f); }")
+define_function("""
+    vec4 within_halves(vec4 v) {
+      return vec4(within_half(v.x), within_half(v.y), within_half(v.z), within_half(v.w));
+    }""")
 define_function("""
     uvec4 pack_half8(vec4 a, vec4 b) {
-      a = clamp(a, -65504.0f, 65504.0f);
-      b = clamp(b, -65504.0f, 65504.0f);
+      a = within_halves(a);
+      b = within_halves(b);
       return uvec4(pack_half2(a.x, a.y), pack_half2(a.z, a.w), pack_half2(b.x, b.y), pack_half2(b.z, b.w));
     }""")
 

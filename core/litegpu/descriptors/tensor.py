@@ -13,8 +13,6 @@ from .addressing import Layout, flat_index
 from .base import GPUObjectDescriptor, SelectorError, convert, vector_of
 from .resources import LONG, Access, DataType, GPUBufferDescriptor, GPUResources
 
-HALF_MAX = "65504.0f"
-
 
 @dataclass(eq=False)
 class Storage:
@@ -184,7 +182,7 @@ class TensorDescriptor(GPUObjectDescriptor):
         value = convert(value, self.compute_type, [self.storage_type.scalar], 4)
         if self.storage_type is DataType.FLOAT16:
             # An attention mask must stay finite, or its softmax turns into NaN.
-            value = f"clamp({value}, -{HALF_MAX}, {HALF_MAX})"
+            value = f"within_halves({value})"
         elif self.storage_type.dtype.itemsize == 1:
             value = f"pack_bytes({value})"
         return f"WRITE_BUFFER(@buffer, ({self._address(coordinates)}) >> 2, {value})"

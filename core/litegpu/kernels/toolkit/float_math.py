@@ -7,7 +7,6 @@ from ...codegen.functions import define_function
 define_function("float logistic(float x) { return 1.0f / (1.0f + exp(-x)); }")
 
 # These look at the bits, since a driver may assume that no float is NaN or infinite.
-define_function("bool is_nan(float x) { return (floatBitsToInt(x) & 2147483647) > 2139095040; }")
 define_function("bool is_infinite(float x) { return (floatBitsToInt(x) & 2147483647) == 2139095040; }")
 define_function("bool is_finite(float x) { return (floatBitsToInt(x) & 2147483647) < 2139095040; }")
 define_function("bool either_nan(float a, float b) { return is_nan(a) || is_nan(b); }")
