@@ -16,7 +16,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..codegen.fuse_inplace import FuseInplaceUpdate, RemoveUnusedInplaceUpdates
-from ..codegen.kernel import Kernel, in_turn, within_binding_limits
+from ..codegen.kernel import Kernel, in_turn
+from ..codegen.size_reads import leaves_room
 from ..codegen.transformer import Hazards, KernelGraph, NodeTransformation, TransformStatus
 from ..descriptors import Storage, TensorDescriptor, View
 from ..graph.sizes import varies
@@ -153,7 +154,7 @@ class SettleProducts(NodeTransformation):
             stage.body, stage.element, added = producer.as_row_stage(node.threads)
             worth, shared = node.groups * view.layout.size <= _MOST_STAGED_READS, shared + added
         joined = replace(_without(node, "src"), stage=stage)
-        if not worth or not within_binding_limits(joined.arguments, self._ctx.info):
+        if not worth or not leaves_room(joined.arguments, self._ctx.info):
             return False
         _stage(node, producer, graph)
         node.args, node.stage, node.shared = joined.args, stage, shared
@@ -174,7 +175,7 @@ class SettleProducts(NodeTransformation):
         if changing or self._uses[view.storage] != 1 or producer.writes != [view.storage]:
             return None
         joined = replace(_without(node, "src"), stage=_without(producer, "dst"))
-        return producer if within_binding_limits(joined.arguments, self._ctx.info) else None
+        return producer if leaves_room(joined.arguments, self._ctx.info) else None
 
     def _link(self, head: OpenProduct, producer: Kernel | None) -> tuple[OpenProduct, str] | None:
         """A product of constant weights over the very rows that `head` makes, and the argument that those are."""
@@ -200,11 +201,7 @@ class SettleProducts(NodeTransformation):
                 clash = set(rest.reads) & set(head.writes) or any(s.mutable and s in touched for s in tail.writes)
                 joined = replace(_without(head, name if self._uses[view.storage] == 1 else ""), tail=rest)
                 staged = replace(_without(joined, "src"), stage=_without(producer, "dst")) if producer else joined
-                if (
-                    fits
-                    and not clash
-                    and all(within_binding_limits(k.arguments, self._ctx.info) for k in (joined, staged))
-                ):
+                if fits and not clash and all(leaves_room(k.arguments, self._ctx.info) for k in (joined, staged)):
                     return tail, name
         return None
 
