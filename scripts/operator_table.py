@@ -63,15 +63,16 @@ As in LiteRT, the tables of `TANH`, `LOGISTIC`, `EXP`, `LOG`, `ELU` and `GELU` c
 - Elementwise operators are rounded one by one, in the file's order. Sums in products and reductions may be regrouped,
   and a constant scale or a small shift may be folded into a layer. A GPU may flush denormal floats to zero.
 - A NaN goes where LiteRT's own kernels take it. So `MAXIMUM` and `MINIMUM` give their second operand if either is NaN,
-  and pools and reductions that take an extreme may skip one.
+  and pools and reductions that take an extreme may skip one. `TOPK_V2` and suppression may rank one anywhere, and
+  `CONV_3D` and a fused LSTM keep one that LiteRT's clamps turn into a number.
 - Overflow gives infinity, as with XNNPACK. The exception is `DIV` of a finite number, which stops at the largest float,
   as in LiteRT's own kernel: so does `x / 0`.
 - Where a weight of zero or padding meets an infinity or a NaN, LiteRT's two CPU paths differ, and the result may be
   NaN: in a bilinear resize, and in a layer whose own weights are not finite.
 - In a large convolution, a NaN or an infinity may also reach outputs near those that it belongs to ([api.md](api.md)).
 - With `precision_loss_allowed`, the operands of `SIN` and `COS` stay in float32, back to the positions and frequencies
-  that make them. Activations stored as halves, and the operands of matrix units, are clamped to the range of a half,
-  and may lose a NaN. A model's own float16 intermediates may go unrounded.
+  that make them. Activations stored as halves, and the operands of matrix units, are clamped to the range of a half:
+  an infinity becomes 65504, and a NaN stays. A model's own float16 intermediates may go unrounded.
 
 ## Errors and shapes
 

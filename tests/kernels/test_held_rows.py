@@ -5,7 +5,7 @@ from reference import judge
 from support.variants import SEEDS, use_variants
 
 import litegpu
-from litegpu.compiler import fusion
+from litegpu.compiler import fusion, merging
 from litegpu.plugin import unregister_backend
 from litegpu.testing import GraphBuilder, assert_close, register_limited
 from litegpu.testing.cases.fused import dense, layer_norm, rms_norm
@@ -22,6 +22,8 @@ def card(backend):
 
 def dispatches_saved(b, outputs, card, monkeypatch, half=False):
     data, counts = b.build(*outputs), []
+    # Merging would save dispatches of its own.
+    monkeypatch.setattr(merging, "_MOST_MEMBERS", 1)
     for most in (0, fusion._MOST_HELD_READS):
         monkeypatch.setattr(fusion, "_MOST_HELD_READS", most)
         with litegpu.load(data, backend=card, cpu_fallback=False, precision_loss_allowed=half) as model:
