@@ -1,9 +1,11 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
+from zlib import crc32
 
 import pytest
 
@@ -24,8 +26,20 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--sweep"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
-        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+        left_out = {item for item in items if item.get_closest_marker("sweep")}
+        left_out |= set(out_of_turn(item for item in items if item not in left_out))
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
+
+
+def out_of_turn(items):
+    """Compiling takes most of the time, so the backends share out the cases of a test marked `in_turn`."""
+    seen = Counter()
+    for item in (item for item in items if item.get_closest_marker("in_turn")):
+        backend = item.callspec.params["backend"]
+        seen[item.function, backend] += 1
+        if backend != BACKENDS[(crc32(item.originalname.encode()) + seen[item.function, backend]) % len(BACKENDS)]:
+            yield item
 
 
 @pytest.fixture(params=BACKENDS)

@@ -63,6 +63,7 @@ def check(name, data, backend, half=False):
         assert [op.op for op in model.report.cpu_ops] == []
 
 
+@pytest.mark.in_turn
 @models(MODELS, QUICK)
 def test_model(name, data, backend):
     check(name, data, backend)

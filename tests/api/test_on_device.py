@@ -161,6 +161,7 @@ def test_an_error_reaches_all_that_was_made_from_it(backend):
     np.testing.assert_array_equal(good[0].numpy(), models.weights()[:3])
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("name", [name for at, name in enumerate(CASES) if at % 12 == 0 or re.search(PLANS, name)])
 def test_every_kind_of_plan_gives_what_a_plain_call_gives(backend, name):
     data, inputs = CASES[name].make()

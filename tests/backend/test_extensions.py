@@ -103,6 +103,7 @@ def test_other_models_plans_are_still_cached(backend, doubling, monkeypatch, tmp
     litegpu.load(dense(), backend=backend, cache_dir=tmp_path).close()
 
 
+@pytest.mark.in_turn
 def test_an_installed_one_needs_no_import_and_can_be_disabled(backend, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "doubling.py").write_text(DOUBLING)

@@ -59,6 +59,7 @@ def test_a_few_graphs(backend, seed):
     check_seed(seed, backend)
 
 
+@pytest.mark.in_turn
 @over_seeds(30)
 def test_graphs_that_mostly_fold(backend, seed):
     check_folded(seed, backend)

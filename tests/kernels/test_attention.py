@@ -88,6 +88,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(("form", "variant"), PAIRS)
 def test_teamed(form, variant, backend):
     check(form, lambda *_: [variant], backend=backend)

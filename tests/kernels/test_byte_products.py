@@ -96,6 +96,7 @@ def integer_units(backend, monkeypatch):
     return backend
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("problem", "kind"),

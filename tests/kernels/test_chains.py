@@ -96,6 +96,7 @@ def offer_only(monkeypatch, kind, seed):
     monkeypatch.setattr(fusion, "ranked_pairs", pick)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_chain_gives_litert_result(monkeypatch, backend, graph, seed):

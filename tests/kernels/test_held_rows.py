@@ -43,6 +43,7 @@ def test_a_layer_norm_joins_a_split_product_and_stores_the_residual(card, monkey
     assert dispatches_saved(b, [result], card, monkeypatch, half) == 1
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("shape", [(3, 4), (70, 12), (5, 100), (2, 772)])
 @pytest.mark.parametrize("kept", [False, True])
 def test_a_softmax_takes_in_the_kernel_before_it(card, monkeypatch, shape, kept):

@@ -48,6 +48,7 @@ KINDS = {
 }
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("form", FORMS)
 def test_kernels_read_the_stored_form(monkeypatch, backend, form, kind):

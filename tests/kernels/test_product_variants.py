@@ -58,6 +58,7 @@ def run_variant(monkeypatch, problem, kind, seed, **options):
         return run_poisoned(model, b.samples), run_litert(data, b.samples), model.report
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("problem", "kind"), PAIRS, ids=lambda value: getattr(value, "__name__", value))
 def test_variant_gives_litert_result(monkeypatch, backend, problem, kind, seed):

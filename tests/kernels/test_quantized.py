@@ -164,6 +164,7 @@ def test_residual_block_is_fused_and_keeps_bytes(backend):
         assert {block.size for block in inspection.memory_plan(model)} == {total.size}
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("form", ["step by step", "in stretches"])
 def test_lstm_that_one_loop_cannot_take(form, backend, monkeypatch):
     if form == "step by step":

@@ -42,6 +42,7 @@ def swept(names, sample):
     return [pytest.param(name, marks=() if name in sample else pytest.mark.sweep) for name in names]
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("shaped", swept(DEVICES, {"big"}), indirect=True)
 @pytest.mark.parametrize("name", swept([name for name, case in CASES.items() if case.family in FAMILIES], SAMPLE))
 def test_case_with_the_groups_of_a_real_gpu(name, shaped):
@@ -111,6 +112,7 @@ def large(name):
 LARGE_LIMIT = 1e-4
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("name", swept(LARGE, LARGE_SAMPLE))
 def test_large(name, backend):
     check(*large(name), backend, LARGE_LIMIT)

@@ -85,6 +85,7 @@ def test_a_user_s_own_version_takes_the_place_of_the_kernel(backend, monkeypatch
         assert_close(model(*b.samples), [b.samples[0] + 1])
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("half", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_attention_finds_the_lips_and_eyes_that_the_plain_model_does(half, backend, shared):
     photo = Image.open(shared / "images/astronaut.png").convert("RGB").crop((145, 40, 305, 200))

@@ -56,6 +56,7 @@ def run(graph, tolerance=1e-5, **options):
         return model.report.dispatches
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("tile", [2, 4])
 @pytest.mark.parametrize("graph", [same, valid_with_odd_units, padded_view_and_variable_bias, into_a_concatenation])
 def test_winograd_gives_litert_result(monkeypatch, backend, graph, tile):

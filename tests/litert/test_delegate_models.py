@@ -35,6 +35,7 @@ def check_whole(name, data, shared, backend, fp16):
     assert [op["op_name"] for op in model.interpreter._get_ops_details()].count("DELEGATE") == 1
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(
     ("name", "fp16"),
     [

@@ -35,6 +35,7 @@ def assert_right(model, toy, ids, limit=1e-4):
     assert np.linalg.norm(got - want) < limit * np.linalg.norm(want), len(ids)
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("half", [False, True])
 def test_every_length_up_to_the_cache(load, backend, half):
     model = load(PLAIN.litertlm(), backend=backend, precision_loss_allowed=half)

@@ -45,6 +45,7 @@ def test_tiny(load, shared, backend, name):
     assert_exact(load(shared / f"chat/{name}.litertlm", backend=backend), cases(shared, name))
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("name", [*(pytest.param(name, marks=pytest.mark.sweep) for name in TINY[:-1]), TINY[-1]])
 def test_tiny_in_half_precision(load, shared, backend, name):
     model = load(shared / f"chat/{name}.litertlm", backend=backend, precision_loss_allowed=True)

@@ -306,6 +306,7 @@ def test_what_is_left(name):
     assert_close(run_graph(graph, inputs, {}), run_litert(data, inputs))
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.sweep] * (each.dispatches is None)) for name, each in EXAMPLES.items()],

@@ -87,6 +87,7 @@ def test_the_delegate_follows_shape_arithmetic(backend, compiled):
     assert len(compiled.plans) <= 3 and not delegated.left
 
 
+@pytest.mark.in_turn
 def test_a_hundred_lengths(backend, compiled):
     lengths = np.random.default_rng(0).permutation(100) + 1
     check_calls(resizable.encoder(), map(tokens, lengths.tolist()), backend, compiled)

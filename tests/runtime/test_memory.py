@@ -97,6 +97,7 @@ HEAVY = {
 }
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("kind", HEAVY)
 def test_weights_do_not_stay_on_the_host(backend, kind, tmp_path):
     path = tmp_path / "model.tflite"

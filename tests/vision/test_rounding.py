@@ -34,6 +34,7 @@ def residual_detector(dtype):
     return b.build(boxes, zeros, scores, count), b.samples, frame
 
 
+@pytest.mark.in_turn
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_every_score_is_xnnpack_s(load_on_each, dtype):
     data, inputs, frame = residual_detector(dtype)
