@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_integer_graphs import Draft, check
+from random_integer_graphs import check
+from random_integer_steps import Draft
 from support.variants import SEEDS, use_variants
 
 import litegpu

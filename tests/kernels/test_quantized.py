@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from conftest import BACKENDS
-from random_integer_graphs import STEPS, Draft, check, check_seed, make
+from random_integer_graphs import check, check_seed, make
+from random_integer_steps import STEPS, Draft
 from reference import LiteRT, run_litert
 
 import litegpu
