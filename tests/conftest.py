@@ -73,6 +73,20 @@ def matrix_device(request):
     (pytest.fail if required else pytest.skip)(f"no {request.param} device has matrix units")
 
 
+@pytest.fixture(scope="module", params=["vk", "cl"])
+def lanes_backend(request):
+    """One that has `lanes_mad`, if only by emulation."""
+    from support.lanes import emulated_lanes, has_lanes
+
+    if has_lanes(request.param):
+        yield request.param
+    elif request.param == "vk" and "vk" in BACKENDS:
+        with emulated_lanes() as name:
+            yield name
+    else:
+        pytest.skip("the lanes are emulated for Vulkan alone")
+
+
 @pytest.fixture
 def faults(backend):
     from support.faulty import faulty_backend

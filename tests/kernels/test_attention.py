@@ -11,6 +11,7 @@ from support.stored_weights import CARD
 import litegpu
 from litegpu.compiler import Settings, compile_graph
 from litegpu.kernels.attention import splitting
+from litegpu.kernels.attention.in_lanes import InLanes
 from litegpu.kernels.attention.teamed import Teamed
 from litegpu.kernels.attention.tiled import Tiled, tiled_shapes
 from litegpu.passes import lower
@@ -64,6 +65,7 @@ FORMS = {
     "encoder": partial(attention, 70, 70, 32, width=48),
     "peaks that keep growing": partial(attention, 20, 400, 16, heads=1, gain=12),
     "wide": partial(attention, 16, 40, 16, width=160, heads=1),
+    "deep": partial(attention, 33, 96, 72, width=64, heads=1),
 }
 
 
@@ -101,6 +103,22 @@ def test_on_matrix_units(form, place, parts, matrix_device):
         return [Tiled(*tiled_shapes(info, problem)[place], parts)]
 
     check(form, variant, 5e-3, device=matrix_device, precision_loss_allowed=True)
+
+
+IN_LANES = [InLanes(1, 1, 2, 1), InLanes(2, 1, 2, 3), InLanes(1, 2, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("form", "variant"),
+    [
+        pytest.param(form, variant, id=f"{form} {variant[:]}", marks=() if at % 3 == place else pytest.mark.sweep)
+        for at, form in enumerate(name for name, form in FORMS.items() if form.args[0] >= 16)
+        for place, variant in enumerate(IN_LANES)
+        if variant.rows == 1 or form != "wide"
+    ],
+)
+def test_in_known_lanes(form, variant, lanes_backend):
+    check(form, lambda *_: [variant], 5e-3, backend=lanes_backend, precision_loss_allowed=True)
 
 
 @pytest.mark.parametrize("masked", [-30000.0, -np.inf, True])

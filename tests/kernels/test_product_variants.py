@@ -2,11 +2,17 @@
 
 import numpy as np
 import pytest
+from conftest import BACKENDS
 from reference import run_litert
+from support.lanes import emulated_lanes
 from support.variants import SEEDS, use_variants
 
 import litegpu
+from litegpu.api.inspection import dispatches
+from litegpu.compiler import fusion
 from litegpu.kernels import convolution
+from litegpu.kernels.product.lanes import Lanes
+from litegpu.kernels.product.variants import for_processors
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.poison import run_poisoned
 
@@ -83,6 +89,45 @@ def test_an_infinity_at_the_end_of_the_depth_stays_one(monkeypatch, backend, kin
 def test_matrix_units(monkeypatch, matrix_device, problem, seed):
     got, want, _ = run_variant(monkeypatch, problem, "matrix", seed, device=matrix_device, precision_loss_allowed=True)
     assert_close(got, want, 3e-3)
+
+
+def long_dense(b):
+    return b.op("GELU", b.op("FULLY_CONNECTED", b.input(b.random(21, 1040)), b.random(70, 1040) / 32, b.random(70)))
+
+
+def one_matrix_twice(b):
+    x, weights = b.input(b.random(19, 136)), b.constant(b.random(136, 136) / 12)
+    return b.op("FULLY_CONNECTED", b.op("FULLY_CONNECTED", x, weights, None), weights, None)
+
+
+IN_LANES = [(conv, "lanes"), (odd_conv, "deep lanes"), (transposed, "deep lanes"), (constant_matmul, "lanes")]
+IN_LANES += [(long_dense, "deep lanes"), (long_dense, "split lanes"), (one_matrix_twice, "lanes")]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(("problem", "kind"), IN_LANES, ids=lambda value: getattr(value, "__name__", value))
+def test_matrix_units_in_known_lanes(monkeypatch, lanes_backend, problem, kind, seed):
+    options = {"backend": lanes_backend, "precision_loss_allowed": True, "cache_dir": False}
+    got, want, report = run_variant(monkeypatch, problem, kind, seed, **options)
+    assert_close(got, want, 3e-3)
+    assert problem is not one_matrix_twice or report.weight_bytes < 1.1 * 2 * 136 * 136
+
+
+@pytest.mark.skipif("vk" not in BACKENDS, reason="the lanes are emulated for Vulkan alone")
+@pytest.mark.parametrize(("result", "used"), [("c", True), ("c.xzyw", False)])
+def test_lanes_are_used_only_if_they_multiply_rightly(monkeypatch, result, used):
+    def lanes_if_offered(size, info):
+        return [Lanes(2, 1, 1, 2, 1, 1, 1, 1)] if info.matrix_lanes else for_processors(size, info)
+
+    monkeypatch.setattr(fusion, "ranked", lanes_if_offered)
+    b = GraphBuilder()
+    data = b.build(constant_matmul(b))
+    with (
+        emulated_lanes(result, "tried") as backend,
+        litegpu.load(data, backend=backend, precision_loss_allowed=True, cache_dir=False) as model,
+    ):
+        assert_close(model(*b.samples), run_litert(data, b.samples), 3e-3)
+        assert any("lanes_mad" in each.source for each in dispatches(model)) == used
 
 
 def assert_nans_stay_in_their_rows(**where):

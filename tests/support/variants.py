@@ -7,6 +7,7 @@ import pytest
 
 from litegpu.compiler import fusion
 from litegpu.kernels.product.blocked import DIRECT, STAGED, TILED, Blocking
+from litegpu.kernels.product.lanes import Lanes
 from litegpu.kernels.product.matrix_units import Fragments
 from litegpu.kernels.product.variants import ranked
 
@@ -16,6 +17,9 @@ KINDS = {
     "tiled": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (TILED, 1),
     "split": lambda v: isinstance(v, Blocking) and v.split > 1,
     "matrix": lambda v: isinstance(v, Fragments),
+    "lanes": lambda v: isinstance(v, Lanes) and v.deep == 1,
+    "deep lanes": lambda v: isinstance(v, Lanes) and v.deep > 1 and v.split == 1,
+    "split lanes": lambda v: isinstance(v, Lanes) and v.split > 1,
 }
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(1, 8))]
 

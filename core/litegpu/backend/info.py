@@ -64,6 +64,8 @@ class GpuInfo:
     subgroup_size: int = 0
     # (m, n, k) of the fp16 matrix unit with fp32 sums that the dialect's `matrix_*` words use.
     matrix_shape: tuple[int, int, int] | None = None
+    # The dialect also has `lanes_mad`, which runs on that unit.
+    matrix_lanes: bool = False
     # The dialect has `dot_bytes`, and the device an instruction for it.
     integer_dot: bool = False
     # (m, n, k) of the int8 matrix unit with int32 sums, for the dialect's `INT_MATRIX_*` types.

@@ -29,7 +29,7 @@ class CDialect(Dialect):
         "roundEven": "rint",
         "inversesqrt": "rsqrt",
     }
-    # Definitions that a program gets if it calls them. It must have `pack_half2`.
+    # Definitions that a program gets if it calls them; one may call those before it. It must have `pack_half2`.
     helpers: Mapping[str, str] = {}
 
     @abstractmethod
@@ -58,10 +58,12 @@ class CDialect(Dialect):
 
     def program(self, shader: Shader) -> str:
         functions, body = self.translate(shader.functions, shader), self.translate(shader.body, shader)
-        helpers = [source for name, source in self.helpers.items() if f"{name}(" in functions + body]
+        for name, source in reversed(list(self.helpers.items())):
+            if f"{name}(" in functions + body:
+                functions = f"{source}\n{functions}"
         shared = self.translate("\n".join(map(self.shared_array, shader.shared)), shader)
         return _PROGRAM.format(
-            functions="\n".join([*helpers, functions]),
+            functions=functions,
             signature=self.signature(shader),
             parameters=", ".join(map(self.parameter, shader.bindings)),
             declarations="\n".join([shared, *self.prologue(shader)]),

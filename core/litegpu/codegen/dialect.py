@@ -19,6 +19,10 @@ Kernels are written once, in the part of C that GLSL and OpenCL C share:
   A has m rows of k, and B has n rows of k.
   `matrix_load_a(a, tile, offset, stride)`, `matrix_load_b(b, tile, offset, stride)`, `matrix_zero(c)`,
   `matrix_mad(c, a, b)`, `matrix_store(c, tile, offset, stride)`.
+- If `GpuInfo.matrix_lanes` is set: `lanes_mad(vec4 c, uvec4 a, uint b0, uint b1)`, which 32 consecutive invocations
+  call together. It gives C + A B, for halves A of 16 by 16 and B of 16 by 8. With r = lane / 4 and p the two places
+  from lane % 4 * 2, `a` holds A[r, p], A[r + 8, p], A[r, p + 8] and A[r + 8, p + 8]; `b0` and `b1` hold B[p, r] and
+  B[p + 8, r]; and `c` holds C[r, p] and C[r + 8, p].
 - If `GpuInfo.integer_dot` is set: `dot_bytes(a, b, sum)`, the int `sum` plus the products of the four signed bytes of
   the int `a` with those of `b`.
 - If `GpuInfo.integer_matrix_shape` is set: `INT_MATRIX_A`, `INT_MATRIX_B` and `INT_MATRIX_C`, with the same statements.

@@ -41,7 +41,11 @@ define_function("vec4 to_vec4(ivec4 v) { return vec4(float(v.x), float(v.y), flo
 define_function("float lane_of(vec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 # It looks at the bits, since a driver may assume that no float is NaN.
 define_function("bool is_nan(float x) { return (floatBitsToInt(x) & 2147483647) > 2139095040; }")
-define_function("float within_half(float x) { return is_nan(x) ? x : clamp(x, -65504.0f, 65504.0f); }")
+# Unlike `clamp`, it keeps a NaN.
+define_function("""
+    float within_half(float x) {
+      return abs(x) > 65504.0f ? intBitsToFloat((floatBitsToInt(x) & ~2147483647) | floatBitsToInt(65504.0f)) : x;
+    }""")
 define_function("""
     vec4 within_halves(vec4 v) {
       return vec4(within_half(v.x), within_half(v.y), within_half(v.z), within_half(v.w));

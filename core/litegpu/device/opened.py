@@ -24,6 +24,7 @@ from ..kernels.toolkit.registry import Build
 from ..version import __version__
 from .cache import Cache
 from .code_digests import digest_of_object
+from .lane_check import lanes_multiply
 from .leases import Pool
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
@@ -72,6 +73,11 @@ class Context:
     @cached_property
     def dialect_digest(self) -> str | None:
         return digest_of_object(self.device.dialect)
+
+    @cached_property
+    def lanes_multiply(self) -> bool:
+        with self.guard():
+            return lanes_multiply(self.device)
 
     def _hooks(self) -> list[Any]:
         return [plugin.hooks for plugin in (self.entry.plugin, *extensions())]

@@ -39,10 +39,13 @@ class Fitter:
         self._programs: dict[str, Program] = {}
 
     def runnable(self, graph: Graph, settings: Settings) -> Plan:
-        """A plan in which no kernel has a larger work group than its program can run."""
+        """A plan in which no kernel has a larger work group than its program can run, or counts on lanes that fail."""
         while True:
             plan = compile_graph(graph, self._info, settings)
             self._check(plan)
+            if any("lanes_mad" in shader.body for shader in plan.shaders) and not self._context.lanes_multiply:
+                self._info = replace(self._info, matrix_lanes=False)
+                continue
             shaders = zip(translate(plan, self._context, self.sources), plan.shaders, strict=True)
             new = {text: shader for text, shader in shaders if text not in self._programs}
             self._build(new)

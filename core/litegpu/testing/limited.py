@@ -51,13 +51,14 @@ RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
         "max_textures": 16,
         "subgroup_size": 0,
         "matrix_shape": None,
+        "matrix_lanes": False,
         "integer_matrix_shape": None,
     }
 )
 
 # A device has these or not; they cannot be made up.
 _FEATURES = {"fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers", "shares_cuda_memory"}
-_FEATURES |= {"integer_dot", "integer_matrix_shape"}
+_FEATURES |= {"matrix_lanes", "integer_dot", "integer_matrix_shape"}
 
 
 def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
@@ -129,6 +130,8 @@ class LimitedDevice(Device):
             raise AssertionError("a kernel uses subgroups, which the device lacks")
         if "MATRIX_C" in shader.words and not info.matrix_shape:
             raise AssertionError("a kernel uses matrix units, which the device lacks")
+        if "lanes_mad" in shader.words and not info.matrix_lanes:
+            raise AssertionError("a kernel uses the lanes of matrix units, which the device does not know")
         if "dot_bytes" in shader.words and not info.integer_dot:
             raise AssertionError("a kernel uses integer dot products, which the device lacks")
         if "INT_MATRIX_C" in shader.words and not info.integer_matrix_shape:

@@ -66,6 +66,7 @@ def describe(device: cl.Device) -> GpuInfo:
         max_textures=max_textures,
         subgroup_size=32 if capability >= 5 else 0,
         matrix_shape=(16, 16, 16) if capability >= 8 else None,
+        matrix_lanes=capability >= 8,
         integer_dot=capability >= 7,
         integer_matrix_shape=(16, 16, 32) if capability >= 8 else None,
     ).with_family()

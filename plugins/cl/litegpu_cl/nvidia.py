@@ -59,18 +59,20 @@ uint4 matrix_load(__local const uint4* tile, int stride) {
 }
 #define matrix_load(m, tile, offset, stride) m = matrix_load((tile) + (offset), stride)"""
 
-# The instruction makes 8 columns, so C is two halves of four floats a lane.
-_MATRIX_MAD = """\
-float4 matrix_mad8(float4 c, uint4 a, uint b0, uint b1) {
+_LANES_MAD = """\
+float4 lanes_mad(float4 c, uint4 a, uint b0, uint b1) {
   float x = c.x, y = c.y, z = c.z, w = c.w;
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(x), "+f"(y), "+f"(z), "+f"(w)
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
   return (float4)(x, y, z, w);
-}
+}"""
+
+# The instruction makes 8 columns, so C is two halves of four floats a lane.
+_MATRIX_MAD = """\
 float8 matrix_mad16(float8 c, uint4 a, uint4 b) {
-  return (float8)(matrix_mad8(c.lo, a, b.x, b.z), matrix_mad8(c.hi, a, b.y, b.w));
+  return (float8)(lanes_mad(c.lo, a, b.x, b.z), lanes_mad(c.hi, a, b.y, b.w));
 }
 #define matrix_mad(c, a, b) c = matrix_mad16(c, a, b)"""
 
@@ -134,6 +136,7 @@ class NvidiaDialect(ClDialect):
             "shuffle_xor": _SHUFFLE_XOR,
             "matrix_load": _MATRIX_LOAD,
             "matrix_zero": "#define matrix_zero(c) c = (float8)(0.0f)",
+            "lanes_mad": _LANES_MAD,
             "matrix_mad": _MATRIX_MAD,
             "int_matrix_mad": _INT_MATRIX_MAD,
             "matrix_store": _MATRIX_STORE,

@@ -84,6 +84,10 @@ def _transfer_queues(families: Any) -> list[tuple[int, int]]:
     return []
 
 
+def _squarest(shapes: list[tuple[int, int, int]]) -> tuple[int, int, int] | None:
+    return min(shapes, key=lambda shape: sum(abs(size - 16) for size in shape), default=None)
+
+
 class PhysicalDevice:
     """A device's `info`, and the extensions and features that must be enabled to make it true."""
 
@@ -112,6 +116,10 @@ class PhysicalDevice:
         # Of the caller's memory, if the device can write to that. An integrated GPU's own is the host's anyway.
         pins = self.info.kind != "integrated" and self._enable("VK_EXT_external_memory_host", {})
         self.host_alignment = pins and self._query("ExternalMemoryHostPropertiesEXT").minImportedHostPointerAlignment
+        # NVIDIA's driver checks the bounds of every access unless it is told not to, at two instructions each.
+        self.unchecked = self._is_nvidias_own() and self._enable(
+            "VK_EXT_pipeline_robustness", {"PipelineRobustnessFeaturesEXT": ["pipelineRobustness"]}
+        )
         # The cost model is fitted to NVIDIA's own driver, whose variants are taken as they are ranked.
         self.reports_spills = (
             self._vendor != "NVIDIA"
@@ -160,6 +168,7 @@ class PhysicalDevice:
             min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
         )
         identity = self._query("IDProperties")
+        for_halves, for_bytes = (self._matrix_shapes(integers) if subgroup_size else [] for integers in (False, True))
         return GpuInfo(
             name=self._name,
             kind="software" if software else "discrete" if discrete else "integrated",
@@ -184,9 +193,10 @@ class PhysicalDevice:
             ),
             max_loop_trips=65535 if software and self._vendor == "Mesa" else 0,
             subgroup_size=subgroup_size,
-            matrix_shape=self._matrix_shape(integers=False) if subgroup_size else None,
+            matrix_shape=_squarest(for_halves),
+            matrix_lanes=self._is_nvidias_own() and (16, 8, 16) in for_halves,
             integer_dot=self._has_integer_dot(),
-            integer_matrix_shape=self._matrix_shape(integers=True) if subgroup_size else None,
+            integer_matrix_shape=_squarest(for_bytes),
             shares_cuda_memory=self._vendor == "NVIDIA" and self._enable("VK_KHR_external_memory_fd", {}),
             replays_recording=True,
             **self._unit_sizes(),
@@ -262,13 +272,17 @@ class PhysicalDevice:
             and self._enable(_INTEGER_DOT, {"ShaderIntegerDotProductFeatures": ["shaderIntegerDotProduct"]})
         )
 
-    def _matrix_shape(self, integers: bool) -> tuple[int, int, int] | None:
+    def _is_nvidias_own(self) -> bool:
+        """Not Mesa's driver for the same cards."""
+        return self._vendor == "NVIDIA" and self._driver_version().startswith("NVIDIA")
+
+    def _matrix_shapes(self, integers: bool) -> list[tuple[int, int, int]]:
         if _MATRIX not in self._offered or self._properties.apiVersion < version(1, 2) or self._emulates_matrices():
-            return None
+            return []
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         function = ffi.cast(f"PFN_{name}", vk.vkGetInstanceProcAddr(self._instance, name.encode()))
         if not function:
-            return None
+            return []
         values, sums, in_a_vector = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR, 8
         if integers:
             values, sums, in_a_vector = vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR, 16
@@ -287,6 +301,4 @@ class PhysicalDevice:
             "ShaderFloat16Int8Features": ["shaderInt8" if integers else "shaderFloat16"],
             "VulkanMemoryModelFeatures": ["vulkanMemoryModel"],
         }
-        if not shapes or not self._enable(_MATRIX, features):
-            return None
-        return min(shapes, key=lambda shape: sum(abs(size - 16) for size in shape))
+        return shapes if shapes and self._enable(_MATRIX, features) else []

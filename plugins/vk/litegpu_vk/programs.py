@@ -29,6 +29,8 @@ from .statistics import spills, statistics
 # A binary is this header (a checksum, and the SPIR-V's size), the SPIR-V, and the pipeline cache's data.
 _HEADER = struct.Struct("<II")
 _MAX_THREADS = 16
+_NO_CHECKS = vk.VK_PIPELINE_ROBUSTNESS_BUFFER_BEHAVIOR_DISABLED_EXT
+_UNCHECKED = new("PipelineRobustnessCreateInfoEXT", storageBuffers=_NO_CHECKS, uniformBuffers=_NO_CHECKS)
 
 
 def _checksum(text: str, spirv: bytes, cached: bytes) -> int:
@@ -75,7 +77,8 @@ class VulkanProgram(Program):
             stage = _stage(context, source.shader, module)
             reports = context.physical.reports_spills
             flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR if reports else 0
-            info = new("ComputePipelineCreateInfo", flags=flags, stage=stage[0], layout=self.layout)
+            checks = _UNCHECKED if context.physical.unchecked else NULL
+            info = new("ComputePipelineCreateInfo", pNext=checks, flags=flags, stage=stage[0], layout=self.layout)
             pipeline = ffi.new("VkPipeline*")
             check(
                 vk.vkCreateComputePipelines(context.device, cache, 1, info, NULL, pipeline),

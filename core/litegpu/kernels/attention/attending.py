@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...descriptors import Layout, View
@@ -13,9 +14,16 @@ from ...graph.sizes import divides, typical
 from ..toolkit.context import Lowering
 from ..toolkit.expression import materialise
 from ..toolkit.template import ceil_div, digits, each_lane, fill
+from ..toolkit.viewing import transpose
 
 # Below any score, and finite, so that a part that meets no key has weight 0.
 LOWEST = literal(-3.4028234663852886e38)
+
+define_function("""
+    uint half_pair(uint a, uint b, int side) {
+      return side == 0 ? (a & 65535u) | (b << 16) : (a >> 16) | (b & 4294901760u);
+    }""")
+define_function("uint word_of(uvec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 
 # The parts take tiles in turn, so that each has its share of however few are filled.
 _PLACE = """
@@ -108,6 +116,14 @@ class Attention:
             return f"args.mask.Read4<float>(batch, {query}, min({key}, {self.keys - 4}))"
         lanes = (f"args.mask.Read<float>(batch, {query}, min({key} + {i}, {self.keys - 1}))" for i in range(4))
         return f"vec4({', '.join(lanes)})"
+
+    def along_keys(self) -> tuple[str, Arguments]:
+        """Eight halves of the values' `column`, from `key`, a multiple of 8 that may lie past the end."""
+        args: Arguments = {"values": self.ctx.read(transpose(self.ctx, self.v, (0, 2, 1)))}
+        if divides(8, self.keys):
+            return f"args.values.ReadHalf8(batch, column, min(key, {self.keys - 8}))", args
+        lanes = [f"args.values.Read(batch, column, min(key + {i}, {self.keys - 1}))" for i in range(8)]
+        return f"pack_half8(vec4({', '.join(lanes[:4])}), vec4({', '.join(lanes[4:])}))", args
 
     def adjust(self, key: str, tile: int) -> str:
         """Makes scores of the products in `vec4 score`, given `vec4 mask`. Keys come in whole `tile`s."""

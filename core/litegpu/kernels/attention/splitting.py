@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from ...backend.info import GpuInfo
 from ...codegen.kernel import Arguments
 from ...graph import Node
 from ...graph.sizes import at_most
 from ..product.costs import compute_units
+from ..product.problem import Written
 from ..toolkit.context import Lowering
 from ..toolkit.registry import FLOAT, Unsupported, kernel
 from ..toolkit.template import ceil_div, fill
 from .attending import LOWEST, Attention
+from .in_lanes import InLanes, in_lanes_kernel, lane_shapes
 from .teamed import Teamed, teamed_kernel, teamed_shapes, teamed_trips
 from .tiled import Tiled, column_blocks, tiled_kernel, tiled_shapes
+
+Variant = Teamed | Tiled | InLanes
+_WRITERS: dict[type, Callable[..., Written]] = {Teamed: teamed_kernel, Tiled: tiled_kernel, InLanes: in_lanes_kernel}
 
 _JOIN = """
     int row = int(uint(out_index) / {width}u);
@@ -47,23 +54,27 @@ def _splits(problem: Attention, groups: int, tile: int, trips: int, wanted: floa
     return list(dict.fromkeys(max(parts, fewest) for parts in (best, ceil_div(best, 2))))
 
 
-def _variants(problem: Attention, info: GpuInfo) -> list[Teamed | Tiled]:
-    ctx, usual, found = problem.ctx, problem.usual, []
+def _variants(problem: Attention, info: GpuInfo) -> list[Variant]:
+    ctx, usual = problem.ctx, problem.usual
     narrow = ctx.half and not any(tensor.needs_fp32 for tensor in (problem.q, problem.k, problem.v))
+    found: list[Variant] = []
+    for rows, down, deep in lane_shapes(info, problem) if narrow else ():
+        groups = usual.batches * ceil_div(usual.queries, 16 * rows * down) * column_blocks(problem)
+        trips = (problem.depth + problem.width) * rows
+        found += [InLanes(rows, down, deep, parts) for parts in _splits(problem, groups, 32 * deep, trips, 0.7)]
     for down, tile in tiled_shapes(info, problem) if narrow else ():
         assert ctx.info.matrix_shape is not None
         groups = usual.batches * ceil_div(usual.queries, down * ctx.info.matrix_shape[0]) * column_blocks(problem)
         trips = (problem.depth + problem.width) * tile // 16
         found += [Tiled(down, tile, parts) for parts in _splits(problem, groups, tile, trips, 16 / down)]
     if found:
-        return list(found)
-    variants: list[Teamed | Tiled] = []
+        return found
     for shape in teamed_shapes(info, problem):
         team, abreast, down, rows = shape
         groups = usual.batches * ceil_div(usual.queries, down * rows)
         splits = _splits(problem, groups, 4 * abreast, teamed_trips(problem, shape), 512 / (team * abreast * down))
-        variants += [Teamed(*shape, parts) for parts in splits]
-    return variants
+        found += [Teamed(*shape, parts) for parts in splits]
+    return found
 
 
 @kernel("ATTENTION", types=FLOAT | {"bool", "int32"})
@@ -73,7 +84,7 @@ def attention(ctx: Lowering, node: Node) -> None:
         raise Unsupported("it has too many keys")
     key = f"attention {[*problem.usual, problem.depth, problem.width, len(node.present_inputs), int(ctx.half)]}"
     variant = ctx.choose(key, _variants(problem, ctx.info_for(key)))
-    written = tiled_kernel(problem, variant) if isinstance(variant, Tiled) else teamed_kernel(problem, variant)
+    written = _WRITERS[type(variant)](problem, variant)
     rows, width4 = problem.batches * problem.queries, ceil_div(problem.width, 4)
     partial = {"sums": ctx.scratch((variant.parts, rows, width4 * 4)), "scales": ctx.scratch((variant.parts, rows, 4))}
     results = partial if variant.parts > 1 else {"dst": node.output}

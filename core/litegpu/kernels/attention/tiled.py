@@ -11,12 +11,9 @@ from typing import NamedTuple
 
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
-from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
-from ...graph.sizes import divides
 from ..product.problem import Written
 from ..toolkit.template import ceil_div, fill
-from ..toolkit.viewing import transpose
 from .attending import LOWEST, Attention
 
 # Its exponential fits a half.
@@ -31,12 +28,6 @@ class Tiled(NamedTuple):
     # Parts of the keys that separate groups take.
     parts: int
 
-
-define_function("""
-    uint half_pair(uint a, uint b, int side) {
-      return side == 0 ? (a & 65535u) | (b << 16) : (a >> 16) | (b & 4294901760u);
-    }""")
-define_function("uint word_of(uvec4 v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }")
 
 # `tile` holds the keys (and then the shares in their place), the values by columns, and the scores.
 _KERNEL = """
@@ -260,17 +251,14 @@ def tiled_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int]]:
 
 def _values(problem: Attention, tile: int, threads: int) -> tuple[str, str, dict[str, str | int], Arguments]:
     """The templates that fetch the values and store them by columns, with their own parts and arguments."""
-    ctx, keys, eights = problem.ctx, problem.keys, problem.width // column_blocks(problem) * tile // 8
+    ctx, eights = problem.ctx, problem.width // column_blocks(problem) * tile // 8
     if ctx.view(problem.v).layout.aligned(4):
         turns = ceil_div(eights // 8, threads)
         parts: dict[str, str | int] = {"squares": eights // 8, "square_turns": turns, "value_loads": 8 * turns}
         return _FETCH_SQUARES, _STORE_SQUARES, parts, {"values": ctx.read(problem.v)}
-    read = f"args.values.ReadHalf8(batch, column, min(key, {keys - 8}))"
-    if not divides(8, keys):
-        lanes = [f"args.values.Read(batch, column, min(key + {i}, {keys - 1}))" for i in range(8)]
-        read = f"pack_half8(vec4({', '.join(lanes[:4])}), vec4({', '.join(lanes[4:])}))"
+    read, args = problem.along_keys()
     parts = {"read_column": read, "value_loads": ceil_div(eights, threads)}
-    return _FETCH_COLUMNS, _STORE_COLUMNS, parts, {"values": ctx.read(transpose(ctx, problem.v, (0, 2, 1)))}
+    return _FETCH_COLUMNS, _STORE_COLUMNS, parts, args
 
 
 def tiled_kernel(problem: Attention, variant: Tiled) -> Written:

@@ -24,9 +24,9 @@ _UNITS = {"discrete": 40, "integrated": 8, "software": 2}
 # Those of the GPUs that the weights are fitted to, taken where a device does not give its own.
 _UNIT_REGISTERS, _UNIT_THREADS, _UNIT_SHARED_BYTES = 65536, 2048, 200_000
 # Registers for a thread's indices and addresses.
-_BOOKKEEPING = 16
+BOOKKEEPING = 16
 # A product with more partial sums than this fills the device without splitting, and they would swell the arena.
-_SPLIT_BYTES = 6 << 20
+SPLIT_BYTES = 6 << 20
 
 
 class Size(NamedTuple):
@@ -73,29 +73,16 @@ def _blockings() -> np.ndarray:
     return as_table(found)
 
 
-@cache
-def _fragments() -> np.ndarray:
-    tiles = [(1, 1), (1, 2), (2, 1), (2, 2), (2, 4), (4, 2), (4, 4)]
-    options = itertools.product(tiles, (1, 2, 4), (1, 2, 4), (1, 2, 4), (1, 2, 4, 8), (1, 2, 3), (1, 2, 4, 8))
-    return as_table(
-        [
-            (rows, columns, steps, down, across, deep, ahead, split)
-            for (rows, columns), steps, down, across, deep, ahead, split in options
-            if down * across * deep in (4, 8, 16) and 2 <= steps * deep <= 16 and (deep == 1 or rows * columns <= 4)
-        ]
-    )
-
-
 def compute_units(info: GpuInfo) -> int:
     return info.compute_units or _UNITS[info.kind]
 
 
-def _register_room(threads: np.ndarray, info: GpuInfo) -> np.ndarray:
+def register_room(threads: np.ndarray, info: GpuInfo) -> np.ndarray:
     """The registers that each thread can have, given that a whole group must fit one compute unit."""
     return np.minimum(info.thread_registers or np.inf, (info.unit_registers or np.inf) / threads)
 
 
-def _occupancy(
+def occupancy(
     groups: np.ndarray, threads: np.ndarray, registers: np.ndarray, shared: np.ndarray, info: GpuInfo
 ) -> tuple[np.ndarray, np.ndarray]:
     """Groups that fall to one compute unit, and how many times it must fill up to run them."""
@@ -105,7 +92,7 @@ def _occupancy(
     return each, np.ceil(each / np.maximum(room, 1))
 
 
-def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuInfo) -> Terms:
+def common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuInfo) -> Terms:
     outputs = size.batches * size.rows * size.columns / compute_units(info)
     producer = size.rows * size.depth / 4 * size.staged_reads / compute_units(info)
     return {
@@ -118,7 +105,7 @@ def _common_terms(size: Size, split: np.ndarray, staged: np.ndarray, info: GpuIn
     }
 
 
-def _fitting(table: np.ndarray, terms: Terms, fits: np.ndarray) -> tuple[np.ndarray, Terms]:
+def fitting(table: np.ndarray, terms: Terms, fits: np.ndarray) -> tuple[np.ndarray, Terms]:
     kept = np.flatnonzero(fits)
     return table.take(kept, axis=1), {name: values.take(kept) for name, values in terms.items()}
 
@@ -158,7 +145,7 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
     steps = np.ceil(depth4 / (deep * split))
     block, operands = rows * vectors, rows + 4 * vectors
     # In 4-vectors, beside the sums.
-    spare = (_register_room(threads, info) - _BOOKKEEPING) / 4 - block
+    spare = (register_room(threads, info) - BOOKKEEPING) / 4 - block
     # Loads that are all in flight together also hold their addresses.
     at_once = spare * 3 / 4 if info.hoists_loads else np.inf
     in_flight = np.minimum(np.minimum(40, spare), at_once)
@@ -176,15 +163,12 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
         & (np.where(tiled, next_tiles + operands * np.minimum(unroll, 2), operands) <= spare)
         & (stage_turns * size.staged_reads <= np.minimum(160, at_once))
         & (~tiled | (steps >= unroll))
-        & (
-            (split == 1)
-            | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, _SPLIT_BYTES))
-        )
+        & ((split == 1) | (split * size.batches * size.rows * columns4 * 16 <= min(info.max_buffer_bytes, SPLIT_BYTES)))
     )
 
     groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(columns4 / tile_n4) * split
     registers = 24 + 4 * block + 4 * operands * np.where(tiled, 1.5, np.minimum(unroll, 2))
-    each, fills = _occupancy(groups, threads, registers, shared, info)
+    each, fills = occupancy(groups, threads, registers, shared, info)
     warps, steps = each * threads / 32, trips * unroll
     issuing = np.maximum(warps / 4, 1)
     direct = ~tiled
@@ -195,7 +179,7 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
     a_lines = np.maximum(32 / (across * deep), 1) * np.maximum(np.minimum(deep, 32 / across) / 8, 1)
     b_lines = np.minimum(deep, 32 / across) * np.maximum(across * size.b_bytes / 32, 1)
     terms = {
-        **_common_terms(size, split, staged, info),
+        **common_terms(size, split, staged, info),
         "groups": each,
         "fills": fills,
         "warps": warps,
@@ -226,75 +210,4 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
         "stage_turns": fills * stage_turns * size.staged_reads,
         "stage_reads": each * staged * tile_m * depth4 * size.staged_reads,
     }
-    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
-
-
-def fragment_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
-    """As `blocking_terms`, for the matrix units."""
-    shape = info.integer_matrix_shape if size.a_bytes == 1 else info.matrix_shape
-    assert shape is not None
-    unit_m, unit_n, unit_k = shape
-    if size.a_bytes == 1:
-        # Two bytes take the room and the time of one half.
-        size, unit_k = size._replace(depth=ceil_div(size.depth, 2)), unit_k // 2
-    table = _fragments()
-    rows, columns, steps, down, across, deep, ahead, split = table
-    teams = down * across * deep
-    threads, tile_m, tile_n = teams * info.subgroup_size, rows * down * unit_m, columns * across * unit_n
-    step_k = steps * deep * unit_k
-    trips = np.ceil(size.depth / (step_k * split))
-    tiles, slab = (tile_m + tile_n) * (step_k / 8 + 1), deep * down * unit_m * (tile_n / 4 + 2)
-    shared = 16 * np.maximum(tiles, slab)
-    a_turns = np.ceil(tile_m * step_k / 8 / threads)
-    b_turns = np.ceil(tile_n * step_k / 8 / threads)
-    turns = a_turns + b_turns
-    registers = 32 + 8 * rows * columns + 4 * (rows + 1 + ahead * turns)
-    # Compilers with few registers still load all of a trip's fragments ahead.
-    fragments = rows * columns * unit_m * unit_n + steps * (rows * unit_m + columns * unit_n) * unit_k / 2
-    live = 2 * _BOOKKEEPING + fragments / info.subgroup_size + 8 * ahead * turns
-    fits = (
-        (threads <= info.max_work_group_size)
-        & (threads >= np.maximum(step_k / 8, tile_n / 4))
-        & (shared <= info.shared_memory_bytes)
-        & (ahead * turns <= 20)
-        & (registers <= np.where(teams > 8, 112, 232))
-        & (live <= _register_room(threads, info))
-        & (ahead <= trips)
-        # Only unpacking gives sixteen subgroups enough to do.
-        & (teams <= (16 if size.unpacking else 8))
-        & ((step_k < 2 * size.depth) | (step_k == 2 * unit_k))
-        & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= _SPLIT_BYTES)))
-        & ((tile_n < 2 * size.columns) | (tile_n == unit_n))
-        & ((tile_m < 2 * size.rows) | (tile_m == unit_m))
-    )
-
-    groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(size.columns / tile_n) * split
-    each, fills = _occupancy(groups, threads, registers, shared, info)
-    warps = each * teams
-    issuing = np.maximum(warps / 4, 1)
-    terms = {
-        **_common_terms(size, split, np.zeros_like(split, bool), info),
-        "groups": each,
-        "fills": fills,
-        "warps": warps,
-        "multiplies": issuing * trips * steps * rows * columns,
-        "lone_multiplies": fills * trips * steps * rows * columns,
-        "tile_loads": warps * trips * steps * (rows + columns),
-        "fetches": warps * trips * turns,
-        "gathers": issuing * trips * a_turns * (size.gather - 1),
-        "lone_gathers": fills * trips * a_turns * (size.gather - 1),
-        "lone_fetches": fills * trips * turns,
-        "all_traffic": groups * trips * step_k * (tile_m + tile_n) / compute_units(info),
-        "short_rows": each * trips * (tile_m + tile_n),
-        "unpacks": issuing * trips * b_turns * size.unpacking,
-        "lone_unpacks": fills * trips * b_turns * size.unpacking,
-        "packed_fetches": warps * trips * b_turns * (size.unpacking > 0),
-        "trips": fills * trips,
-        "waits": fills * np.ceil(trips / ahead),
-        "code": ahead * (steps * (rows * columns + rows + columns) + turns * size.gather) + 4 * rows * columns / deep,
-        "slabs": fills * np.ceil(rows * slab / np.maximum(tiles, slab)),
-        "writes": fills * np.maximum(2 * rows * columns / deep, 1),
-        "joining_traffic": warps * rows * columns,
-        "narrow_writes": each * tile_m * (tile_n <= unit_n),
-    }
-    return _fitting(table, terms, fits & (groups <= info.max_work_groups**2))
+    return fitting(table, terms, fits & (groups <= info.max_work_groups**2))

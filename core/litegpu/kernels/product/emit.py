@@ -19,6 +19,7 @@ from .blocked import Blocking, blocked_kernel
 from .byte_operand import ByteWeights, ComputedBytes, with_constant_terms
 from .costs import Size
 from .ending import Ending, finish
+from .lanes import Lanes, lanes_kernel
 from .matrix_units import matrix_kernel
 from .problem import Product
 from .right_operand import Computed
@@ -131,6 +132,8 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
 
     if isinstance(variant, Blocking):
         written = blocked_kernel(product, variant, kernel.right, ending, link)
+    elif isinstance(variant, Lanes):
+        written = lanes_kernel(product, variant, kernel.right, ending)
     else:
         eights = kernel.right.eights()
         assert eights is not None

@@ -83,12 +83,12 @@ class Ending:
     ) -> str:
         """A thread's `count` results in a tile; `take` declares `m`, `n` and `total` for the one at `turn`.
 
-        With `own_arrays`, `turn` indexes arrays of the thread's own.
+        With `own_arrays`, `turn` indexes arrays of the thread's own. With a `tile_m` of 0, any `m` may be past the end.
         """
         together = math.gcd(count, _TOGETHER)
         loop = f"{'UNROLL' if unroll else ''} for (int lot = 0; lot < {count // together}; lot++) {{"
         product, tests, clamps = self.product, ["true"], []
-        if not divides(tile_m, product.rows):
+        if not tile_m or not divides(tile_m, product.rows):
             tests.append(f"m < {product.rows}")
             clamps.append(f"m = min(m, {product.rows - 1});")
         if not divides(tile_n, product.columns4 * 4):

@@ -157,7 +157,10 @@ _JOINED = {
 }
 
 
-def _in_fours(product: Product) -> str:
+def fetch_wide(product: Product) -> str:
+    """As `Product.fetch_a8`, for any product."""
+    if product.fetch_a8:
+        return product.fetch_a8
     arithmetic, count = product.arithmetic, product.arithmetic.wide // 4
     parts = {"four": arithmetic.four, "idle": arithmetic.idle, "joined": _JOINED[count], "load_a": product.load_a}
     return fill(_IN_FOURS, count=count, last_k=product.depth4 * 4 - 4, **parts)
@@ -207,7 +210,7 @@ def matrix_kernel(product: Product, fragments: Fragments, right: Eights, ending:
         "last_m": product.rows - 1,
         "clamped_k8": f"min({b_k8}, {depth8 - 1})" if ragged else b_k8,
         "k_exists": f"next_k8 < {depth8}" if ragged else "true",
-        "fetch_a8": product.fetch_a8 or _in_fours(product),
+        "fetch_a8": fetch_wide(product),
         "turn_rows": turn_rows,
         "a_turns": ceil_div(tile_m, turn_rows),
         "b_turns": ceil_div(tile_n, turn_rows),

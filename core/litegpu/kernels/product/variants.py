@@ -12,10 +12,12 @@ from ...backend.info import GpuInfo
 from ..toolkit.template import ceil_div
 from .blocked import DIRECT, Blocking
 from .coefficients import WEIGHTS
-from .costs import Size, Terms, blocking_terms, fragment_terms
+from .costs import Size, Terms, blocking_terms
+from .lanes import Lanes
+from .matrix_costs import fragment_terms, lane_terms
 from .matrix_units import Fragments
 
-Variant = Blocking | Fragments
+Variant = Blocking | Fragments | Lanes
 # Microseconds, and what takes them.
 Estimate = tuple[float, Variant]
 OptionT = TypeVar("OptionT")
@@ -34,6 +36,7 @@ _TRIPS_PER_STEP = 48
 TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] = {
     Blocking: blocking_terms,
     Fragments: fragment_terms,
+    Lanes: lane_terms,
 }
 
 
@@ -81,14 +84,18 @@ def timed_blockings(size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
     return _timed(Blocking, size, info)
 
 
+def _kinds(size: Size, info: GpuInfo) -> list[type[Variant]]:
+    plain_halves = size.a_bytes == 2 and not size.unpacking
+    return [Blocking, Fragments, Lanes][: 1 + size.matrix_units * (1 + (info.matrix_lanes and plain_halves))]
+
+
 @lru_cache(maxsize=4096)
 def estimates(size: Size, info: GpuInfo, count: int = OFFERED) -> list[Estimate]:
     """The likeliest variants, best first. There are none for a software device, which the weights do not fit."""
     best: list[Estimate] = []
-    for kind in TERMS:
-        if info.kind != "software" and (kind is Blocking or size.matrix_units):
-            table, times = timed_blockings(size, info) if kind is Blocking else _timed(kind, size, info)
-            best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
+    for kind in _kinds(size, info) if info.kind != "software" else ():
+        table, times = timed_blockings(size, info) if kind is Blocking else _timed(kind, size, info)
+        best += [(times[i], kind(*map(int, table[:, i]))) for i in np.argsort(times, kind="stable")[:count]]
     return sorted(best, key=lambda pair: pair[0])[:count]
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...codegen.kernel import Arguments
 from ...descriptors import BufferDescriptor, DataType
-from ...graph import Constant, Dequantized
-from ...graph.values import given
+from ...graph import Constant, Dequantized, recipe
+from ...graph.values import dense, given
 from ...tflite.packing import unpack_numbers
 from .context import Lowering
 from .template import ceil_div
@@ -35,6 +35,16 @@ def _exact_in_halves(value: Constant) -> bool:
     if (array.flat[:64].view(np.uint32) & 0x1FFF).any() or not source.peak <= HALF_MAX:
         return False
     return np.array_equal(array.astype(np.float16), array)
+
+
+@recipe
+def woven_halves(rows: np.ndarray) -> np.ndarray:
+    """Each 32 rows by 32 of the depth as four left operands of `lanes_mad`, so that one load is one fragment."""
+    batches, columns, depth = rows.shape
+    # Rows are (lane / 4, fragment, half of it), and pairs of halves are (32s, lane % 4, step, half of that).
+    order = np.arange(16 * depth).reshape(8, 2, 2, depth // 32, 4, 2, 2).transpose(3, 1, 5, 0, 4, 6, 2).ravel()
+    pairs = dense(rows).view(np.uint32).reshape(-1, 16 * depth).take(order, axis=1)
+    return pairs.view(np.float16).reshape(batches, columns // 32, depth // 32, 1024)
 
 
 class Eights(NamedTuple):
@@ -72,6 +82,10 @@ class Matrix(ABC):
 
     def eights(self) -> Eights | None:
         """None if matrix units cannot take these values."""
+        return None
+
+    def woven(self) -> Constant | None:
+        """The halves as `woven_halves` lays them out, if this reader may have a form of its own."""
         return None
 
     def _block_of(self, column: str) -> str:
@@ -114,6 +128,12 @@ class FloatColumns(Weights):
 
     def eights(self) -> Eights | None:
         return HalfRows(self._ctx, self._value).eights() if self.halves else None
+
+    def woven(self) -> Constant | None:
+        rows = float_weights(self._ctx, self._value.transpose((0, 2, 1)), half=True).pad_to(1, 32, 32)
+        batches, columns, depth = rows.shape
+        fits = self.halves and rows.nbytes <= self._ctx.info.max_buffer_bytes
+        return Constant(woven_halves, (batches, columns // 32, depth // 32, 1024), np.float16, rows) if fits else None
 
 
 class HalfRows(Weights):

@@ -8,7 +8,7 @@ from ...backend.shader import SharedArray
 from ...descriptors import TensorDescriptor
 from ...kernels.toolkit.template import fill
 from ..compare import assert_close
-from .registry import check, needs
+from .registry import check, needs, require
 from .rig import Rig, output, per_group, per_index, tensor
 
 
@@ -178,6 +178,12 @@ def _matrices(rig: Rig) -> None:
     m, n, k = rig.info.matrix_shape or (0, 0, 0)
     a, b = (rig.rng.integers(-8, 9, (rows, k)).astype(np.float32) for rows in (m, n))
     _multiply_twice(rig, a, b, output(m, n))
+
+
+@check("language/matrix_lanes")
+def _matrix_lanes(rig: Rig) -> None:
+    needs(rig.info.matrix_lanes, "known lanes of matrix units")
+    require(rig.context.lanes_multiply, "lanes_mad does not give the product in the stated lanes")
 
 
 @check("language/integer_dot")
