@@ -15,6 +15,7 @@ import numpy as np
 import litegpu
 from litegpu.backend.interfaces import Dispatch, ProgramSource
 from litegpu.backend.shader import Shader
+from litegpu.device.landings import LARGE, Landings
 from litegpu.passes import lower, specialize
 from litegpu.runtime.executable import Executable
 from litegpu.tflite import read_model
@@ -128,4 +129,10 @@ def floor_of(model: litegpu.Model) -> Callable[[], None] | None:
     idle = tuple(Dispatch(program, (), (1, 1), dispatch.barrier) for dispatch in job.dispatches)
     recording = holdings.own(device.record(replace(job, dispatches=idle)))
     inputs = [np.ones(view.size, np.uint8) for view in job.uploads]
-    return lambda: recording.run(inputs, [np.empty(view.size, np.uint8) for view in job.downloads])
+    outputs = [
+        Landings(holdings, (view.size,), np.dtype(np.uint8)).take()
+        if view.size in LARGE
+        else np.ones(view.size, np.uint8)
+        for view in job.downloads
+    ]
+    return partial(recording.run, inputs, outputs)

@@ -27,7 +27,7 @@ SAMPLE = [f"operators/{name}" for name in ("conv_dilated", "softmax", "reduce_lo
 FRAME_OPERATORS = ["operators/frame_*", "operators/boxes_*", "operators/regions_*"]
 QUICK_GROUPS = [group for group in GROUPS if group != "operators"]
 # Nothing else may be missing on any driver that the tests run on.
-OPTIONAL = {"language/subgroups", "language/matrices", "dispatch/binaries"}
+OPTIONAL = {"language/subgroups", "language/matrices", "language/matrix_lanes", "dispatch/binaries"}
 OPTIONAL |= {"language/integer_dot", "language/integer_matrices"}
 CPU_BY_NATURE = {"UNIQUE"}
 

@@ -29,7 +29,7 @@ def measure_copies(function: Function, runs: int) -> tuple[Copies, Copies]:
     for part in _executables(function):
         for replay in part.replays:
             assert part.holdings is not None
-            alone = replace(replay.job, dispatches=())
+            alone = replace(replay.job, dispatches=(), private=frozenset())
             for way, job in enumerate([replace(alone, downloads=()), replace(alone, uploads=())]):
                 if views := job.uploads + job.downloads:
                     us, total = _median_us(part.holdings.context, job, runs), totals[way]

@@ -8,8 +8,8 @@ used by one thread at a time. Failures are raised as `DeviceError`, and no wait 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -116,6 +116,22 @@ class Job:
     uploads: tuple[BufferView, ...]
     dispatches: tuple[Dispatch, ...]
     downloads: tuple[BufferView, ...]
+    # Uploads that kernels only read, and downloads that they only write, if no other job looks at those views.
+    # A plugin may let the kernels use its staging memory for any of them, and copy nothing: see `rebound`.
+    private: frozenset[BufferView] = frozenset()
+
+    def rebound(self, places: Mapping[BufferView, BufferView]) -> tuple[Dispatch, ...]:
+        """The dispatches, with some of `private` in other places. A place needs room for whole 16 bytes."""
+        moved = {(view.buffer, view.offset, -(-view.size // 16)): place for view, place in places.items()}
+
+        def bound(own: BufferView | Texture) -> BufferView | Texture:
+            if isinstance(own, BufferView) and (place := moved.get((own.buffer, own.offset, -(-own.size // 16)))):
+                return replace(place, size=own.size)
+            return own
+
+        if not moved:
+            return self.dispatches
+        return tuple(replace(each, bindings=tuple(map(bound, each.bindings))) for each in self.dispatches)
 
 
 class Recording(Resource):

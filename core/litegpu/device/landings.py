@@ -17,7 +17,7 @@ from ..graph import Shape
 from .holdings import Holdings
 
 # In bytes. Less is copied as quickly, and more would keep too much of the host's memory pinned.
-LARGE = range(1 << 19, (64 << 20) + 1)
+LARGE = range(1 << 17, (64 << 20) + 1)
 ALIGNMENT = 1 << 16
 # Two in flight, one that the caller has, and one that it is about to drop.
 _MOST = 4
@@ -35,7 +35,8 @@ def aligned_memory(nbytes: int) -> np.ndarray:
 class _Landing:
     # Not an array, so that all views of one that is made from this refer to that one.
     memory: memoryview
-    pin: Resource
+    # None where the device cannot write to it. Using it again still spares the host new pages.
+    pin: Resource | None
     user: weakref.ref[np.ndarray] | None = None
 
 
@@ -58,19 +59,24 @@ class Landings:
             self._misses += 1
             if self._misses % _PATIENCE:
                 return None
-            self._holdings.disown(self._landings.pop(0).pin)
-        if self._refused:
-            return None
-        context, memory = self._holdings.context, aligned_memory(self._count * self._dtype.itemsize)
+            self._drop(0)
+        memory = aligned_memory(self._count * self._dtype.itemsize)
+        self._landings.append(_Landing(memory.data, None if self._refused else self._pinned(memory)))
+        return self._landings[-1]
+
+    def _pinned(self, memory: np.ndarray) -> Resource | None:
+        context = self._holdings.context
         try:
             with context.guard():
-                pin = self._holdings.own(context.device.pin(memory))
+                return self._holdings.own(context.device.pin(memory))
         except (UnsupportedError, DeviceError):
             self._refused = True
             return None
-        self._landings.append(_Landing(memory.data, pin))
-        return self._landings[-1]
+
+    def _drop(self, position: int) -> None:
+        if pin := self._landings.pop(position).pin:
+            self._holdings.disown(pin)
 
     def release(self) -> None:
         while self._landings:
-            self._holdings.disown(self._landings.pop().pin)
+            self._drop(-1)

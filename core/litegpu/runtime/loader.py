@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from ..backend.interfaces import BufferView, Dispatch, Job, Texture
 from ..codegen.selectors import grid
 from ..compiler.plan import Batch, Plan, Region, walk
+from ..descriptors import Access
 from ..device.holdings import Holdings
 from .replay import DispatchInfo, Replay
 from .variables import Variables
@@ -66,8 +68,27 @@ def load_plan(
         uploads, downloads = (
             views([*(t.region for t in side), batch.flag]) for side in (batch.uploads, batch.downloads)
         )
-        replays[batch] = Replay(holdings, batch, Job(uploads, tuple(dispatches), downloads), infos)
+        private = frozenset(views(_private(plan, batch)) if plan.steps == [batch] else ())
+        replays[batch] = Replay(holdings, batch, Job(uploads, tuple(dispatches), downloads, private), infos)
     return replays
+
+
+def _private(plan: Plan, batch: Batch) -> list[Region]:
+    """As `Job.private`. A plugin knows a view by its place alone, so no other block may ever have that."""
+
+    def place(region: Region) -> tuple[int, int, int]:
+        return region.number, region.offset, -(-region.size // 16)
+
+    # An upload counts as a read of its own, and a download as a write.
+    uses = [(t.region, Access.READ) for t in batch.uploads] + [(t.region, Access.WRITE) for t in batch.downloads]
+    uses += [(batch.flag, Access.READ | Access.WRITE)] if batch.flag else []
+    for launch in batch.launches:
+        bindings = plan.shaders[launch.shader].bindings
+        uses += [(region, each.resource.access) for region, each in zip(launch.bindings, bindings, strict=True)]
+    kinds = {(region.block, place(region), access) for region, access in uses if region.space == "arena"}
+    by_block, by_place = (Counter(kind[part] for kind in kinds) for part in (0, 1))
+    moving = Counter(each.region for each in batch.uploads + batch.downloads if each.region.space == "arena")
+    return [each for each, count in moving.items() if count == by_block[each.block] == by_place[place(each)] == 1]
 
 
 def _regions(batch: Batch) -> list[Region]:

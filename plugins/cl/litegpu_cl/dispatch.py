@@ -23,7 +23,7 @@ from .queue import Queue
 
 _STAGING_ALIGNMENT = 256
 # Only a download of this size may be to pinned memory.
-_LARGE = 1 << 19
+_LARGE = 1 << 17
 # A function that enqueues, and its arguments between the queue and the events.
 _Command = tuple[Any, ...]
 _FLUSH: _Command = ()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -136,10 +136,11 @@ class Staging(Holder):
         # The calls that move the data between here and the views.
         self.copies: list[Step] = []
 
-    def allocate(self, mapped: bool) -> None:
+    def allocate(self, mapped: bool, bound: Container[BufferView] = ()) -> dict[BufferView, BufferView]:
+        """Returns the places of those views that are `bound` here by the kernels, and so need no copy."""
         gl, mgl, size = self.context.gl, self.context.mgl, self._size
         if not size:
-            return
+            return {}
         access = GL.MAP_READ_BIT if self._download else GL.MAP_WRITE_BIT
         access |= (GL.MAP_PERSISTENT_BIT | GL.MAP_COHERENT_BIT) * mapped
         self.held = mgl.buffer(reserve=size)
@@ -153,9 +154,11 @@ class Staging(Holder):
         for at, view in self._places:
             near, far = (self.held, at), (buffer_of(view).held, view.offset)
             (target, to), (source, start) = (near, far) if self._download else (far, near)
-            self.copies.append(partial(mgl.copy_buffer, target, source, view.size, start, to))
+            if view not in bound:
+                self.copies.append(partial(mgl.copy_buffer, target, source, view.size, start, to))
             if mapped:
                 self.arrays.append(_host_bytes(address + at, view.size))
+        return {view: BufferView(cast(Buffer, self), at, view.size) for at, view in self._places if view in bound}
 
     def fetch(self, outputs: Sequence[np.ndarray]) -> None:
         """Reads finished downloads, where the buffer does not stay mapped."""

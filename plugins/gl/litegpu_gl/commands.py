@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from ctypes import c_ssize_t, c_uint
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from litegpu.plugin import BufferView, Dispatch, Program
 
 from . import enums as GL
 from .api import Api, Step
-from .buffers import GlTexture, buffer_of
+from .buffers import GlTexture
+from .context import Holder
 from .programs import GlProgram
 
 # One of moderngl's buffers, an offset and a size.
@@ -45,7 +46,7 @@ class Encoder:
         textures = []
         for target, bound in zip(program.targets, dispatch.bindings, strict=True):
             if isinstance(bound, BufferView):
-                ranges[target].append((buffer_of(bound).held, bound.offset, bound.size))
+                ranges[target].append((cast(Holder, bound.buffer).held, bound.offset, bound.size))
             else:
                 assert isinstance(bound, GlTexture)
                 textures.append(bound)

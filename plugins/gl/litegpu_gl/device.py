@@ -59,7 +59,7 @@ class GlDevice(Device):
         return compile_programs(self.context, sources)
 
     def record(self, job: Job) -> Recording:
-        return GlRecording(self.context, job, shares_memory=self.info.kind == "integrated")
+        return GlRecording(self.context, job, self.info.kind)
 
     def release(self) -> None:
         self.context.close()

@@ -21,16 +21,18 @@ from .guest import bindings_kept
 
 # Everything that a later job, read or write of ours may do with what a job wrote.
 _AFTER_JOB = GL.SHADER_STORAGE_BARRIER_BIT | GL.UNIFORM_BARRIER_BIT | GL.BUFFER_UPDATE_BARRIER_BIT
+# Up to this, kernels write across the bus sooner than a copy starts.
+_WRITTEN_ACROSS = 1 << 16
 
 
 class GlRecording(Holder, Recording):
     """Host copies go through mapped memory on the calling thread, where the context allows."""
 
-    def __init__(self, context: Context, job: Job, shares_memory: bool) -> None:
+    def __init__(self, context: Context, job: Job, kind: str) -> None:
         self.context, self._job = context, job
         # A mapping would dangle if the caller destroyed a borrowed context, and its buffers may forbid reading.
         self._mapped = context.gl.buffer_storage and not context.borrowed
-        self._in_place = shares_memory and not context.borrowed
+        self._in_place, self._discrete = kind == "integrated" and not context.borrowed, kind == "discrete"
         self._uploads = Staging(context, job.uploads if self._mapped else (), download=False)
         self._downloads = Staging(context, job.downloads, download=True)
         self._fence = Fence(context)
@@ -42,9 +44,11 @@ class GlRecording(Holder, Recording):
         self.create(self._prepare)
 
     def _prepare(self) -> None:
-        gl, dispatches = self.context.gl, self._job.dispatches
+        gl, job = self.context.gl, self._job
         self._uploads.allocate(self._mapped)
-        self._downloads.allocate(self._mapped)
+        across = job.private if self._mapped and self._discrete else ()
+        small = {view for view in across if view.size <= _WRITTEN_ACROSS}
+        self._dispatches = dispatches = job.rebound(self._downloads.allocate(self._mapped, small))
         encoder = Encoder(gl)
         self._launches = [encoder.encode(dispatch) for dispatch in dispatches]
         self._bindings_used = encoder.bindings_used
@@ -149,7 +153,7 @@ class GlRecording(Holder, Recording):
     def _profile_on_host(self) -> list[float]:
         times = []
         # The first, which is empty, waits for earlier work.
-        for dispatch in (None, *self._job.dispatches):
+        for dispatch in (None, *self._dispatches):
             launch = self.context.call(Encoder(self.context.gl).encode, dispatch) if dispatch else []
             begin = time.perf_counter()
             self.context.call(self._play, [self._edge, *launch, self._edge])

@@ -94,8 +94,12 @@ class Fence:
             self._in_flight = False
         check(vk.vkResetFences(self._context.device, 1, self._as_array), "reset a fence")
 
-    def submit(self, batches: Sequence[Batch]) -> None:
+    def submit(self, batches: Sequence[Batch], write_last: Callable[[], Batch] | None = None) -> None:
+        """`write_last` makes one more batch, while the device is already at work."""
         self._in_flight = True
+        if write_last:
+            self._context.submit(batches, NULL)
+            batches = [write_last()]
         self._number = self._context.submit(batches, self._handle)
 
     def wait(self) -> None:

@@ -33,20 +33,24 @@ class VulkanRecording(Recording):
         # The arrays that the device may be writing to. Their owner takes them back once nothing refers to them.
         self._landings: Sequence[np.ndarray] = ()
         with handles.released_on_error():
+            ups, downs = self._transfers_of(self._way_of_run)
             self._parts: list[list[BoundDispatch]] = [[]]
-            for dispatch in bind(handles, sampler, job.dispatches):
+            for dispatch in bind(handles, sampler, job.rebound(ups.bound | downs.bound)):
                 if dispatch.flush and self._parts[-1]:
                     self._parts.append([])
                 self._parts[-1].append(dispatch)
             self._fence = Fence(handles)
             self._latest = self._make_route(self._way_of_run)
 
-    def _make_route(self, way: Way) -> Route:
+    def _transfers_of(self, way: Way) -> tuple[Transfers, Transfers]:
         handles, job, in_place = self._handles, self._job, way is Way.IN_PLACE
         if in_place not in self._transfers:
-            ups = Transfers(handles, job.uploads, True, in_place)
-            self._transfers[in_place] = ups, Transfers(handles, job.downloads, False, in_place)
-        self._routes[way] = Route(handles, *self._transfers[in_place], self._parts, way)
+            ups = Transfers(handles, job, True, in_place)
+            self._transfers[in_place] = ups, Transfers(handles, job, False, in_place)
+        return self._transfers[in_place]
+
+    def _make_route(self, way: Way) -> Route:
+        self._routes[way] = Route(self._handles, *self._transfers_of(way), self._parts, way)
         return self._routes[way]
 
     def _start(self, way: Way, inputs: Sequence[np.ndarray], outputs: Sequence[np.ndarray] = ()) -> None:
@@ -59,8 +63,7 @@ class VulkanRecording(Recording):
         self._landings = outputs
         try:
             with self._context.lock:
-                route.aim(outputs)
-                self._fence.submit(route.batches)
+                route.start(self._fence, outputs)
         except BaseException:
             # A semaphore may have been left signalled.
             self._routes.pop(Way.BESIDE, None)

@@ -1,6 +1,7 @@
 """A job's command buffers, with the ways that its data takes to and from the host.
 
 staged     staging -> view, kernels, view -> staging or the caller's pinned memory
+           On a card, kernels read staging that lies on it, and write small results to staging themselves.
 beside     large ones cross the bus on transfer queues, and the kernels' queue only copies within the card:
            staging -> relay | relay -> view, kernels, view -> relay | relay -> staging or pinned memory
 in place   the host reads and writes the views themselves
@@ -10,21 +11,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from litegpu.plugin import BufferView
+from litegpu.plugin import Buffer, BufferView, Job
 
 from .buffers import HOST_MEMORY, Staging, VulkanBuffer, relay_buffer, upload_memory
 from .commands import ANY_WORK, COMPUTE, HOST, TRANSFER, Commands
-from .context import Batch, Handles
+from .context import Batch, Fence, Handles
 from .descriptors import BoundDispatch
 from .pinning import buffer_of
 
-# Below this, a submission of its own costs more than it saves.
-_LARGE = 1 << 19
+# Below the first, the host copies as quickly as it aims a download. Below the second, a transfer queue does not pay.
+_LARGE, _WORTH_A_QUEUE = 1 << 17, 1 << 19
+# Up to this, kernels write across the bus sooner than a copy starts.
+_WRITTEN_ACROSS = 1 << 16
 
 
 class Way(Enum):
@@ -48,10 +52,13 @@ class _Copy(NamedTuple):
 class Transfers:
     """A job's uploads or its downloads: in the views' own memory, or side by side in one staging buffer."""
 
-    def __init__(self, handles: Handles, views: Sequence[BufferView], upwards: bool, in_place: bool) -> None:
+    def __init__(self, handles: Handles, job: Job, upwards: bool, in_place: bool) -> None:
+        views = job.uploads if upwards else job.downloads
         *starts, self.size = accumulate((-(-view.size // 256) * 256 for view in views), initial=0)
         pairs = [(view, cast(VulkanBuffer, view.buffer)) for view in views]
-        self.copies: list[_Copy] = []
+        # By position. Kernels use the staging itself for the others, whose places are in `bound`.
+        self.copies: dict[int, _Copy] = {}
+        self.bound: dict[BufferView, BufferView] = {}
         # The positions of those that take long to cross the bus.
         self.large: list[int] = []
         if not views or (in_place and all(each.host_writes if upwards else each.host_reads for _, each in pairs)):
@@ -60,9 +67,18 @@ class Transfers:
             return
         staging = Staging(handles, self.size, upload_memory(handles.context, self.size) if upwards else HOST_MEMORY)
         self.staging = staging.handle
-        self.copies = [_Copy(b.handle, view.offset, at, view.size) for (view, b), at in zip(pairs, starts, strict=True)]
-        self.arrays = [staging.bytes[copy.start :][: copy.size] for copy in self.copies]
-        self.large = [at for at, view in enumerate(views) if view.size >= _LARGE and not staging.on_card]
+        self.arrays = [staging.bytes[start:][: view.size] for view, start in zip(views, starts, strict=True)]
+        discrete = handles.context.physical.info.kind == "discrete"
+        for at, ((view, buffer), start) in enumerate(zip(pairs, starts, strict=True)):
+            if discrete and view in job.private and (staging.on_card if upwards else view.size <= _WRITTEN_ACROSS):
+                self.bound[view] = BufferView(cast(Buffer, staging), start, view.size)
+            else:
+                self.copies[at] = _Copy(buffer.handle, view.offset, start, view.size)
+        self.large = [at for at, copy in self.copies.items() if copy.size >= _LARGE and not staging.on_card]
+
+    @property
+    def worth_a_queue(self) -> bool:
+        return sum(self.copies[at].size for at in self.large) >= _WORTH_A_QUEUE
 
 
 class Route:
@@ -76,10 +92,10 @@ class Route:
     ) -> None:
         self._context, self.uploads, self._downloads = handles.context, uploads, downloads
         spare = len(handles.context.physical.queues) - 1
-        self.may_go_beside = bool(spare and (uploads.large or downloads.large))
-        down_queue = int(way is Way.BESIDE and bool(downloads.large))
+        self.may_go_beside = bool(spare and (uploads.worth_a_queue or downloads.worth_a_queue))
+        down_queue = int(way is Way.BESIDE and downloads.worth_a_queue)
         # On the downloads' queue, an upload would wait behind the last job's download, and so for its kernels.
-        up_queue = down_queue + 1 if way is Way.BESIDE and uploads.large and down_queue < spare else 0
+        up_queue = down_queue + 1 if way is Way.BESIDE and uploads.worth_a_queue and down_queue < spare else 0
         arrived, computed = (handles.create("Semaphore") if queue else None for queue in (up_queue, down_queue))
         self._up_relay = relay_buffer(handles, uploads.size) if up_queue else None
         self._down_relay = relay_buffer(handles, downloads.size) if down_queue else None
@@ -91,9 +107,7 @@ class Route:
             self.batches.append(self._compute(commands, part, first, last))
         # Where the host finds each download; None if it has landed in the caller's array.
         self.to_fetch: list[np.ndarray | None] = list(downloads.arrays)
-        if downloads.large:
-            self._tail = Commands(handles, down_queue, waits=computed)
-            self.batches.append(self._tail.batch)
+        self._tail = Commands(handles, down_queue, waits=computed) if downloads.large else None
 
     def _send(self, commands: Commands) -> Batch:
         commands.begin()
@@ -105,7 +119,7 @@ class Route:
         uploads, downloads = self.uploads, self._downloads
         commands.begin()
         if first and uploads.copies:
-            for at, (buffer, offset, start, size) in enumerate(uploads.copies):
+            for at, (buffer, offset, start, size) in uploads.copies.items():
                 source = self._up_relay if self._up_relay and at in uploads.large else uploads.staging
                 commands.copy(source, start, buffer, offset, size)
             commands.barrier(TRANSFER, ANY_WORK)
@@ -113,26 +127,24 @@ class Route:
             if dispatch.barrier and index:
                 commands.barrier(COMPUTE, COMPUTE)
             dispatch.write(commands)
-        early = [
-            (at, copy) for at, copy in enumerate(downloads.copies) if self._down_relay or at not in downloads.large
-        ]
+        early = [(at, copy) for at, copy in downloads.copies.items() if self._down_relay or at not in downloads.large]
         if last and early:
             commands.barrier(COMPUTE, TRANSFER)
             for at, (buffer, offset, start, size) in early:
                 commands.copy(
                     buffer, offset, self._down_relay if at in downloads.large else downloads.staging, start, size
                 )
-            if len(downloads.large) < len(downloads.copies):
-                commands.barrier(TRANSFER, HOST)
-        elif last and downloads.arrays and not downloads.copies:
+        if last and len(downloads.large) < len(downloads.arrays):
             commands.barrier(ANY_WORK, HOST)
         return commands.finish()
 
-    def aim(self, outputs: Sequence[np.ndarray]) -> None:
-        """Sends each large download to its array if that is pinned, and else to staging. Hold the context's lock."""
-        if not self._downloads.large:
-            return
-        downloads, commands = self._downloads, self._tail
+    def start(self, fence: Fence, outputs: Sequence[np.ndarray]) -> None:
+        """Hold the context's lock."""
+        fence.submit(self.batches, partial(self._aim, self._tail, outputs) if self._tail else None)
+
+    def _aim(self, commands: Commands, outputs: Sequence[np.ndarray]) -> Batch:
+        """Sends each large download to its array if that is pinned, and else to staging."""
+        downloads = self._downloads
         commands.begin()
         for at in downloads.large:
             buffer, offset, start, size = downloads.copies[at]
@@ -143,4 +155,4 @@ class Route:
                 commands.copy(*source, downloads.staging, start, size)
             self.to_fetch[at] = None if pinned else downloads.arrays[at]
         commands.barrier(TRANSFER, HOST)
-        commands.finish()
+        return commands.finish()

@@ -85,8 +85,10 @@ def timed_blockings(size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kinds(size: Size, info: GpuInfo) -> list[type[Variant]]:
+    if not size.matrix_units:
+        return [Blocking]
     plain_halves = size.a_bytes == 2 and not size.unpacking
-    return [Blocking, Fragments, Lanes][: 1 + size.matrix_units * (1 + (info.matrix_lanes and plain_halves))]
+    return [Blocking, Fragments, Lanes] if info.matrix_lanes and plain_halves else [Blocking, Fragments]
 
 
 @lru_cache(maxsize=4096)

@@ -1,4 +1,4 @@
-"""Checks of large transfers. They hold whether a backend has its own `stream` and `pin`, or the interface's."""
+"""Checks of the quicker ways to transfer. They hold whether or not a backend has any of its own."""
 
 from __future__ import annotations
 
@@ -72,6 +72,23 @@ def _streams(rig: Rig) -> None:
             call.judge("a stream")
     streams[0].stream(between.inputs, between.outputs)
     streams[0].collect([np.empty(0, np.uint8)] * 3)
+
+
+@check("dispatch/private_transfers")
+def _private(rig: Rig) -> None:
+    """Two recordings of one job, whose views are a few bytes short of what its kernel binds."""
+    row, doubled = output(1001, dtype=np.int32), output(1001, dtype=np.int32)
+    code = "args.dst.Write(2 * args.src.Read(i), i);"
+    dispatch = rig.dispatch(per_index(1001, code, src=replace(row, access=Access.READ), dst=doubled))
+    up, down = (replace(rig.place_of(each), size=4004) for each in (row, doubled))
+    job = Job((up,), (dispatch,), (down,), frozenset([up, down]))
+    recordings, rows = [rig.own(rig.device.record(job)) for _ in range(2)], rig.random(2, 1001, dtype=np.int32) >> 1
+    for recording, each in zip(recordings, rows, strict=True):
+        recording.submit([raw(each)])
+    got = np.zeros_like(rows)
+    for recording, each in zip(recordings, got, strict=True):
+        recording.collect([raw(each)])
+    assert_close(got, 2 * rows)
 
 
 @check("dispatch/pinned_memory")
