@@ -34,7 +34,7 @@ from litegpu.kernels.product import winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
 from litegpu.kernels.product.coefficients import WEIGHTS
 from litegpu.kernels.product.costs import Size, Terms, blocking_terms
-from litegpu.kernels.product.variants import TERMS, Variant, ranked
+from litegpu.kernels.product.variants import TERMS, Variant, launch_micros, ranked
 from litegpu.kernels.toolkit.context import Lowering
 from litegpu.passes import lower
 from litegpu.runtime.engine import Engine
@@ -130,7 +130,9 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
                 variant = picks[key][1] if key in picks else None
                 if variant and (not isinstance(variant, Chained) or dispatched[key] == counts[key]):
                     size = json.loads(key.partition(" ")[2])
-                    print(json.dumps([size, type(variant).__name__, variant, seconds / counts[key] * 1e6]), file=file)
+                    # The weights are for the time between timestamps, to which the tuner adds each launch.
+                    micros = seconds * 1e6 - dispatched[key] * launch_micros(engine.context.info)
+                    print(json.dumps([size, type(variant).__name__, variant, micros / counts[key]]), file=file)
         executable.close()
 
 
@@ -199,7 +201,7 @@ def _fit(samples: list[_Sample]) -> dict[str, float]:
 
 def fit(args: argparse.Namespace) -> None:
     header, *lines = (json.loads(line) for line in args.samples.read_text().splitlines())
-    info = GpuInfo(**{**header, "matrix_shape": header["matrix_shape"] and tuple(header["matrix_shape"])})
+    info = GpuInfo(**{name: tuple(value) if isinstance(value, list) else value for name, value in header.items()})
     weights = dict(WEIGHTS)
     for name, terms_of in {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}.items():
         samples = []

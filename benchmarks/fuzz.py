@@ -65,6 +65,7 @@ IMAGINARY: dict[str, dict[str, Any]] = {
         "max_buffer_bytes": 1 << 31,
         "subgroup_size": 32,
         "matrix_shape": (16, 16, 16),
+        "matrix_lanes": True,
     },
 }
 

@@ -1,5 +1,7 @@
 """Every kind of variant of the product kernels, also those that only a big GPU would choose."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from conftest import BACKENDS
@@ -12,8 +14,8 @@ from litegpu.api.inspection import dispatches
 from litegpu.compiler import fusion
 from litegpu.kernels import convolution
 from litegpu.kernels.product.lanes import Lanes
-from litegpu.kernels.product.variants import for_processors
-from litegpu.testing import GraphBuilder, assert_close, quantization
+from litegpu.kernels.product.variants import for_processors, ranked
+from litegpu.testing import GraphBuilder, assert_close, quantization, resizable
 from litegpu.testing.poison import run_poisoned
 
 
@@ -111,6 +113,22 @@ def test_matrix_units_in_known_lanes(monkeypatch, lanes_backend, problem, kind, 
     got, want, report = run_variant(monkeypatch, problem, kind, seed, **options)
     assert_close(got, want, 3e-3)
     assert problem is not one_matrix_twice or report.weight_bytes < 1.1 * 2 * 136 * 136
+
+
+def test_known_lanes_take_sizes_at_run_time(monkeypatch, lanes_backend):
+    def lanes_first(size, info):
+        variants = ranked(size, replace(info, kind="discrete"), 1000)
+        return [each for each in variants if isinstance(each, Lanes)][:1] or for_processors(size, info)
+
+    monkeypatch.setattr(fusion, "ranked", lanes_first)
+    data, compiled = resizable.encoder(length=40), []
+    with litegpu.load(data, backend=lanes_backend, precision_loss_allowed=True, cache_dir=False) as model:
+        for length in (41, 37, 50, 33):
+            inputs = [np.arange(length, dtype=np.int32)[None] % 7, np.float32([np.arange(length) < length - 3])]
+            assert_close(model(*inputs), run_litert(data, inputs), 3e-3)
+            compiled.append(model.report.programs_compiled)
+        assert {each.name for each in dispatches(model) if "lanes_mad" in each.source} == {"dense", "attention"}
+    assert compiled[1] == compiled[-1]
 
 
 @pytest.mark.skipif("vk" not in BACKENDS, reason="the lanes are emulated for Vulkan alone")

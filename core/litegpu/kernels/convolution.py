@@ -14,6 +14,7 @@ from ..ops.quantization import zero_point
 from ..ops.window import Window, window_2d
 from .product import Product, emit_matmul, emit_product
 from .product.arithmetic import arithmetic_of
+from .product.dense import gather_once
 from .product.winograd import emit_winograd
 from .toolkit.context import Lowering
 from .toolkit.registry import Unsupported, kernel
@@ -142,6 +143,8 @@ def convolution(ctx: Lowering, node: Node) -> None:
     if plain and groups == 1:
         emit_matmul(ctx, "pointwise", image, b, node.optional(2), node.output)
     else:
+        if image.shape[-1] % 4 == 0:
+            gather_once(ctx, image, units)
         place_row = f"int row_index = m * {units} + g * {units // groups};\nbool row_exists = true;"
         product = _windowed(ctx, "conv", image, window, b, node, place_row, groups > 1)
         if not emit_winograd(ctx, product, image, window):

@@ -18,6 +18,8 @@ from ..toolkit.viewing import transpose
 
 # Below any score, and finite, so that a part that meets no key has weight 0.
 LOWEST = literal(-3.4028234663852886e38)
+# How far a score may pass the peak that its row keeps. Its exponential fits a half.
+HEADROOM = 8.0
 
 define_function("""
     uint half_pair(uint a, uint b, int side) {
@@ -127,18 +129,25 @@ class Attention:
 
     def adjust(self, key: str, tile: int) -> str:
         """Makes scores of the products in `vec4 score`, given `vec4 mask`. Keys come in whole `tile`s."""
+        return self.scaling() if divides(tile, self.keys) else f"{self.scaling()}\n{self.cut(key)}"
+
+    def scaling(self) -> str:
+        """As `adjust`, for keys that all exist."""
         attrs = self.node.attrs
         lines = [f"score *= {literal(float(attrs['scale']))};"]
-        for position, lane in enumerate(each_lane(4)):
+        for lane in each_lane(4):
             if attrs["cap"]:
                 lines.append(f"score{lane} = hyperbolic_tangent(score{lane}) * {literal(float(attrs['cap']))};")
             if attrs["masked_score"] is not None:
                 lines.append(f"if (mask{lane} == 0.0f) score{lane} = {literal(float(attrs['masked_score']))};")
             elif self.node.optional(3):
                 lines.append(f"score{lane} += mask{lane};")
-            if not divides(tile, self.keys):
-                lines.append(f"if ({key} + {position} >= {self.keys}) score{lane} = {literal(float('-inf'))};")
         return "\n".join(lines)
+
+    def cut(self, key: str) -> str:
+        """Takes all weight from the lanes of `score` that lie past the last key."""
+        lanes, nothing = enumerate(each_lane(4)), literal(float("-inf"))
+        return "\n".join(f"if ({key} + {position} >= {self.keys}) score{lane} = {nothing};" for position, lane in lanes)
 
     def ending(self, parts: int) -> str:
         """Takes `vec4 total` for `query` from `column`, whose terms have the sum `weight` when `peak` counts as 1."""

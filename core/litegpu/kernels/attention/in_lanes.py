@@ -6,19 +6,23 @@ neighbouring scores, and sixteen neighbouring columns, of two queries that lie e
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
+from ...codegen.functions import define_function
 from ...codegen.kernel import Arguments
 from ...graph.sizes import divides
 from ..product.costs import compute_units
 from ..product.problem import Written
-from ..toolkit.template import ceil_div, fill, power_of_two_above
-from .attending import LOWEST, Attention
+from ..toolkit.template import ceil_div, fill
+from .attending import HEADROOM, LOWEST, Attention
 from .tiled import column_blocks
 
 _MOST_DEPTH = 128
+
+define_function("vec4 each_exp(vec4 v) { return vec4(exp(v.x), exp(v.y), exp(v.z), exp(v.w)); }")
 
 
 class InLanes(NamedTuple):
@@ -31,6 +35,7 @@ class InLanes(NamedTuple):
     parts: int
 
 
+# The last sums of each sixteen queries are those for values of 1, and so their weight.
 _KERNEL = """
     int own_row = LOCAL_ID % 32 / 4;
     int member = LOCAL_ID % 4;
@@ -53,11 +58,7 @@ _KERNEL = """
     vec4 sums[{all_sums}];
     $repeat:i:{all_sums}$ sums[i] = vec4(0.0f); $end$
     float peaks[{own_rows}];
-    float weights[{own_rows}];
-    $repeat:i:{own_rows}$
-      peaks[i] = {lowest};
-      weights[i] = 0.0f;
-    $end$
+    $repeat:i:{own_rows}$ peaks[i] = {lowest}; $end$
     for (int trip = first_tile; trip < end_tile; trip += {parts}) {
       int start = (trip * {deep} + tk) * 32;
       {trip}
@@ -78,55 +79,80 @@ _TRIP = """
     $repeat:j:{across}$
       {fetch_values}
     $end$
+    vec4 products[{all_scores}];
+    $repeat:i:{all_scores}$ products[i] = vec4(0.0f); $end$
+    $repeat:step:{steps}$
+      $repeat:at:{all_scores}$
+        uvec4 right = own_keys[at % 4 * {steps} + step];
+        products[at] = lanes_mad(products[at], asked[(at / 4 * {steps} + step) * 2], right.x, right.y);
+        products[at] = lanes_mad(products[at], asked[(at / 4 * {steps} + step) * 2 + 1], right.z, right.w);
+      $end$
+    $end$
+    uvec4 shares[{own_rows}];
+    {weigh}
     $repeat:i:{rows}$
-      vec4 products[4];
-      $repeat:j:4$ products[j] = vec4(0.0f); $end$
-      $repeat:step:{steps}$
-        $repeat:j:4$
-          uvec4 right = own_keys[j * {steps} + step];
-          products[j] = lanes_mad(products[j], asked[(i * {steps} + step) * 2], right.x, right.y);
-          products[j] = lanes_mad(products[j], asked[(i * {steps} + step) * 2 + 1], right.z, right.w);
-        $end$
-      $end$
-      uvec4 shares[2];
-      float fades[2];
-      $repeat:side:2$
-        {weigh}
-      $end$
-      $repeat:j:{across}$
-        uvec4 right = {right};
-        vec4 sum = sums[i * {across} + j] * vec4(fades[0], fades[0], fades[1], fades[1]);
-        sum = lanes_mad(sum, uvec4(shares[0].x, shares[1].x, shares[0].y, shares[1].y), right.x, right.y);
-        sum = lanes_mad(sum, uvec4(shares[0].z, shares[1].z, shares[0].w, shares[1].w), right.z, right.w);
-        sums[i * {across} + j] = sum;
-      $end$
+      uvec4 top = shares[2 * i];
+      uvec4 bottom = shares[2 * i + 1];
+      shares[2 * i] = uvec4(top.x, bottom.x, top.y, bottom.y);
+      shares[2 * i + 1] = uvec4(top.z, bottom.z, top.w, bottom.w);
+    $end$
+    $repeat:j:{across}$
+      uvec4 right = {right};
+      {add}
+    $end$
+    int j = {across};
+    uvec4 right = uvec4(pack_half2(1.0f, 1.0f));
+    {add}
+"""
+
+_ADD = """
+    $repeat:i:{rows}$
+      int at = i * {with_weight} + j;
+      sums[at] = lanes_mad(sums[at], shares[2 * i], right.x, right.y);
+      sums[at] = lanes_mad(sums[at], shares[2 * i + 1], right.z, right.w);
     $end$
 """
 
+# A row keeps its peak until a score passes that by much, so its sums seldom need fading.
 _WEIGH = """
-    int query = first_query + first_row + i * 16 + side * 8;
-    float peak = peaks[2 * i + side];
-    vec4 scores[2];
-    $repeat:four:2$
-      vec4 low = products[2 * four];
-      vec4 high = products[2 * four + 1];
-      vec4 score = side == 0 ? vec4(low.x, low.y, high.x, high.y) : vec4(low.z, low.w, high.z, high.w);
-      int key = start + member * 8 + four * 4;
+    vec4 scores[{all_scores}];
+    $repeat:at:{all_scores}$
+      vec4 low = products[at / 4 * 4 + at % 2 * 2];
+      vec4 high = products[at / 4 * 4 + at % 2 * 2 + 1];
+      vec4 score = at / 2 % 2 == 0 ? vec4(low.x, low.y, high.x, high.y) : vec4(low.z, low.w, high.z, high.w);
       vec4 mask = {read_mask};
       {adjust}
-      scores[four] = score;
-      peak = max(peak, largest_of(score));
+      scores[at] = score;
     $end$
-    peak = max(peak, shuffle_xor(peak, 1));
-    peak = max(peak, shuffle_xor(peak, 2));
-    fades[side] = exp(peaks[2 * i + side] - peak);
-    peaks[2 * i + side] = peak;
-    $repeat:four:2$
-      vec4 score = scores[four] - peak;
-      scores[four] = vec4(exp(score.x), exp(score.y), exp(score.z), exp(score.w));
+    if ({ragged} && start + 32 > {keys}) {
+      $repeat:at:{all_scores}$
+        vec4 score = scores[at];
+        {cut}
+        scores[at] = score;
+      $end$
+    }
+    float highest[{own_rows}];
+    bool grown = false;
+    $repeat:i:{own_rows}$
+      float most = largest_of(max(scores[2 * i], scores[2 * i + 1]));
+      most = max(most, shuffle_xor(most, 1));
+      highest[i] = max(most, shuffle_xor(most, 2));
+      grown = grown || highest[i] - peaks[i] > {headroom};
     $end$
-    weights[2 * i + side] = weights[2 * i + side] * fades[side] + sum_of(scores[0] + scores[1]);
-    shares[side] = pack_small_half8(scores[0], scores[1]);
+    if (grown) {
+      $repeat:i:{rows}$
+        float top = max(highest[2 * i], peaks[2 * i]);
+        float bottom = max(highest[2 * i + 1], peaks[2 * i + 1]);
+        vec4 before = vec4(peaks[2 * i], peaks[2 * i], peaks[2 * i + 1], peaks[2 * i + 1]);
+        vec4 fades = each_exp(before - vec4(top, top, bottom, bottom));
+        $repeat:j:{with_weight}$ sums[i * {with_weight} + j] *= fades; $end$
+        peaks[2 * i] = top;
+        peaks[2 * i + 1] = bottom;
+      $end$
+    }
+    $repeat:i:{own_rows}$
+      shares[i] = pack_small_half8(each_exp(scores[2 * i] - peaks[i]), each_exp(scores[2 * i + 1] - peaks[i]));
+    $end$
 """
 
 # A lane loads eight keys by eight columns, and transposes them.
@@ -148,11 +174,10 @@ _FETCH_COLUMN = """
 _WRITE_OUT = """
     $repeat:i:{own_rows}$
       int place = (tk * {tile_m} + first_row + i * 8) * {pitch};
-      float weight = weights[i] + shuffle_xor(weights[i], 1);
-      weight += shuffle_xor(weight, 2);
+      float weight = lane_of(sums[i / 2 * {with_weight} + {across}], i % 2 * 2);
       if (member == 0) tile[place + {columns4}] = vec4(peaks[i], weight, 0.0f, 0.0f);
       $repeat:four:{own_fours}$
-        int j = i / 2 * {across} + four / 4 * 8 + four % 2 * 4;
+        int j = i / 2 * {with_weight} + four / 4 * 8 + four % 2 * 4;
         int at = i % 2 * 2 + four / 2 % 2;
         tile[place + four / 4 * 16 + member * 4 + four % 4] =
           vec4(lane_of(sums[j], at), lane_of(sums[j + 1], at), lane_of(sums[j + 2], at), lane_of(sums[j + 3], at));
@@ -189,26 +214,35 @@ def _tile_length(problem: Attention, rows: int, down: int, deep: int) -> int:
     return deep * down * rows * 16 * (_columns(problem) // 4 + 1)
 
 
+def _micros(info: GpuInfo, problem: Attention, rows: int, down: int, deep: int) -> float:
+    """Roughly, as measured on an H100."""
+    batches, queries, keys = problem.usual
+    size, trips = (problem.depth + _columns(problem)) / 128, ceil_div(keys, 32 * deep)
+    groups = batches * ceil_div(queries, 16 * rows * down) * column_blocks(problem)
+    each = ceil_div(groups, compute_units(info))
+    # Registers limit the subgroups that a compute unit holds, and each of its four parts runs one at a time.
+    resident = min(max((12 if rows * size <= 1 else 8) // (down * deep), 1), each)
+    trip = max(0.55 + 0.3 * rows * size, ceil_div(resident * down * deep, 4) * (0.2 + 0.2 * rows) * size)
+    return max(ceil_div(each, resident) * (trips + 1) * trip, 0.2 * each * trips * deep * size)
+
+
 def lane_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int]]:
     """`InLanes` but for its parts, likeliest first; none where it does not suit."""
-    batches, queries, keys = problem.usual
+    _, queries, keys = problem.usual
     if not (info.matrix_shape and info.matrix_lanes) or queries < 16 or problem.depth > _MOST_DEPTH:
         return []
     if not (divides(8, problem.depth) and divides(8, problem.width)):
         return []
-    # More queries share each load of the keys, but first the device must be filled.
-    load = batches * ceil_div(queries, 16) * column_blocks(problem) / compute_units(info)
-    shapes = [(1, 1, 8), (1, 1, 4), (2, 1, 4), (2, 2, 2), (2, 4, 1)]
-    first = sum(load > bound for bound in (1, 2, 12, 48))
-    roomy = max(problem.depth, problem.width) <= 64 and queries > 16
-    found = []
-    for rows, down, deep in sorted(shapes, key=lambda shape: abs(shapes.index(shape) - first - 0.1)):
-        rows, down = (rows, down) if roomy else (1, min(rows * down, 4))
-        down = min(down, power_of_two_above(ceil_div(queries, 16 * rows)))
-        deep = min(deep, power_of_two_above(ceil_div(keys, 32)))
-        fits = 16 * _tile_length(problem, rows, down, deep) <= info.shared_memory_bytes
-        found += [(rows, down, deep)] * (fits and 32 * down * deep <= info.max_work_group_size)
-    return list(dict.fromkeys(found))
+    shapes = [
+        (rows, down, deep)
+        for rows, down, deep in itertools.product((1, 2), (1, 2, 4), (1, 2, 4, 8))
+        if (rows == 1 or max(problem.depth, problem.width) <= 64)
+        and 8 * rows * down < queries
+        and (deep == 1 or 16 * deep < keys)
+        and 32 * down * deep <= min(info.max_work_group_size, 256)
+        and 16 * _tile_length(problem, rows, down, deep) <= info.shared_memory_bytes
+    ]
+    return sorted(shapes, key=lambda shape: _micros(info, problem, *shape))
 
 
 def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
@@ -227,7 +261,11 @@ def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
         "steps": ceil_div(problem.depth, 32),
         "stored_k": f"min(k, {problem.depth - 8})" if problem.depth % 32 else "k",
         "across": columns // 8,
-        "all_sums": rows * columns // 8,
+        "with_weight": columns // 8 + 1,
+        "all_sums": rows * (columns // 8 + 1),
+        "all_scores": 4 * rows,
+        "headroom": HEADROOM,
+        "ragged": "false" if divides(32 * deep, problem.keys) else "true",
         "own_rows": 2 * rows,
         "own_fours": columns // 16,
         "lowest": LOWEST,
@@ -238,8 +276,9 @@ def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
     else:
         read, args = problem.along_keys()
         right, fetch = "own_values[j]", fill(_FETCH_COLUMN, read_column=read, **named)
-    weigh = fill(_WEIGH, read_mask=problem.mask_at("query", "key"), adjust=problem.adjust("key", 32 * deep))
-    trip = fill(_TRIP, fetch_values=fetch, right=right, weigh=weigh, **named)
+    query, key = "first_query + first_row + at / 2 * 8", "start + member * 8 + at % 2 * 4"
+    weigh = fill(_WEIGH, read_mask=problem.mask_at(query, key), adjust=problem.scaling(), cut=problem.cut(key), **named)
+    trip = fill(_TRIP, fetch_values=fetch, right=right, weigh=weigh, add=fill(_ADD, **named), **named)
     write_out = fill(_WRITE_OUT, ending=problem.ending(parts), **named)
     code = fill(_KERNEL, place=place, trip=trip, write_out=write_out, **named)
     args = {"q": ctx.read(problem.q), "keys": ctx.read(problem.k), **args}

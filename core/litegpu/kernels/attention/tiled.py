@@ -1,7 +1,7 @@
 """Attention on fp16 matrix units. Each subgroup has one fragment's rows of queries.
 
 Fragments have no fixed layout, so a row of sums cannot be faded where it lies. A row therefore keeps its peak until a
-score passes that by `_HEADROOM`, which is rare; only then do the sums go to the threads' own registers.
+score passes that by `HEADROOM`, which is rare; only then do the sums go to the threads' own registers.
 """
 
 from __future__ import annotations
@@ -14,10 +14,8 @@ from ...backend.shader import SharedArray
 from ...codegen.kernel import Arguments
 from ..product.problem import Written
 from ..toolkit.template import ceil_div, fill
-from .attending import LOWEST, Attention
+from .attending import HEADROOM, LOWEST, Attention
 
-# Its exponential fits a half.
-_HEADROOM = 8.0
 _MOST_DEPTH, _MOST_COLUMNS = 256, 128
 
 
@@ -311,7 +309,7 @@ def tiled_kernel(problem: Attention, variant: Tiled) -> Written:
         _KERNEL,
         place=place,
         lowest=LOWEST,
-        headroom=_HEADROOM,
+        headroom=HEADROOM,
         own_four=own_four,
         fetch=fill(_FETCH_KEYS, **named) + fill(fetch_values, **named),
         store_values=fill(store_values, **named),

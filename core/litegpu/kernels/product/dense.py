@@ -11,16 +11,20 @@ from .emit import emit_product
 from .problem import Product
 from .vector import emit_vector, is_vector
 
-# A scattered operand this large is cheaper to gather once than in every tile.
 _WORTH_A_COPY = 1 << 17
+
+
+def gather_once(ctx: Lowering, a: Tensor, columns: int) -> None:
+    """A large, scattered left operand is cheaper to copy than to gather in every tile."""
+    if typical(a.size) >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and typical(columns) > 32:
+        materialise(ctx, a)
 
 
 def matmul_product(ctx: Lowering, name: str, a: Tensor, b: Tensor, bias: Tensor | None, output: Tensor) -> Product:
     """`b` has shape (batches, depth, columns); `a` may have any shape that gives (batches, rows, depth)."""
     batches, depth, columns = b.shape
     rows = a.size // (batches * depth)
-    if typical(a.size) >= _WORTH_A_COPY and ctx.view(a).layout.inner[1] != 1 and typical(columns) > 32:
-        materialise(ctx, a)
+    gather_once(ctx, a, columns)
     arithmetic = arithmetic_of(a, b, ctx.info)
     load_a = f"a = {arithmetic.read(4, 'g, m, k')};"
     if not in_fours(depth, a.size):

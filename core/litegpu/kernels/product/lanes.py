@@ -6,7 +6,6 @@ eight neighbouring values of a row, and ends with four neighbouring columns of t
 
 from __future__ import annotations
 
-import os
 from typing import NamedTuple
 
 from ...backend.shader import SharedArray
@@ -34,6 +33,7 @@ class Lanes(NamedTuple):
     split: int
 
 
+# The last trips stand apart, since a condition on the loads in the loop slows it by up to half.
 _KERNEL = """
     int own_lane = LOCAL_ID % 32;
     int tx = LOCAL_ID / 32 % {across};
@@ -50,25 +50,6 @@ _KERNEL = """
       int coming = slot;
       {fetch}
     $end$
-    {loop}
-    {write_out}
-"""
-
-_LOOP = """
-    for (int first_trip = 0; first_trip < {trips}; first_trip += {ahead}) {
-      $repeat:slot:{ahead}$
-        if ({trips} % {ahead} == 0 || first_trip + slot < {trips}) {
-          {multiply}
-          int coming = first_trip + slot + {ahead};
-          if (coming < {trips}) {
-            {fetch}
-          }
-        }
-      $end$
-    }
-"""
-
-_PEELED = """
     for (int first_trip = 0; first_trip < {whole}; first_trip += {ahead}) {
       $repeat:slot:{ahead}$
         {multiply}
@@ -84,6 +65,7 @@ _PEELED = """
         {fetch}
       }
     $end$
+    {write_out}
 """
 
 _FETCH = """
@@ -212,5 +194,5 @@ def lanes_kernel(product: Product, lanes: Lanes, right: Matrix, ending: Ending) 
         write_out = fill(_SHARE, four_columns=fill(_FOUR_COLUMNS, "i"), **parts)
         write_out += ending.for_each(ceil_div(fragments, deep), take, 0 if fragments % deep else tile_m, tile_n)
         shared = [SharedArray("vec4", "tile", fragments * abreast * deep)]
-    code = fill(_KERNEL, loop=fill(_PEELED if os.environ.get("PEEL") else _LOOP, **parts), write_out=write_out, **parts)
+    code = fill(_KERNEL, write_out=write_out, **parts)
     return Written(code, args, groups, abreast * deep, shared)

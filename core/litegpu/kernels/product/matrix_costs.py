@@ -159,10 +159,12 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "traffic": each * traffic,
         "all_traffic": groups * traffic / compute_units(info),
         "a_traffic": each * all_steps * deep * 32 * tile_m,
+        "b_traffic": each * all_steps * deep * 32 * tile_n,
         "weights": np.full_like(split, size.batches * size.depth * size.columns / compute_units(info)),
         "trips": fills * trips,
         "waits": fills * np.ceil(trips / ahead),
-        "code": ahead * steps * (2 * fragments + loads + rows * size.gather) + 4 * results,
+        "code": np.minimum(trips, 2 * ahead + trips % ahead) * steps * (2 * fragments + loads + rows * size.gather)
+        + 4 * results,
         "writes": fills * results,
         "all_writes": warps * results,
         "joined": fills * (deep > 1),
