@@ -132,11 +132,11 @@ def run_all(plan: dict[str, Sequence[str]], args: argparse.Namespace, scratch: P
     untuned = [contender for contender in plan if "tuned" not in contender]
     with _pool(args.jobs) as pool:
         list(pool.map(partial(stage, folder=args.data, large=args.large, scratch=scratch), names))
-        truths = dict(zip(names, pool.map(partial(expected, folder=args.data, scratch=scratch), names), strict=True))
-    with _pool(args.jobs) as pool:
+        judging = {name: pool.submit(expected, name, args.data, scratch) for name in reversed(names)}
         for contender in sorted(untuned, key=lambda contender: "compiled" not in contender):
             for name in plan[contender] if "compiled" in contender or not rival_of(contender) else ():
                 pool.submit(warm, contender, scratch / name)
+    truths = {name: future.result() for name, future in judging.items()}
     tell("compiled")
 
     results: Results = {name: {} for name in names}
