@@ -61,6 +61,7 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "producer_reads": 8.17e-05,
         "multiplies": 0.00352,
         "lone_multiplies": 0.00204,
+        "bare_waits": 0.2,
         "b_loads": 0.00381,
         "lone_gathers": 0.0309,
         "all_traffic": 6.87e-06,

@@ -133,7 +133,6 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         & (shared <= info.shared_memory_bytes)
         & (registers <= np.minimum(register_room(32 * teams, info), 232))
         & (ahead <= trips)
-        & ((ahead > 1) | (trips == 1))
         & ((deep * split == 1) | (32 * steps * deep * split < 2 * size.depth))
         & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= SPLIT_BYTES)))
         & ((tile_n < 2 * size.columns) | (tile_n == 32))
@@ -163,6 +162,7 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "weights": np.full_like(split, size.batches * size.depth * size.columns / compute_units(info)),
         "trips": fills * trips,
         "waits": fills * np.ceil(trips / ahead),
+        "bare_waits": fills * (trips - 1) * (ahead == 1),
         "code": np.minimum(trips, 2 * ahead + trips % ahead) * steps * (2 * fragments + loads + rows * size.gather)
         + 4 * results,
         "writes": fills * results,
