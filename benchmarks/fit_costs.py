@@ -201,7 +201,7 @@ def _fit(samples: list[_Sample]) -> dict[str, float]:
 
 def fit(args: argparse.Namespace) -> None:
     header, *lines = (json.loads(line) for line in args.samples.read_text().splitlines())
-    info = GpuInfo(**{name: tuple(value) if isinstance(value, list) else value for name, value in header.items()})
+    info = GpuInfo(**{**header, **{name: tuple(value) for name, value in header.items() if isinstance(value, list)}})
     weights = dict(WEIGHTS)
     for name, terms_of in {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}.items():
         samples = []

@@ -214,21 +214,9 @@ def _tile_length(problem: Attention, rows: int, down: int, deep: int) -> int:
     return deep * down * rows * 16 * (_columns(problem) // 4 + 1)
 
 
-def _micros(info: GpuInfo, problem: Attention, rows: int, down: int, deep: int) -> float:
-    """Roughly, as measured on an H100."""
-    batches, queries, keys = problem.usual
-    size, trips = (problem.depth + _columns(problem)) / 128, ceil_div(keys, 32 * deep)
-    groups = batches * ceil_div(queries, 16 * rows * down) * column_blocks(problem)
-    each = ceil_div(groups, compute_units(info))
-    # Registers limit the subgroups that a compute unit holds, and each of its four parts runs one at a time.
-    resident = min(max((12 if rows * size <= 1 else 8) // (down * deep), 1), each)
-    trip = max(0.55 + 0.3 * rows * size, ceil_div(resident * down * deep, 4) * (0.2 + 0.2 * rows) * size)
-    return max(ceil_div(each, resident) * (trips + 1) * trip, 0.2 * each * trips * deep * size)
-
-
 def lane_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int]]:
     """`InLanes` but for its parts, likeliest first; none where it does not suit."""
-    _, queries, keys = problem.usual
+    batches, queries, keys = problem.usual
     if not (info.matrix_shape and info.matrix_lanes) or queries < 16 or problem.depth > _MOST_DEPTH:
         return []
     if not (divides(8, problem.depth) and divides(8, problem.width)):
@@ -242,7 +230,10 @@ def lane_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int]]
         and 32 * down * deep <= min(info.max_work_group_size, 256)
         and 16 * _tile_length(problem, rows, down, deep) <= info.shared_memory_bytes
     ]
-    return sorted(shapes, key=lambda shape: _micros(info, problem, *shape))
+    # Small groups balance best. They split the keys more ways only to fill the device.
+    load = batches * ceil_div(queries, 16) * column_blocks(problem) / compute_units(info)
+    wanted = 2 if load > 2 else 4 if load > 1 else 8
+    return sorted(shapes, key=lambda shape: (shape[0] * shape[1], abs(shape[2] - wanted)))
 
 
 def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
@@ -264,7 +255,6 @@ def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
         "with_weight": columns // 8 + 1,
         "all_sums": rows * (columns // 8 + 1),
         "all_scores": 4 * rows,
-        "headroom": HEADROOM,
         "ragged": "false" if divides(32 * deep, problem.keys) else "true",
         "own_rows": 2 * rows,
         "own_fours": columns // 16,
@@ -277,7 +267,14 @@ def in_lanes_kernel(problem: Attention, variant: InLanes) -> Written:
         read, args = problem.along_keys()
         right, fetch = "own_values[j]", fill(_FETCH_COLUMN, read_column=read, **named)
     query, key = "first_query + first_row + at / 2 * 8", "start + member * 8 + at % 2 * 4"
-    weigh = fill(_WEIGH, read_mask=problem.mask_at(query, key), adjust=problem.scaling(), cut=problem.cut(key), **named)
+    weigh = fill(
+        _WEIGH,
+        read_mask=problem.mask_at(query, key),
+        adjust=problem.scaling(),
+        cut=problem.cut(key),
+        headroom=HEADROOM,
+        **named,
+    )
     trip = fill(_TRIP, fetch_values=fetch, right=right, weigh=weigh, add=fill(_ADD, **named), **named)
     write_out = fill(_WRITE_OUT, ending=problem.ending(parts), **named)
     code = fill(_KERNEL, place=place, trip=trip, write_out=write_out, **named)
