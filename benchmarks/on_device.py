@@ -1,6 +1,8 @@
 """Times calls whose arrays stay on the device, beside the same calls through NumPy, and looks for leaks.
 
 python benchmarks/on_device.py --backend vk [--calls 100000] [--cuda cupy]
+
+The card's memory is counted for all processes, so nothing else may use it meanwhile.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@
 
 Each contender has a process of its own. They take turns for three rounds, and each one's best median counts.
 The results of every round are held to the accuracy rule.
+PyTorch's tuned setting needs the card to itself, for over a minute a model.
 """
 
 from __future__ import annotations
@@ -147,6 +148,8 @@ def run_all(plan: dict[str, Sequence[str]], args: argparse.Namespace, scratch: P
             pending = [_submit(homes[c], prepare, c, scratch / name, truths[name].inputs) for c, name in jobs]
             for (contender, name), outcome in zip(jobs, pending, strict=True):
                 results[name][contender] = outcome() or {}
+                if group is not untuned:
+                    tell(f"{contender}: tuned {name}")
         tell("loaded")
         for contender in list(plan) * args.rounds:
             measured = _submit(homes[contender], one_round, args.seconds, args.warm_up)()
