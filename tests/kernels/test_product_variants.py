@@ -132,7 +132,7 @@ def test_known_lanes_take_sizes_at_run_time(monkeypatch, lanes_backend):
 
 
 @pytest.mark.skipif("vk" not in BACKENDS, reason="the lanes are emulated for Vulkan alone")
-@pytest.mark.parametrize(("result", "used"), [("c", True), ("c.xzyw", False)])
+@pytest.mark.parametrize(("result", "used"), [("c", True), ("c.xzyw", False), ("undeclared", False)])
 def test_lanes_are_used_only_if_they_multiply_rightly(monkeypatch, result, used):
     def lanes_if_offered(size, info):
         return [Lanes(2, 1, 1, 2, 1, 1, 1, 1)] if info.matrix_lanes else for_processors(size, info)

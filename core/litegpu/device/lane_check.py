@@ -9,6 +9,7 @@ import numpy as np
 from ..backend.interfaces import Device, Dispatch, Job, ProgramSource
 from ..backend.shader import Binding, Shader
 from ..descriptors import Access, DataType, GPUBufferDescriptor
+from ..errors import DeviceError
 
 _SHADER = Shader(
     (
@@ -36,8 +37,11 @@ def lanes_multiply(device: Device) -> bool:
     a, b, c = (np.random.default_rng(seed).integers(-9, 10, (16, 16 if seed == 0 else 8)) for seed in range(3))
     halves = np.stack([_by_lanes(a), np.tile(_by_lanes(b.T), 2)]).astype(np.float16)
     sums, got = _by_lanes(c).astype(np.float32), np.zeros((32, 4), np.float32)
-    with ExitStack() as cleanup:
+    try:
         (program,) = device.compile([ProgramSource(_SHADER, device.dialect.program(_SHADER))])
+    except DeviceError:
+        return False
+    with ExitStack() as cleanup:
         cleanup.callback(program.release)
         views = []
         for array in (halves, sums):

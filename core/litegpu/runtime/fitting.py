@@ -43,7 +43,8 @@ class Fitter:
         while True:
             plan = compile_graph(graph, self._info, settings)
             self._check(plan)
-            if any("lanes_mad" in shader.body for shader in plan.shaders) and not self._context.lanes_multiply:
+            in_lanes = self._info.matrix_lanes and any("lanes_mad" in shader.body for shader in plan.shaders)
+            if in_lanes and not self._context.lanes_multiply:
                 self._info = replace(self._info, matrix_lanes=False)
                 continue
             shaders = zip(translate(plan, self._context, self.sources), plan.shaders, strict=True)
