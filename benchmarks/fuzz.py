@@ -296,6 +296,8 @@ def main() -> int:
     parser.add_argument("--run-every", type=int, default=7)
     parser.add_argument("--only", type=int, metavar="NUMBER", help="try one file in this process")
     arguments = parser.parse_args()
+    # Once they are registered, an imaginary device would be the best.
+    arguments.backend = arguments.backend or next((each.backend for each in litegpu.devices()), None)
     if arguments.only is not None:
         set_up()
         print(mutant(arguments.seed, arguments.only)[0], attempt(arguments, arguments.only))
