@@ -13,6 +13,7 @@ import litegpu
 from litegpu.api.inspection import dispatches
 from litegpu.compiler import fusion
 from litegpu.kernels import convolution
+from litegpu.kernels.product import dense
 from litegpu.kernels.product.lanes import Lanes
 from litegpu.kernels.product.variants import for_processors, ranked
 from litegpu.testing import GraphBuilder, assert_close, quantization, resizable
@@ -166,6 +167,17 @@ def test_a_nan_survives_being_stored_as_a_half(backend):
 def test_a_nan_survives_matrix_units(monkeypatch, matrix_device):
     use_variants(monkeypatch, "matrix", 0)
     assert_nans_stay_in_their_rows(device=matrix_device)
+
+
+@pytest.mark.parametrize(("worth_a_copy", "count"), [(0, 2), (1 << 17, 1)])
+def test_a_large_image_with_channels_first_is_gathered_once(monkeypatch, backend, worth_a_copy, count):
+    monkeypatch.setattr(dense, "_WORTH_A_COPY", worth_a_copy)
+    b = GraphBuilder()
+    x = b.op("TRANSPOSE", b.input(b.random(1, 8, 5, 6)), [0, 2, 3, 1])
+    data = b.build(b.op("CONV_2D", x, b.random(36, 1, 3, 8), b.random(36), padding="SAME"))
+    with litegpu.load(data, backend=backend, cpu_fallback=False, cache_dir=False) as model:
+        assert_close(run_poisoned(model, b.samples), run_litert(data, b.samples))
+        assert model.report.dispatches == count
 
 
 def test_large_int8_weights_stay_bytes(backend):

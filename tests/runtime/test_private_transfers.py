@@ -31,6 +31,10 @@ def under_two_shapes(b, x):
     return [y := b.op("SUM", layer(b, x), [0]), b.op("RESHAPE", y, [2, 4])]
 
 
+def large(b, x):
+    return [b.op("FULLY_CONNECTED", x, b.random(4000, 8), None)]
+
+
 def in_a_reused_place(b, x):
     return [layer(b, layer(b, layer(b, layer(b, x))))]
 
@@ -47,7 +51,8 @@ def as_a_card(backend, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("graph", "private"), [(plain, 2), (joined, 2), (read_again, 2), (under_two_shapes, 1), (in_a_reused_place, 0)]
+    ("graph", "private"),
+    [(plain, 2), (joined, 2), (read_again, 2), (under_two_shapes, 1), (large, 1), (in_a_reused_place, 0)],
 )
 def test_only_what_no_other_use_shares_is_private(as_a_card, graph, private):
     b = GraphBuilder()

@@ -116,7 +116,7 @@ class Job:
     uploads: tuple[BufferView, ...]
     dispatches: tuple[Dispatch, ...]
     downloads: tuple[BufferView, ...]
-    # Uploads that kernels only read, and downloads that they only write, if no other job looks at those views.
+    # Uploads that kernels only read, and small downloads that they only write, if no other job looks at them.
     # A plugin may let the kernels use its staging memory for any of them, and copy nothing: see `rebound`.
     private: frozenset[BufferView] = frozenset()
 

@@ -15,6 +15,9 @@ from ..device.holdings import Holdings
 from .replay import DispatchInfo, Replay
 from .variables import Variables
 
+# Up to this, kernels write across the bus sooner than a copy starts.
+_WRITTEN_ACROSS = 1 << 16
+
 
 def load_plan(
     plan: Plan,
@@ -88,6 +91,8 @@ def _private(plan: Plan, batch: Batch) -> list[Region]:
     kinds = {(region.block, place(region), access) for region, access in uses if region.space == "arena"}
     by_block, by_place = (Counter(kind[part] for kind in kinds) for part in (0, 1))
     moving = Counter(each.region for each in batch.uploads + batch.downloads if each.region.space == "arena")
+    for large in (each.region for each in batch.downloads if each.region.size > _WRITTEN_ACROSS):
+        del moving[large]
     return [each for each, count in moving.items() if count == by_block[each.block] == by_place[place(each)] == 1]
 
 

@@ -21,8 +21,6 @@ from .guest import bindings_kept
 
 # Everything that a later job, read or write of ours may do with what a job wrote.
 _AFTER_JOB = GL.SHADER_STORAGE_BARRIER_BIT | GL.UNIFORM_BARRIER_BIT | GL.BUFFER_UPDATE_BARRIER_BIT
-# Up to this, kernels write across the bus sooner than a copy starts.
-_WRITTEN_ACROSS = 1 << 16
 
 
 class GlRecording(Holder, Recording):
@@ -47,8 +45,7 @@ class GlRecording(Holder, Recording):
         gl, job = self.context.gl, self._job
         self._uploads.allocate(self._mapped)
         across = job.private if self._mapped and self._discrete else ()
-        small = {view for view in across if view.size <= _WRITTEN_ACROSS}
-        self._dispatches = dispatches = job.rebound(self._downloads.allocate(self._mapped, small))
+        self._dispatches = dispatches = job.rebound(self._downloads.allocate(self._mapped, across))
         encoder = Encoder(gl)
         self._launches = [encoder.encode(dispatch) for dispatch in dispatches]
         self._bindings_used = encoder.bindings_used

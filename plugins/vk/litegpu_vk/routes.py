@@ -27,8 +27,6 @@ from .pinning import buffer_of
 
 # Below the first, the host copies as quickly as it aims a download. Below the second, a transfer queue does not pay.
 _LARGE, _WORTH_A_QUEUE = 1 << 17, 1 << 19
-# Up to this, kernels write across the bus sooner than a copy starts.
-_WRITTEN_ACROSS = 1 << 16
 
 
 class Way(Enum):
@@ -70,7 +68,7 @@ class Transfers:
         self.arrays = [staging.bytes[start:][: view.size] for view, start in zip(views, starts, strict=True)]
         discrete = handles.context.physical.info.kind == "discrete"
         for at, ((view, buffer), start) in enumerate(zip(pairs, starts, strict=True)):
-            if discrete and view in job.private and (staging.on_card if upwards else view.size <= _WRITTEN_ACROSS):
+            if discrete and view in job.private and (staging.on_card or not upwards):
                 self.bound[view] = BufferView(cast(Buffer, staging), start, view.size)
             else:
                 self.copies[at] = _Copy(buffer.handle, view.offset, start, view.size)

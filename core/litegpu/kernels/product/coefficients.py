@@ -52,6 +52,7 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "joining_traffic": 0.0108,
         "narrow_writes": 0.000639,
     },
+    # The mean of two fits.
     "Lanes": {
         "start": 3.29,
         "outputs": 3.9e-05,
