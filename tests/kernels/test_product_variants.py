@@ -7,7 +7,7 @@ import pytest
 from conftest import BACKENDS
 from reference import run_litert
 from support.lanes import emulated_lanes
-from support.variants import SEEDS, use_variants
+from support.variants import KINDS, SEEDS, use_variants
 
 import litegpu
 from litegpu.api.inspection import dispatches
@@ -16,7 +16,8 @@ from litegpu.kernels import convolution
 from litegpu.kernels.product import dense
 from litegpu.kernels.product.lanes import Lanes
 from litegpu.kernels.product.variants import for_processors, ranked
-from litegpu.testing import GraphBuilder, assert_close, quantization, resizable
+from litegpu.plugin import unregister_backend
+from litegpu.testing import GraphBuilder, assert_close, quantization, register_limited, resizable
 from litegpu.testing.poison import run_poisoned
 
 
@@ -56,7 +57,8 @@ def constant_matmul(b):
 
 
 PROBLEMS = [conv, odd_conv, separable, transposed, scores, odd_matmul]
-PAIRS = [(separable, "staged"), *((problem, kind) for problem in PROBLEMS for kind in ("direct", "tiled", "split"))]
+PAIRS = [(problem, kind) for problem in PROBLEMS for kind in ("direct", "tiled", "split")]
+PAIRS += [(separable, kind) for kind in KINDS if "staged" in kind]
 
 
 def run_variant(monkeypatch, problem, kind, seed, **options):
@@ -73,7 +75,7 @@ def run_variant(monkeypatch, problem, kind, seed, **options):
 def test_variant_gives_litert_result(monkeypatch, backend, problem, kind, seed):
     got, want, report = run_variant(monkeypatch, problem, kind, seed, backend=backend)
     assert_close(got, want)
-    assert report.dispatches == 1 + (kind == "split") + (problem is separable and kind != "staged")
+    assert report.dispatches == 1 + (kind == "split") + (problem is separable and "staged" not in kind)
 
 
 @pytest.mark.parametrize("kind", ["direct", "tiled"])
@@ -203,3 +205,26 @@ def test_first_layer_with_widened_channels(monkeypatch, backend, size, padding, 
     with litegpu.load(data, backend=backend, cpu_fallback=False, precision_loss_allowed=half) as model:
         assert_close(run_poisoned(model, b.samples), run_litert(data, b.samples), 3e-3 if half else 1e-4)
         assert model.report.dispatches == 2
+
+
+@pytest.mark.parametrize(("problem", "kind"), [(separable, "staged early"), (conv, "direct"), (odd_conv, "tiled")])
+def test_weights_that_halves_hold_exactly(monkeypatch, backend, problem, kind):
+    random = GraphBuilder.random
+    monkeypatch.setattr(GraphBuilder, "random", lambda *args: random(*args).astype(np.float16).astype(np.float32))
+    got, want, _ = run_variant(monkeypatch, problem, kind, 0, backend=backend)
+    assert_close(got, want)
+
+
+def test_a_small_depthwise_layer_waits_for_many_taps_at_once(backend):
+    b = GraphBuilder()
+    x = b.input(b.random(1, 6, 7, 12))
+    data = b.build(
+        b.op("DEPTHWISE_CONV_2D", x, b.random(1, 5, 5, 12), b.random(12), padding="SAME", depth_multiplier=1)
+    )
+    register_limited(backend, "card", kind="discrete", thread_registers=0)
+    try:
+        with litegpu.load(data, backend="card") as model:
+            assert_close(run_poisoned(model, b.samples), run_litert(data, b.samples))
+            assert "arrived" in dispatches(model)[0].source
+    finally:
+        unregister_backend("card")

@@ -36,6 +36,10 @@ def large(b, x):
 
 
 def in_a_reused_place(b, x):
+    return [large(b, layer(b, layer(b, layer(b, x))))[0]]
+
+
+def back_in_place(b, x):
     return [layer(b, layer(b, layer(b, layer(b, x))))]
 
 
@@ -52,7 +56,15 @@ def as_a_card(backend, monkeypatch):
 
 @pytest.mark.parametrize(
     ("graph", "private"),
-    [(plain, 2), (joined, 2), (read_again, 2), (under_two_shapes, 1), (large, 1), (in_a_reused_place, 0)],
+    [
+        (plain, 2),
+        (joined, 2),
+        (read_again, 2),
+        (under_two_shapes, 1),
+        (large, 1),
+        (in_a_reused_place, 1),
+        (back_in_place, 0),
+    ],
 )
 def test_only_what_no_other_use_shares_is_private(as_a_card, graph, private):
     b = GraphBuilder()
@@ -63,3 +75,15 @@ def test_only_what_no_other_use_shares_is_private(as_a_card, graph, private):
         for item, got in zip(np.concatenate([items, items[:2]]), results, strict=True):
             assert_close(got, run_litert(data, [item]))
         assert len(runner_of(model).latest.replays[0].job.private) == private
+
+
+def test_a_failure_that_a_kernel_finds_counts_for_that_call_alone(as_a_card):
+    b = GraphBuilder()
+    table = b.random(6, 8)
+    data = b.build(b.op("GATHER", table, b.input(np.int32([1, 4])), axis=0))
+    with litegpu.load(data, backend=as_a_card) as model:
+        for _ in range(2):
+            assert_close(model(np.int32([5, 0])), [table[[5, 0]]])
+            with pytest.raises(litegpu.InputError):
+                model(np.int32([5, 6]))
+        assert len(runner_of(model).latest.replays[0].job.private) == 3

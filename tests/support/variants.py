@@ -14,6 +14,9 @@ from litegpu.kernels.product.variants import ranked
 KINDS = {
     "direct": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (DIRECT, 1),
     "staged": lambda v: isinstance(v, Blocking) and v.mode == STAGED,
+    "staged early": lambda v: isinstance(v, Blocking) and v.early,
+    "staged with spare threads": lambda v: isinstance(v, Blocking) and v.spare and v.deep == 1,
+    "staged and shared unevenly": lambda v: isinstance(v, Blocking) and v.spare and 1 < v.deep < v.rows * v.vectors,
     "tiled": lambda v: isinstance(v, Blocking) and (v.mode, v.split) == (TILED, 1),
     "split": lambda v: isinstance(v, Blocking) and v.split > 1,
     "matrix": lambda v: isinstance(v, Fragments),

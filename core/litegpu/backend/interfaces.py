@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -67,6 +67,8 @@ class BufferView:
     buffer: Buffer
     offset: int
     size: int
+    # Tells apart the tensors that take one place in turn.
+    block: int = field(default=0, compare=False, repr=False)
 
 
 class Texture(Resource):
@@ -117,15 +119,20 @@ class Job:
     dispatches: tuple[Dispatch, ...]
     downloads: tuple[BufferView, ...]
     # Uploads that kernels only read, and small downloads that they only write, if no other job looks at them.
+    # One that is both an upload and a download is a word that kernels seldom write.
     # A plugin may let the kernels use its staging memory for any of them, and copy nothing: see `rebound`.
     private: frozenset[BufferView] = frozenset()
 
     def rebound(self, places: Mapping[BufferView, BufferView]) -> tuple[Dispatch, ...]:
         """The dispatches, with some of `private` in other places. A place needs room for whole 16 bytes."""
-        moved = {(view.buffer, view.offset, -(-view.size // 16)): place for view, place in places.items()}
+
+        def key(view: BufferView) -> tuple[Buffer, int, int, int]:
+            return view.buffer, view.offset, -(-view.size // 16), view.block
+
+        moved = {key(view): place for view, place in places.items()}
 
         def bound(own: BufferView | Texture) -> BufferView | Texture:
-            if isinstance(own, BufferView) and (place := moved.get((own.buffer, own.offset, -(-own.size // 16)))):
+            if isinstance(own, BufferView) and (place := moved.get(key(own))):
                 return replace(place, size=own.size)
             return own
 

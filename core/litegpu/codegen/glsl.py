@@ -81,7 +81,7 @@ class GlslDialect(Dialect):
             return f"layout(std140, {slot}) uniform {name}_block {{ {array}; }};"
         element = vector_of(resource.data_type.scalar, resource.element_size)
         if halves:
-            element = "uvec2" if resource.element_size == 4 else "uint"
+            element = "uvec4" if resource.in_pairs else "uvec2" if resource.element_size == 4 else "uint"
         block = f"{name}_block {{ {element} {name}[]; }}"
         return f"layout(std430, {slot}) {self.qualifiers(resource)} buffer {block};"
 
@@ -109,7 +109,7 @@ class GlslDialect(Dialect):
             return f"{name}[{index}]"
         if buffer.element_size == 1:
             return f"pick_half({name}[({index}) >> 1], {index})"
-        if buffer.memory_type is MemoryType.CONSTANT:
+        if buffer.memory_type is MemoryType.CONSTANT or buffer.in_pairs:
             return f"unpack_half4(pick_half4({name}[({index}) >> 1], {index}))"
         return f"unpack_half4({name}[{index}])"
 

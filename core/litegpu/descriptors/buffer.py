@@ -18,8 +18,15 @@ class BufferDescriptor(GPUObjectDescriptor):
     as ints unless `Read<float>` is asked.
     """
 
-    def __init__(self, data: np.ndarray | Constant, element_size: int = 4, read_as: DataType | None = None) -> None:
-        self.value, self.element_size = Constant.of(data), element_size
+    def __init__(
+        self,
+        data: np.ndarray | Constant,
+        element_size: int = 4,
+        read_as: DataType | None = None,
+        *,
+        in_pairs: bool = False,
+    ) -> None:
+        self.value, self.element_size, self._in_pairs = Constant.of(data), element_size, in_pairs
         self.element_type = read_as or DataType(self.value.dtype.name)
         self.size, rest = divmod(self.value.nbytes, self.element_type.dtype.itemsize * element_size)
         self._bytes = self.element_type.dtype.itemsize == 1
@@ -29,7 +36,7 @@ class BufferDescriptor(GPUObjectDescriptor):
         if self._bytes:
             buffer = GPUBufferDescriptor(DataType.INT32, self.access, 1)
         else:
-            buffer = GPUBufferDescriptor(self.element_type, self.access, self.element_size)
+            buffer = GPUBufferDescriptor(self.element_type, self.access, self.element_size, in_pairs=self._in_pairs)
         return GPUResources(["length"], buffers={"buffer": buffer})
 
     def scalars(self) -> dict[str, int | float]:

@@ -54,6 +54,8 @@ class GPUBufferDescriptor:
     memory_type: MemoryType = MemoryType.GLOBAL
     # The number of elements; given for constant memory only, which is read-only and 4-wide.
     length: int = 0
+    # A hint for 4-wide halves: elements 2i and 2i + 1 are always read together, so one load may serve both.
+    in_pairs: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from ..codegen.kernel import Arguments
@@ -9,6 +11,7 @@ from ..codegen.selectors import literal
 from ..descriptors import BufferDescriptor
 from ..descriptors.base import vector_of
 from ..graph import Node
+from ..graph.sizes import typical
 from ..ops.quantization import zero_point
 from ..ops.window import window_2d
 from .product.arithmetic import repeated
@@ -16,15 +19,19 @@ from .toolkit.context import Lowering
 from .toolkit.expression import broadcast
 from .toolkit.matrices import float_weights
 from .toolkit.registry import kernel
-from .toolkit.template import ceil_div, digits, fill, suffix
+from .toolkit.teams import FULL_DEVICE
+from .toolkit.template import ceil_div, digits, each_lane, fill, suffix
 
 # Coordinates are clamped rather than tested, so that all of a thread's loads can be in flight at once.
-_DEPTHWISE = """
+_START = """
     int channel = {channel};
     int top = {y} * {stride_y} - {before_y};
     int left = {x} * {stride_x} - {before_x};
     value_0 = {bias};
-    {unroll_rows} for (int ky = 0; ky < {height}; ky++) {
+"""
+
+_TAPS = """
+    {unroll_rows} for (int ky = 0; ky < {rows}; ky++) {
       int y = top + ky * {dilation_y};
       {row_test}{unroll_columns} for (int kx = 0; kx < {width}; kx++) {
         int x = left + kx * {dilation_x};
@@ -35,11 +42,22 @@ _DEPTHWISE = """
     }
 """
 
-_TAP = """
+_LOADS = """
     {type} seen = args.src.Read{suffix}({place});
     {type} weight = {weight};
-    value_0 += (inside ? seen{centred} : {type}({zero})) * weight;
 """
+
+_ADD = "value_0 = inside ? value_0 + {0} * weight : value_0;"
+
+# Compilers save registers by waiting for a few taps at a time, which only pays if the device is full.
+# So the sum's start is made to depend on many.
+_AWAIT = """
+    int arrived = 0;
+    {taps}
+    arrived &= UNKNOWN_ZERO;
+    value_0 = vec4({start});
+"""
+_ARRIVE = "arrived |= floatBitsToInt(seen.x) | floatBitsToInt(weight.x);"
 
 _WORD_TAP = """
     int seen = args.src.ReadBytes4({place});
@@ -49,6 +67,8 @@ _WORD_TAP = """
 """
 
 _MOST_UNROLLED = 49
+# Taps whose loads a thread may hold at once.
+_MOST_AWAITED = 20
 
 
 def _skips_rows(ctx: Lowering, taps: int) -> bool:
@@ -56,8 +76,13 @@ def _skips_rows(ctx: Lowering, taps: int) -> bool:
     return ctx.info.hoists_loads and 10 * taps > ctx.info.thread_registers
 
 
+def _has_registers_to_spare(ctx: Lowering, threads: int) -> bool:
+    """A device that states no limit is taken for a big one."""
+    return ctx.info.kind == "discrete" and not ctx.info.thread_registers and typical(threads) <= FULL_DEVICE // 2
+
+
 def _floats(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str, str]:
-    """The sum's start, and the code that adds the tap at the coordinates `{0}`. It adds their arguments."""
+    """The sum's start, and the loads of the tap at the coordinates `{0}`. It adds their arguments."""
     weights, bias, units = node.input(1), node.optional(2), node.output.shape[3]
     taps, value_type = weights.size // units, vector_of("float", lanes)
 
@@ -72,17 +97,17 @@ def _floats(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str
         table = float_weights(ctx, weights.value.reshape((taps, units)), ctx.half).pad_to(1, 4)
         ctx.check_size(table.nbytes)
         args["weights"] = BufferDescriptor(table)
-        weight = constant_read("weights", f"tap * {ceil_div(units, 4)} + channel / 4")
+        weight = constant_read("weights", f"tap * {ceil_div(units, 4)} + (channel >> 2)")
     start = f"{value_type}(0.0f)"
     if bias is not None and bias.value is None:
         args["bias"], start = ctx.read(bias), f"args.bias.Read{suffix(lanes)}(channel)"
     elif bias is not None and bias.value is not None:
-        args["bias"], start = ctx.linear(bias.value), constant_read("bias", "channel / 4")
-    return start, fill(_TAP, type=value_type, suffix=suffix(lanes), place="{0}", weight=weight, centred="", zero=0.0)
+        args["bias"], start = ctx.linear(bias.value), constant_read("bias", "channel >> 2")
+    return start, fill(_LOADS, type=value_type, suffix=suffix(lanes), place="{0}", weight=weight)
 
 
 def _bytes(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str, str]:
-    """As `_floats`, for int sums of bytes less their zero points. A bias is constant."""
+    """As `_floats`, for int sums of bytes less their zero points, but it adds the tap too. A bias is constant."""
     image, weights, bias, units = node.input(0), node.input(1), node.optional(2), node.output.shape[3]
     starts = np.zeros(units, np.int32) if bias is None else bias.known.array()
     # Only if every tap is taken can the image's zero point be left to the bias.
@@ -90,7 +115,7 @@ def _bytes(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str,
         args["weights"] = ctx.read(weights, (weights.size // units, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel) - {literal(zero_point(weights))}"
         parts = {"type": vector_of("int", lanes), "suffix": suffix(lanes), "weight": weight}
-        tap = fill(_TAP, place="{0}", centred=f"- {literal(zero_point(image))}", zero=0, **parts)
+        tap = fill(_LOADS, place="{0}", **parts) + fill(_ADD, f"(seen - {literal(zero_point(image))})")
     else:
         table = weights.value.array().reshape(-1, units).astype(np.int32) - zero_point(weights)
         starts = starts - table.sum(axis=0, dtype=np.int32) * np.int32(zero_point(image))
@@ -116,27 +141,28 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         image = ctx.alias(copies, (*image.shape[:3], units))
     lanes = 4 if units % 4 == 0 else 1
     args: Arguments = {"src": ctx.read(image), "dst": ctx.write(node.output)}
-    start, tap = (_floats if image.dtype.kind == "f" else _bytes)(ctx, node, lanes, args)
+    floats = image.dtype.kind == "f"
+    start, tap = (_floats if floats else _bytes)(ctx, node, lanes, args)
     batch, y, x, channel = digits("out_index", node.output.shape)
-    body = fill(
-        _DEPTHWISE,
-        y=y,
-        x=x,
-        channel=channel,
-        height=window.size[0],
-        width=window.size[1],
-        stride_y=window.stride[0],
-        stride_x=window.stride[1],
-        dilation_y=window.dilation[0],
-        dilation_x=window.dilation[1],
-        before_y=window.before[0],
-        before_x=window.before[1],
-        last_y=image.shape[1] - 1,
-        last_x=image.shape[2] - 1,
+    last_y, last_x = image.shape[1] - 1, image.shape[2] - 1
+    tap = fill(tap, f"{batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), channel")
+    parts: dict[str, str | int] = {"y": y, "x": x, "channel": channel, "last_y": last_y, "last_x": last_x}
+    for name in ("stride", "dilation", "before"):
+        parts[f"{name}_y"], parts[f"{name}_x"] = getattr(window, name)
+    height, width = window.size
+    each_tap = partial(
+        fill,
+        _TAPS,
+        width=width,
         unroll_rows="UNROLL" if taps <= _MOST_UNROLLED else "",
-        unroll_columns="UNROLL" if window.size[1] <= _MOST_UNROLLED else "",
-        row_test=f"if (uint(y) <= uint({image.shape[1] - 1})) " if _skips_rows(ctx, taps) else "",
-        tap=fill(tap, f"{batch}, clamp(y, 0, {image.shape[1] - 1}), clamp(x, 0, {image.shape[2] - 1}), channel"),
-        bias=start,
+        unroll_columns="UNROLL" if width <= _MOST_UNROLLED else "",
+        row_test=f"if (uint(y) <= uint({last_y})) " if _skips_rows(ctx, taps) else "",
+        **parts,
     )
-    ctx.emit_per_element("depthwise", body, args, lanes, reads=2 * taps)
+    head, alone = fill(_START, bias=start, **parts), ""
+    loop = each_tap(rows=height, tap=tap + fill(_ADD, "seen") * floats)
+    if floats and lanes == 4 and 9 < taps <= _MOST_UNROLLED and _has_registers_to_spare(ctx, node.output.size // 4):
+        first = each_tap(rows=min(height, _MOST_AWAITED // width), tap=tap + _ARRIVE)
+        held_up = ", ".join(f"hide(value_0{lane}, arrived)" for lane in each_lane(4))
+        alone = head + fill(_AWAIT, taps=first, start=held_up) + loop
+    ctx.emit_per_element("depthwise", head + loop, args, lanes, reads=2 * taps, alone=alone)

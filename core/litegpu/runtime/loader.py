@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,13 +41,13 @@ def load_plan(
             sizes.write(0, np.array(plan.sizes, np.int64).astype(np.int32))
 
     def bound(region: Region) -> BufferView | Texture:
-        space, number, offset, size, _ = region
+        space, number, offset, size, block = region
         if space == "texture":
             texels = np.ascontiguousarray(plan.weights[number].value.array()).reshape(1, -1, 4)
             with context.guard():
                 return holdings.own(context.device.create_texture(texels))
         if space == "arena":
-            return holdings.arena[number].view(offset, size)
+            return replace(holdings.arena[number].view(offset, size), block=block)
         if space == "sizes":
             return sizes.view(offset, size)
         if space == "variable":
@@ -77,23 +78,25 @@ def load_plan(
 
 
 def _private(plan: Plan, batch: Batch) -> list[Region]:
-    """As `Job.private`. A plugin knows a view by its place alone, so no other block may ever have that."""
+    """As `Job.private`. Transfers are known by their places alone, so no two may share one."""
 
     def place(region: Region) -> tuple[int, int, int]:
         return region.number, region.offset, -(-region.size // 16)
 
     # An upload counts as a read of its own, and a download as a write.
     uses = [(t.region, Access.READ) for t in batch.uploads] + [(t.region, Access.WRITE) for t in batch.downloads]
-    uses += [(batch.flag, Access.READ | Access.WRITE)] if batch.flag else []
     for launch in batch.launches:
         bindings = plan.shaders[launch.shader].bindings
         uses += [(region, each.resource.access) for region, each in zip(launch.bindings, bindings, strict=True)]
     kinds = {(region.block, place(region), access) for region, access in uses if region.space == "arena"}
-    by_block, by_place = (Counter(kind[part] for kind in kinds) for part in (0, 1))
-    moving = Counter(each.region for each in batch.uploads + batch.downloads if each.region.space == "arena")
-    for large in (each.region for each in batch.downloads if each.region.size > _WRITTEN_ACROSS):
-        del moving[large]
-    return [each for each, count in moving.items() if count == by_block[each.block] == by_place[place(each)] == 1]
+    by_block = Counter(block for block, _, _ in kinds)
+    by_place = Counter(place(each.region) for each in batch.uploads + batch.downloads)
+    candidates = [each.region for each in batch.uploads]
+    candidates += [each.region for each in batch.downloads if each.region.size <= _WRITTEN_ACROSS]
+    alone = [
+        each for each in candidates if each.space == "arena" and by_block[each.block] == by_place[place(each)] == 1
+    ]
+    return [*alone, batch.flag] if batch.flag else alone
 
 
 def _regions(batch: Batch) -> list[Region]:

@@ -24,6 +24,12 @@ float4 widen_halves(uint2 bits) {
   return (float4)(x, y, z, w);
 }"""
 
+_FROM_PAIR = """\
+uint2 from_pair(__global const uint2* halves, int index) {
+  uint4 both = ((__global const uint4*)halves)[index >> 1];
+  return index & 1 ? both.zw : both.xy;
+}"""
+
 _NARROW_HALVES = """\
 uint2 narrow_halves(float4 v) {
   uint low, high;
@@ -110,8 +116,9 @@ class NvidiaDialect(ClDialect):
     homes = 2
 
     def read_halves(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
-        wide = buffer.element_size == 4
-        return f"widen_halves({name}[{index}])" if wide else super().read_halves(name, buffer, index)
+        if buffer.element_size == 1:
+            return super().read_halves(name, buffer, index)
+        return f"widen_halves(from_pair({name}, {index}))" if buffer.in_pairs else f"widen_halves({name}[{index}])"
 
     def write_halves(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
         return f"{name}[{index}] = narrow_halves({value})"
@@ -132,6 +139,7 @@ class NvidiaDialect(ClDialect):
         self.helpers = {
             "pack_half2": _PACK_HALF2,
             "widen_halves": _WIDEN_HALVES,
+            "from_pair": _FROM_PAIR,
             "narrow_halves": _NARROW_HALVES,
             "shuffle_xor": _SHUFFLE_XOR,
             "matrix_load": _MATRIX_LOAD,

@@ -44,7 +44,7 @@ class GlRecording(Holder, Recording):
     def _prepare(self) -> None:
         gl, job = self.context.gl, self._job
         self._uploads.allocate(self._mapped)
-        across = job.private if self._mapped and self._discrete else ()
+        across = job.private.difference(job.uploads) if self._mapped and self._discrete else ()
         self._dispatches = dispatches = job.rebound(self._downloads.allocate(self._mapped, across))
         encoder = Encoder(gl)
         self._launches = [encoder.encode(dispatch) for dispatch in dispatches]

@@ -45,8 +45,8 @@ class VulkanRecording(Recording):
     def _transfers_of(self, way: Way) -> tuple[Transfers, Transfers]:
         handles, job, in_place = self._handles, self._job, way is Way.IN_PLACE
         if in_place not in self._transfers:
-            ups = Transfers(handles, job, True, in_place)
-            self._transfers[in_place] = ups, Transfers(handles, job, False, in_place)
+            downs = Transfers(handles, job, in_place)
+            self._transfers[in_place] = Transfers(handles, job, in_place, downs), downs
         return self._transfers[in_place]
 
     def _make_route(self, way: Way) -> Route:

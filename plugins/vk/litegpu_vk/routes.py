@@ -50,7 +50,9 @@ class _Copy(NamedTuple):
 class Transfers:
     """A job's uploads or its downloads: in the views' own memory, or side by side in one staging buffer."""
 
-    def __init__(self, handles: Handles, job: Job, upwards: bool, in_place: bool) -> None:
+    def __init__(self, handles: Handles, job: Job, in_place: bool, downloads: Transfers | None = None) -> None:
+        """With the job's `downloads`, these are its uploads."""
+        upwards = downloads is not None
         views = job.uploads if upwards else job.downloads
         *starts, self.size = accumulate((-(-view.size // 256) * 256 for view in views), initial=0)
         pairs = [(view, cast(VulkanBuffer, view.buffer)) for view in views]
@@ -68,7 +70,9 @@ class Transfers:
         self.arrays = [staging.bytes[start:][: view.size] for view, start in zip(views, starts, strict=True)]
         discrete = handles.context.physical.info.kind == "discrete"
         for at, ((view, buffer), start) in enumerate(zip(pairs, starts, strict=True)):
-            if discrete and view in job.private and (staging.on_card or not upwards):
+            if downloads and view in downloads.bound:
+                self.arrays[at] = downloads.arrays[job.downloads.index(view)]
+            elif discrete and view in job.private and (staging.on_card or not upwards):
                 self.bound[view] = BufferView(cast(Buffer, staging), start, view.size)
             else:
                 self.copies[at] = _Copy(buffer.handle, view.offset, start, view.size)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...backend.shader import SharedArray
-from ...graph.sizes import divides
+from ...graph.sizes import divides, varies
 from ..toolkit.matrices import Matrix
-from ..toolkit.template import ceil_div, fill
+from ..toolkit.template import ceil_div, digits, fill
 from .ending import Ending, locate
 from .problem import Product, Written
 
@@ -31,12 +31,16 @@ class Blocking(NamedTuple):
     unroll: int
     # Parts of the depth that separate groups sum.
     split: int
+    # 1 if a thread's share of B is on its way into registers while A is staged. That takes a single trip.
+    early: int = 0
+    # Threads that only help to stage and to write out, where the others do not make a round number.
+    spare: int = 0
 
 
 _KERNEL = """
-    int tx = LOCAL_ID % {across};
-    int tk = LOCAL_ID / {across} % {deep};
-    int ty = LOCAL_ID / ({across} * {deep});
+    int ty = {ty};
+    int tk = {tk};
+    int tx = {tx};
     {locate}
     int first_n4 = column_tile * {tile_n4};
     int first_m = row_tile * {tile_m};
@@ -65,12 +69,31 @@ _MULTIPLY = """
 
 # Indices are clamped rather than tested, so that the compiler may issue all of a trip's loads at once.
 _DIRECT_LOOP = """
-    for (int trip = 0; trip < {trips}; trip++) {
-      UNROLL for (int u = 0; u < {unroll}; u++) {
-        int k4 = first_k4 + (trip * {unroll} + u) * {deep} + tk;
-        int k = {clamped_k4} * 4;
+    {if_at_work} for (int trip = 0; trip < {trips}; trip++) {
+      {each_step}
+        {place_step}
         {multiply}
-      }
+      {end_step}
+    }
+"""
+
+_PLACE_STEP = """
+    int k4 = first_k4 + (trip * {unroll} + u) * {deep} + tk;
+    int k = ({never_past} ? k4 : min(k4, {depth4} - 1)) * 4;
+"""
+
+# Compilers hardly move a load across a barrier, and after it they wait for one step's loads at a time.
+_FETCH_EARLY = """
+    {vector} early_b[{unroll} * {vectors} * {right_rows}];
+    {if_at_work} {
+      int trip = 0;
+      $repeat:u:{unroll}$
+        {place_step}
+        $repeat:j:{vectors}$
+          {load_right}
+          {keep}
+        $end$
+      $end$
     }
 """
 
@@ -94,6 +117,7 @@ _STAGE = """
       }
     }
     $end$
+    {fetch_early}
     BARRIER;
 """
 
@@ -149,26 +173,32 @@ _FETCH = """
 _TILED_RIGHT = "{vector} b{row} = b_tile[(step * {right_rows} + {row}) * {tile_n4} + tx + j * {across}];"
 
 _TAKE_OWN = """
+    bool taken = true;
     int m = first_m + ty + turn / {vectors} * {down};
     int n = (first_n4 + tx + turn % {vectors} * {across}) * 4;
     {vector} total = sums[turn];
 """
 
 _JOIN = """
-    $repeat:i:{block}$
-      int item = (ty + i / {vectors} * {down}) * {tile_n4} + tx + i % {vectors} * {across};
-      {partials}[tk * {partial_pitch} + item] = sums[i];
-    $end$
+    {if_at_work} {
+      $repeat:i:{block}$
+        int item = (ty + i / {vectors} * {down}) * {tile_n4} + tx + i % {vectors} * {across};
+        {partials}[tk * {partial_pitch} + item] = sums[i];
+      $end$
+    }
     BARRIER;
     if (LOCAL_ID < {tile_m} * {tile_n4}) {
       {write_out}
     }
 """
 
+# Where the results do not share out evenly, some threads make the last one again, and drop it.
 _TAKE_JOINED = """
     int item = turn * {threads} + LOCAL_ID;
-    int m = first_m + item / {tile_n4};
-    int n = (first_n4 + item % {tile_n4}) * 4;
+    bool taken = {even} || item < {tile_m} * {tile_n4};
+    if (!taken) item = {tile_m} * {tile_n4} - 1;
+    int m = taken ? first_m + {item_row} : {last_m} + 1;
+    int n = (first_n4 + {item_column}) * 4;
     {vector} total = {partials}[item];
     UNROLL for (int other = 1; other < {deep}; other++) total += {partials}[other * {partial_pitch} + item];
 """
@@ -178,20 +208,31 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
     """`link` is its place in a chain. At its epilogue the "head" has `handed_at`: the result's place in the array
     `handed`, or -1. That array is the input stage of the "tail".
     """
-    mode, rows, vectors, across, deep, down, unroll, split = blocking
-    threads, tile_m, tile_n4, step_k4 = across * deep * down, rows * down, vectors * across, deep * unroll
+    mode, rows, vectors, across, deep, down, unroll, split, early, spare = blocking
+    threads, tile_m, tile_n4, step_k4 = across * deep * down + spare, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
     ragged = not divides(step_k4 * split, product.depth4)
     place, groups = locate(product, tile_m, tile_n4 * 4, split)
     # Odd pitches spread neighbouring rows over the banks.
     a_pitch = (product.depth4 if mode == STAGED else step_k4) | 1
     partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
-    arithmetic = product.arithmetic
+    arithmetic, results = product.arithmetic, tile_m * tile_n4
+    even = deep == 1 or results < threads or results % threads == 0
+    known = ragged and not varies(product.depth4)
+    # The compiler decides this for each step `u`.
+    never_past = (
+        f"({(split * trips - 1) * unroll} + u + 1) * {deep} <= {product.depth4}" if known else str(not ragged).lower()
+    )
     # Past the depth, the left operand is zero and the right one repeats. An infinity there would give NaN.
     strays = ragged and arithmetic.vector == "vec4" and not product.b.is_constant
     parts: dict[str, str | int] = {
         **blocking._asdict(),
         **{name: getattr(arithmetic, name) for name in ("vector", "zero", "four", "idle", "step", "right_rows")},
+        **dict(zip(("ty", "tk", "tx"), digits("LOCAL_ID", (down, deep, across)), strict=True)),
+        **dict(zip(("item_row", "item_column"), digits("item", (tile_m, tile_n4)), strict=True)),
+        "if_at_work": f"if (LOCAL_ID < {threads - spare})" if spare else "",
+        "even": str(even).lower(),
+        "never_past": never_past,
         "staged_value": fill(arithmetic.packed, "value_0"),
         "threads": threads,
         "block": rows * vectors,
@@ -205,8 +246,7 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
         "depth4": product.depth4,
         "last_m": product.rows - 1,
         "last_n4": product.columns4 - 1,
-        "clamped_k4": f"min(k4, {product.depth4 - 1})" if ragged else "k4",
-        "live_a": f"k4 < {product.depth4} ? a : {arithmetic.idle}" if ragged else "a",
+        "live_a": f"{never_past} || k4 < {product.depth4} ? a : {arithmetic.idle}" if ragged else "a",
         "load_a": product.load_a,
         "fetch_a": product.fetch_a,
         "k_exists": f"k < {product.depth}" if ragged else "true",
@@ -230,25 +270,41 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
         b_size = max(step_k4 * arithmetic.right_rows * tile_n4, sizes.get("partials", 0))
         sizes = {"a_tile": tile_m * a_pitch, "b_tile": b_size}
     else:
-        main_loop, stage = "", "handed" if link == "tail" else "a_tile"
         block, args = right.block()
-        if mode == STAGED:
-            turns = ceil_div(tile_m * product.depth4, threads)
-            main_loop = fill(_STAGE, stage_turns=turns, stage=stage, **parts)
-            parts["load_a"] = f"a = {stage}[(ty + i * {down}) * {a_pitch} + k / 4];"
-            sizes[stage] = tile_m * a_pitch
         if strays:
             block += f"\nif (k4 >= {product.depth4}) {{ {' '.join(f'b{i} = vec4(0.0f);' for i in range(4))} }}"
-        load_right = f"int n = min(first_n4 + tx + j * {across}, {product.columns4 - 1}) * 4;\n{block}"
+        column = f"first_n4 + tx + j * {across}"
+        column = column if divides(tile_n4, product.columns4) else f"min({column}, {product.columns4 - 1})"
+        load_right = f"int n = ({column}) * 4;\n{block}"
+        parts["place_step"] = fill(_PLACE_STEP, **parts)
+        main_loop, fetch_early, steps = "", "", (f"UNROLL for (int u = 0; u < {unroll}; u++) {{", "}")
+        if early:
+            assert mode == STAGED and trips == 1
+            kept = [
+                f"early_b[(u * {vectors} + j) * {arithmetic.right_rows} + {i}]" for i in range(arithmetic.right_rows)
+            ]
+            keep = "\n".join(f"{place} = b{i};" for i, place in enumerate(kept))
+            fetch_early, steps = (
+                fill(_FETCH_EARLY, load_right=load_right, keep=keep, **parts),
+                (f"$repeat:u:{unroll}$", "$end$"),
+            )
+            load_right = "\n".join(f"{arithmetic.vector} b{i} = {place};" for i, place in enumerate(kept))
+        if mode == STAGED:
+            stage, turns = "handed" if link == "tail" else "a_tile", ceil_div(tile_m * product.depth4, threads)
+            main_loop = fill(_STAGE, stage_turns=turns, stage=stage, fetch_early=fetch_early, **parts)
+            parts["load_a"] = f"a = {stage}[(ty + i * {down}) * {a_pitch} + (k >> 2)];"
+            sizes[stage] = tile_m * a_pitch
         multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
-        main_loop += fill(_DIRECT_LOOP, multiply=multiply, **parts)
+        main_loop += fill(_DIRECT_LOOP, multiply=multiply, each_step=steps[0], end_step=steps[1], **parts)
 
     take = fill(_TAKE_JOINED if deep > 1 else _TAKE_OWN, **parts)
     if link == "head":
-        take += f"int handed_at = n < {product.columns} ? (m - first_m) * {product.columns4 | 1} + n / 4 : -1;"
-    write_out = ending.for_each(ceil_div(rows * vectors, deep), take, tile_m, tile_n4 * 4, own_arrays=deep == 1)
-    if deep > 1:
-        write_out = fill(_JOIN, write_out=write_out, **parts)
+        take += (
+            f"int handed_at = taken && n < {product.columns} ? (m - first_m) * {product.columns4 | 1} + (n >> 2) : -1;"
+        )
+    count = ceil_div(results, threads) if deep > 1 else rows * vectors
+    write_out = ending.for_each(count, take, tile_m * even, tile_n4 * 4, own_arrays=deep == 1)
+    write_out = fill(_JOIN if deep > 1 else "{if_at_work} {\n{write_out}\n}", write_out=write_out, **parts)
     code = fill(_KERNEL, main_loop=main_loop, write_out=write_out, **parts)
     types = {"a_tile": arithmetic.four, "handed": arithmetic.four}
     shared = [SharedArray(types.get(name, arithmetic.vector), name, size) for name, size in sizes.items()]

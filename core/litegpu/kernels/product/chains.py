@@ -6,17 +6,16 @@ memory. But each group must then read all weights of both, so it pays for narrow
 
 from __future__ import annotations
 
-import itertools
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from ...backend.info import GpuInfo
-from ..toolkit.template import ceil_div, power_of_two_above
-from .blocked import STAGED, Blocking
+from ..toolkit.template import ceil_div
+from .blocked import Blocking
 from .coefficients import WEIGHTS
-from .costs import Size, Terms, as_table, blocking_terms, shared_bytes
+from .costs import Size, Terms, blocking_terms, shared_bytes, whole_rows
 from .variants import OFFERED, Variant, estimates, launch_micros, shortlist, timed_blockings, weighted
 
 # A chain estimated to be slower by more than this is not worth tuning.
@@ -34,31 +33,15 @@ class Apart(NamedTuple):
     rank: int
 
 
-@cache
-def _whole_rows(columns4: int) -> np.ndarray:
-    """Staged blockings with one tile across the columns."""
-    found = []
-    for rows, vectors, threads, down in itertools.product(
-        (1, 2, 4, 8), (1, 2, 3), (64, 128, 256, 512), (1, 2, 4, 8, 16, 32, 64, 128, 256)
-    ):
-        across, block = power_of_two_above(ceil_div(columns4, vectors)), rows * vectors
-        deep = threads // (across * down)
-        needed = (vectors - 1) * across < columns4
-        if deep and needed and block <= 12 and (deep >= block or block % deep == 0):
-            found.append((STAGED, rows, vectors, across, deep, down, 0, 1))
-    return as_table(found).reshape(8, -1)
-
-
 def tail_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     """As `blocking_terms`, for the second product of a chain."""
-    table = _whole_rows(ceil_div(size.columns, 4))
-    return blocking_terms(size, info, table.compress(table[4] < 2 * ceil_div(size.depth, 4), axis=1))
+    return blocking_terms(size, info, whole_rows(ceil_div(size.depth, 4), ceil_div(size.columns, 4)))
 
 
 def _group_shape(table: np.ndarray) -> np.ndarray:
     """A number for a group's rows and threads, which the two products must agree on."""
-    _, rows, _, across, deep, down, _, _ = table
-    return rows * down * 1024 + across * deep * down
+    _, rows, _, across, deep, down, *_, spare = table
+    return rows * down * 1024 + across * deep * down + spare
 
 
 def timed_chains(first: Size, second: Size, info: GpuInfo, count: int) -> list[tuple[float, Chained]]:

@@ -74,7 +74,8 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
     eights = right.eights() if large and allowed and info.subgroup_size and right else None
     most_rows = max(at_most(product.rows), rows) if varies(product.rows) else 0
     unpacking = eights.unpacking if eights else 0
-    return Size(batches, rows, depth, columns, product.gather, 0, width, width, bool(eights), most_rows, unpacking)
+    b_bytes = width if right is None or width == 1 else 2 if right.halves else 4
+    return Size(batches, rows, depth, columns, product.gather, 0, width, b_bytes, bool(eights), most_rows, unpacking)
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:

@@ -20,6 +20,7 @@ _FOR_EACH = """
     {loop}
       {vector} done[{together}];
       int done_at[{together}];
+      bool done_exists[{together}];
       $repeat:held:{together}$
         int turn = lot * {together} + held;
         {take}
@@ -32,10 +33,21 @@ _FOR_EACH = """
 
 _STORE = """
     $store$
-      $repeat:held:{together}$
-        if (done_at[held] >= 0) args.dst.Write4(done[held], done_at[held]);
-      $end$
+      {if_all} {
+        $repeat:held:{together}$
+          if (done_exists[held]) args.dst.Write4(done[held], done_at[held]);
+        $end$
+      }
     $end$
+"""
+
+# They do move a load down into the one branch that uses it. So there are two.
+_IF_ALL = """
+    bool all_exist = true;
+    $repeat:held:{together}$ all_exist = all_exist && done_exists[held]; $end$
+    if (all_exist) {
+      $repeat:held:{together}$ args.dst.Write4(done[held], done_at[held]); $end$
+    } else
 """
 
 _FINISH_VECTOR = """
@@ -45,7 +57,8 @@ _FINISH_VECTOR = """
     int out_index = exists ? row_index + n : 0;
     $inplace_update:total$
     done[held] = total;
-    done_at[held] = exists ? out_index : -1;
+    done_at[held] = out_index;
+    done_exists[held] = exists;
 """
 
 _FINISH_SCALARS = """
@@ -85,7 +98,7 @@ class Ending:
 
         With `own_arrays`, `turn` indexes arrays of the thread's own. With a `tile_m` of 0, any `m` may be past the end.
         """
-        together = math.gcd(count, _TOGETHER)
+        together = max(each for each in range(1, _TOGETHER + 1) if count % each == 0)
         loop = f"{'UNROLL' if unroll else ''} for (int lot = 0; lot < {count // together}; lot++) {{"
         product, tests, clamps = self.product, ["true"], []
         if not tile_m or not divides(tile_m, product.rows):
@@ -94,6 +107,7 @@ class Ending:
         if not divides(tile_n, product.columns4 * 4):
             tests.append(f"n < {product.columns}")
             clamps.append(f"n = min(n, {product.columns4 * 4 - 4});")
+        if_all = fill(_IF_ALL, together=together) if clamps and together > 1 else ""
         return fill(
             _FOR_EACH,
             loop=f"$repeat:lot:{count // together}$" if own_arrays else loop,
@@ -103,7 +117,7 @@ class Ending:
             take=take,
             within="\n".join([f"bool wanted = {' && '.join(tests)};", *clamps]),
             complete=self.complete,
-            store=fill(self.store, together=together),
+            store=fill(self.store, together=together, if_all=if_all),
         )
 
 
@@ -117,7 +131,7 @@ def finish(ctx: Lowering, product: Product, column_scale: str | None) -> Ending:
         groups = bias.size // product.columns
         rows = bias.value.reshape((groups, product.columns)).pad_to(1, 4)
         args["bias"] = ctx.linear(rows) if rows.dtype.kind == "f" else BufferDescriptor(rows)
-        adjust.append(f"total += args.bias.Read({f'g * {product.columns4} + ' if groups > 1 else ''}n / 4);")
+        adjust.append(f"total += args.bias.Read({f'g * {product.columns4} + ' if groups > 1 else ''}(n >> 2));")
     elif bias is not None:
         args["bias"] = ctx.read(bias)
         lanes = [f"args.bias.Read(min({channel} + {i}, {bias.size - 1}))" for i in range(4)]

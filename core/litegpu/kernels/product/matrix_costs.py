@@ -127,7 +127,8 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     teams, tile_m, tile_n, fragments = down * across * deep, 8 * rows * down, 32 * blocks * across, 2 * rows * blocks
     trips = np.ceil(size.depth / (32 * steps * deep * split))
     loads, shared = rows + 4 * blocks, (deep > 1) * teams * fragments * 512
-    registers = 32 + 4 * fragments + 4 * ahead * steps * loads + rows * size.gather
+    operands = 4 * ahead * steps * loads
+    registers = 32 + 4 * fragments + operands + rows * size.gather
     fits = (
         (32 * teams <= info.max_work_group_size)
         & (shared <= info.shared_memory_bytes)
@@ -140,7 +141,9 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     )
 
     groups = size.batches * np.ceil(size.rows / tile_m) * np.ceil(size.columns / tile_n) * split
-    each, fills = occupancy(groups, 32 * teams, registers, shared, info)
+    # In a loop, compilers move the loads to the top, into as many registers again.
+    taken = np.minimum(registers + operands * (trips >= 2 * ahead), np.minimum(register_room(32 * teams, info), 256))
+    each, fills = occupancy(groups, 32 * teams, taken, shared, info)
     warps, all_steps, results = each * teams, trips * steps, np.ceil(fragments / deep)
     issuing, traffic = each * np.ceil(teams / 4), all_steps * deep * 32 * (tile_m + tile_n)
     terms = {

@@ -326,10 +326,13 @@ class Lowering:
         self.batch.kernels.append(kernel)
         return kernel
 
-    def emit_per_element(self, name: str, body: str, args: Arguments, lanes: int = 1, reads: int = 1) -> Kernel:
+    def emit_per_element(
+        self, name: str, body: str, args: Arguments, lanes: int = 1, reads: int = 1, alone: str = ""
+    ) -> Kernel:
         """A thread for each `lanes` elements of `args["dst"]`: `body` sets `value_0`, given `out_index`.
 
         `reads` is how many loads a thread makes, which decides whether a reader should do the work itself.
+        If none does, and there is a body for running `alone`, that is used.
         """
         dst = args["dst"]
         assert isinstance(dst, TensorDescriptor) and dst.view.layout.size % lanes == 0
@@ -338,8 +341,9 @@ class Lowering:
         value_type = vector_of(dst.compute_type, lanes)
         store = Store((f"\nargs.dst.Write{suffix(lanes)}(value_0, out_index);\n",))
         element = (*parse(f"{{\n{body}\n}}\n"), Epilogue("value_0"), store)
+        own = (*parse(f"{{\n{alone}\n}}\n"), *element[-2:]) if alone else element
         start = fill(_PER_ELEMENT, threads=threads, lanes=lanes, size=size, type=value_type)
-        made = self.emit(name, (start, *element, "}"), args, ceil_div(size // lanes, threads), threads, lanes=lanes)
+        made = self.emit(name, (start, *own, "}"), args, ceil_div(size // lanes, threads), threads, lanes=lanes)
         made.element, made.element_reads = element, at_most(reads)
         return made
 

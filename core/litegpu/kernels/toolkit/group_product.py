@@ -60,8 +60,8 @@ class Group:
         terms = " ".join(f"total_{row} += entry * {factors[row]};" for row in rows)
         body = f"{value_type} entry = {fill(matrix, suffix=suffix(lanes))};\nif (k_exists) {{ {terms} }}"
         endings = [
-            fill(_ENDING, join=teams.join(f"total_{row}", value_type, ADD), row=row, type=value_type, store=store)
-            for row in rows
+            fill(_ENDING, join=join, row=row, type=value_type, store=store)
+            for row, join in enumerate(teams.join(f"total_{row}", value_type, ADD, first_only=True) for row in rows)
         ]
         return fill(
             _PRODUCT,

@@ -16,6 +16,8 @@ from .context import Lowering
 from .template import ceil_div
 
 HALF_MAX = float(np.finfo(np.float16).max)
+# Pairing a matrix's rows takes two whole copies of it on the host.
+_MOST_PAIRED = 1 << 22
 
 
 def float_weights(ctx: Lowering, value: Constant, half: bool) -> Constant:
@@ -47,6 +49,14 @@ def woven_halves(rows: np.ndarray) -> np.ndarray:
     return pairs.view(np.float16).reshape(batches, columns // 32, depth // 32, 1024)
 
 
+@recipe
+def paired_rows(halves: np.ndarray) -> np.ndarray:
+    """Four columns of a row, then the same of the next row."""
+    batches, depth, columns = halves.shape
+    fours = dense(halves).view(np.uint64).reshape(-1, 2, columns // 4)
+    return np.stack([fours[:, 0], fours[:, 1]], axis=2).view(np.float16).reshape(batches, depth // 2, 2 * columns)
+
+
 class Eights(NamedTuple):
     """How matrix units get B[g, 8 * k8 : 8 * k8 + 8, n]. Of bytes, they get sixteen at a time."""
 
@@ -66,6 +76,8 @@ class Matrix(ABC):
     args: Arguments
     # What each column's sums must be multiplied by, as an expression in `g` and `n`.
     column_scale: str | None = None
+    # Its values are halves in memory.
+    halves = False
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.batches, self.depth, self.columns = shape
@@ -110,20 +122,42 @@ class Weights(Matrix):
 
 
 class FloatColumns(Weights):
-    """Four neighbouring columns are one load."""
+    """Four neighbouring columns are one load. Of halves, a block loads two rows' at once."""
 
     def __init__(self, ctx: Lowering, value: Constant, half: bool) -> None:
         super().__init__(value.shape)
         self._ctx, self._value = ctx, value
         packed = float_weights(ctx, value, half).pad_to(1, 4, 4)
         ctx.check_size(packed.nbytes)
-        self.args, self.halves = {"weights": BufferDescriptor(packed)}, packed.dtype == np.float16
+        self.halves = packed.dtype == np.float16
+        # 1 if the rows lie in pairs.
+        self._paired = int(self.halves and packed.size <= _MOST_PAIRED)
+        if self._paired:
+            packed = Constant(paired_rows, (self.batches, 2 * self.depth4, 8 * self.columns4), np.float16, packed)
+        self._packed, self.args = packed, {"weights": BufferDescriptor(packed)}
+
+    def _place(self, g: str, k: str, n: str) -> str:
+        """That of a row, or of a pair of them."""
+        return f"({g} * {self.depth4 * 4 >> self._paired} + ({k} >> {self._paired})) * {self.columns4} + ({n} >> 2)"
+
+    def _four_rows(self, place: str) -> list[str]:
+        """With constants added last, compilers spend one instruction on each address rather than three."""
+        steps = (divmod(row, 1 + self._paired) for row in range(4))
+        return [
+            f"args.weights.Read(({place} + {far * self.columns4}) * {1 + self._paired} + {near})" for far, near in steps
+        ]
 
     def across(self, k: str) -> str:
-        return f"args.weights.Read<float>(({self.g} * {self.depth4 * 4} + {k}) * {self.columns4} + n / 4)"
+        place = self._place(self.g, k, "n")
+        return f"args.weights.Read(({place}) * 2 + ({k} & 1))" if self._paired else f"args.weights.Read({place})"
+
+    def block(self) -> tuple[str, Arguments]:
+        rows = [f"vec4 b{i} = {read};" for i, read in enumerate(self._four_rows("b_place"))]
+        weights = BufferDescriptor(self._packed, in_pairs=bool(self._paired))
+        return "\n".join([f"int b_place = {self._place(self.g, 'k', 'n')};", *rows]), {"weights": weights}
 
     def along(self, k: str, n: str) -> tuple[str, Arguments]:
-        lanes = (f"lane_of(args.weights.Read(({k} + {i}) * {self.columns4} + ({n} >> 2)), {n} & 3)" for i in range(4))
+        lanes = (f"lane_of({read}, {n} & 3)" for read in self._four_rows(self._place("0", k, n)))
         return f"vec4({', '.join(lanes)})", self.args
 
     def eights(self) -> Eights | None:
@@ -138,6 +172,8 @@ class FloatColumns(Weights):
 
 class HalfRows(Weights):
     """Eight halves along the depth are one load, as matrix units want them."""
+
+    halves = True
 
     def __init__(self, ctx: Lowering, value: Constant) -> None:
         super().__init__(value.shape)

@@ -127,7 +127,7 @@ def emit_reduction(ctx: Lowering, job: Reduction, output: Tensor) -> None:
         place=teams.place(),
         lanes=job.lanes,
         total=total,
-        join=teams.join("total", job.type, job.fold.combine),
+        join=teams.join("total", job.type, job.fold.combine, first_only=True),
         result_type=vector_of(compute_type(output.dtype), job.lanes),
         finish=job.finish,
         suffix=suffix(job.lanes),
@@ -153,7 +153,7 @@ def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
         lanes=job.lanes,
         span=span,
         total=_total(job, teams, span, fill(_IN_PART, length=job.length, load=job.load)),
-        join=teams.join("total", job.type, job.fold.combine),
+        join=teams.join("total", job.type, job.fold.combine, first_only=True),
         suffix=suffix(width),
         width=width,
     )

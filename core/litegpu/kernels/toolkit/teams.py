@@ -49,7 +49,7 @@ _SHUFFLE = "{ {type} other = {shuffle}({value}, {distance}); {value} = {joined};
 _GATHER = """
     {array}[LOCAL_ID] = {value};
     BARRIER;
-    {
+    if ({gathers}) {
       int first = LOCAL_ID - (LOCAL_ID / {distance} % {radix}) * {distance};
       {value} = {array}[first];
       UNROLL for (int peer = 1; peer < {radix}; peer++) {
@@ -114,8 +114,8 @@ class Teams:
             body=body,
         )
 
-    def join(self, value: str, value_type: str, combine: str) -> str:
-        """Leaves in each member's `value` the whole team's. All threads of the group must run it."""
+    def join(self, value: str, value_type: str, combine: str, first_only: bool = False) -> str:
+        """Leaves the whole team's `value` in each member's, or in the first's. All threads of the group must run it."""
         parts = {"value": value, "type": value_type, "joined": fill(combine, value, "other")}
         shuffle = {"float": "shuffle_xor", "vec4": "shuffle_xor4"}.get(value_type)
         array = SharedArray(value_type, f"team_{value_type}", self.threads)
@@ -127,7 +127,8 @@ class Teams:
                 distance *= 2
                 continue
             radix = min(end // distance, _RADIX)
-            steps.append(fill(_GATHER, array=array.name, distance=distance, radix=radix, **parts))
+            gathers = f"LOCAL_ID / {distance} % {radix} == 0" if first_only else "true"
+            steps.append(fill(_GATHER, array=array.name, distance=distance, radix=radix, gathers=gathers, **parts))
             distance *= radix
             if array not in self.shared:
                 self.shared.append(array)

@@ -91,6 +91,20 @@ def _private(rig: Rig) -> None:
     assert_close(got, 2 * rows)
 
 
+@check("dispatch/private_flag")
+def _flag(rig: Rig) -> None:
+    """What is uploaded comes back, unless the kernel writes there."""
+    asked, flag = output(1, dtype=np.int32), output(1, dtype=np.int32)
+    code = "if (args.src.Read(i) > 0) args.dst.Write(args.src.Read(i), i);"
+    dispatch = rig.dispatch(per_index(1, code, src=replace(asked, access=Access.READ), dst=flag))
+    up, both = (replace(rig.place_of(each), size=4) for each in (asked, flag))
+    recording = rig.own(rig.device.record(Job((up, both), (dispatch,), (both,), frozenset([up, both]))))
+    for given, start, wanted in ((0, 0, 0), (7, 0, 7), (0, 0, 0), (0, 5, 5)):
+        got = np.ones(1, np.int32)
+        recording.run([raw(np.array([each], np.int32)) for each in (given, start)], [raw(got)])
+        require(got[0] == wanted, f"a word that goes both ways came back as {got[0]}, not {wanted}")
+
+
 @check("dispatch/pinned_memory")
 def _pinned(rig: Rig) -> None:
     recording, landings = rig.own(rig.device.record(_job(rig))), [_landing(rig), _landing(rig)]
