@@ -20,7 +20,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -33,7 +33,7 @@ from litegpu.graph import Graph
 from litegpu.kernels.product import winograd
 from litegpu.kernels.product.chains import Chained, tail_terms, timed_chains
 from litegpu.kernels.product.coefficients import WEIGHTS
-from litegpu.kernels.product.costs import Size, Terms, blocking_terms
+from litegpu.kernels.product.costs import Size, Terms
 from litegpu.kernels.product.variants import TERMS, Variant, launch_micros, ranked
 from litegpu.kernels.toolkit.context import Lowering
 from litegpu.passes import lower
@@ -48,8 +48,9 @@ TermsOf = Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]
 JOBS = [*SUITE, *GENERAL, "resnet50@8", "resnet50+fp16", "resnet50@32+fp16", "mobilenet_v2+fp16"]
 JOBS += [*(f"layers{seed}" for seed in range(8)), "layers8+fp16", "layers9+fp16"]
 _WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 2048)
-# An error that all variants of a problem share spoils no ranking, so this much of it is forgiven.
-_COMMON_ERROR = 0.6
+# As logarithms: how much samples scatter, and the most that a poor choice counts.
+_NOISE, _MOST_REGRET = 0.06, 0.4
+_TERMS_OF: dict[str, TermsOf] = {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}
 # Their weights should still be more than the card's cache holds.
 _FIRST_NODES = 700
 
@@ -126,7 +127,7 @@ def _sample(job: str, args: argparse.Namespace, lock: Any) -> None:
             executable = engine.compile(graph)
         with lock, args.samples.open("a") as file:
             dispatched = Counter(dispatch.choice for replay in executable.replays for dispatch in replay.dispatches)
-            for key, seconds in time_choices([executable], 5, 0.08)[0].items():
+            for key, seconds in time_choices([executable], 3, 0.004)[0].items():
                 variant = picks[key][1] if key in picks else None
                 if variant and (not isinstance(variant, Chained) or dispatched[key] == counts[key]):
                     size = json.loads(key.partition(" ")[2])
@@ -148,14 +149,6 @@ def collect(args: argparse.Namespace) -> None:
         worker.join()
 
 
-class _Sample(NamedTuple):
-    problem: str
-    terms: dict[str, float]
-    micros: float
-    # What the terms need not account for: the estimate for the first product of a chain.
-    known: float = 0.0
-
-
 @cache
 def _terms(terms_of: TermsOf, size: Size, info: GpuInfo) -> tuple[dict[tuple[int, ...], int], Terms]:
     table, terms = terms_of(size, info)
@@ -169,50 +162,60 @@ def _terms_for(terms_of: TermsOf, size: Sequence[Any], variant: Sequence[int], i
     return {} if position is None else {name: float(values[position]) for name, values in terms.items()}
 
 
-def _estimate(terms: dict[str, float], weights: dict[str, float]) -> float:
-    return sum(weight * terms[name] for name, weight in weights.items())
+def _row(size: Any, kind: str, variant: Any, info: GpuInfo) -> dict[tuple[str, str], float]:
+    """A sample's terms, by kind and name. A chain has those of both its products."""
+    parts = [(kind, size, variant)] if kind != "Chained" else zip(("Blocking", "Chained"), size, variant, strict=True)
+    found = {name: _terms_for(_TERMS_OF[name], each, chosen, info) for name, each, chosen in parts}
+    row = {(name, term): value for name, terms in found.items() for term, value in terms.items()}
+    return row if all(found.values()) else {}
 
 
-def _fit(samples: list[_Sample]) -> dict[str, float]:
-    """Least squares on logarithms, with no negative weight; variants near their problem's best count most."""
-    from scipy.optimize import nnls
+def _fit(matrix: np.ndarray, micros: np.ndarray, problems: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Weights, none negative, that both pick quick variants and estimate their times."""
+    from scipy.optimize import minimize
 
-    problems = np.unique([each.problem for each in samples], return_inverse=True)[1]
-    micros, known = np.array([(each.micros, each.known) for each in samples]).T
-    matrix = np.array([list(each.terms.values()) for each in samples])
     best = np.array([micros[problems == problem].min() for problem in range(problems.max() + 1)])
-    scale = np.maximum(np.linalg.norm(matrix / micros[:, None], axis=0), 1e-12)
-    estimates, sound = micros, np.ones(len(samples), bool)
-    for _ in range(6):
-        # Gauss and Newton's step; the last column is the target.
-        rows = np.column_stack([matrix / estimates[:, None], np.log(micros / estimates) + 1 - known / estimates])
-        emphasis = sound * np.sqrt(best[problems] / micros) + 1e-9
-        means = np.array([np.bincount(problems, emphasis * each) for each in rows.T]) / np.bincount(problems, emphasis)
-        centred = (rows - _COMMON_ERROR * means.T[problems]) * emphasis[:, None]
-        weights = nnls(centred[:, :-1] / scale, centred[:, -1], maxiter=10_000)[0] / scale
-        estimates = known + matrix @ weights
-        # A sample far above the fit was mostly taken at an idle clock.
-        sound = micros < 3 * estimates
-    first = {problems[at]: micros[at] for at in np.argsort(-estimates) if sound[at]}
-    regret = np.mean([time / best[problem] for problem, time in first.items()])
-    print(f"{len(first)} problems; the first choice takes {regret:.3f} times the best", file=sys.stderr)
-    return {name: float(f"{weight:.3g}") for name, weight in zip(samples[0].terms, weights, strict=True) if weight}
+    regret = np.minimum(np.log(micros / best[problems]), _MOST_REGRET)
+    emphasis = (best[problems] / micros) ** 2
+    emphasis /= emphasis.sum()
+    scale = np.maximum(np.sqrt(np.mean((matrix / micros[:, None]) ** 2, axis=0)), 1e-9)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        estimates = matrix @ (weights / scale)
+        chances = (best[problems] / estimates) ** (1 / _NOISE)
+        chances /= np.bincount(problems, chances)[problems]
+        expected = np.bincount(problems, chances * regret)
+        errors = np.log(estimates / micros)
+        misses = np.hypot(errors, _NOISE)
+        slopes = emphasis * errors / misses - chances * (regret - expected[problems]) / (_NOISE * len(best))
+        return expected.mean() + emphasis @ misses, (slopes / estimates) @ matrix / scale
+
+    found = minimize(loss, start * scale + 1e-4, jac=True, method="L-BFGS-B", bounds=[(1e-9, None)] * len(scale)).x
+    weights = np.where(found > 2e-4, found / scale, 0)
+    for label, each in (("took", start), ("takes", weights)):
+        first = {problems[at]: micros[at] for at in np.argsort(-matrix @ each)}
+        ratio = np.mean([time / best[problem] for problem, time in first.items()])
+        print(f"in {len(first)} problems, the first choice {label} {ratio:.3f} times the best", file=sys.stderr)
+    return weights
 
 
 def fit(args: argparse.Namespace) -> None:
     header, *lines = (json.loads(line) for line in args.samples.read_text().splitlines())
     info = GpuInfo(**{**header, **{name: tuple(value) for name, value in header.items() if isinstance(value, list)}})
-    weights = dict(WEIGHTS)
-    for name, terms_of in {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}.items():
-        samples = []
-        for size, _, variant, micros in (line for line in lines if line[1] == name):
-            if name != "Chained":
-                samples.append(_Sample(str(size), _terms_for(terms_of, size, variant, info), micros))
-            elif head := _terms_for(blocking_terms, size[0], variant[0], info):
-                terms = _terms_for(terms_of, size[1], variant[1], info)
-                samples.append(_Sample(str(size), terms, micros, _estimate(head, weights["Blocking"])))
-        if samples := [each for each in samples if each.terms]:
-            weights[name] = _fit(samples)
+    # Whatever disturbs a sample makes it slower.
+    least = {json.dumps(line[:3]): line for line in sorted(lines, key=lambda line: -line[3])}
+    samples = [(str(line[0]), row, line[3]) for line in least.values() if (row := _row(line[0], line[1], line[2], info))]
+    problems, rows, micros = zip(*samples, strict=True)
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    matrix = np.array([[row.get(name, 0) for name in names] for row in rows])
+    start = np.array([WEIGHTS[kind].get(term, 0) for kind, term in names])
+    found = _fit(matrix, np.array(micros), np.unique(problems, return_inverse=True)[1], start)
+    weights = {kind: dict(each) for kind, each in WEIGHTS.items()}
+    # A term that no sample has keeps its weight.
+    for (kind, term), weight, column in zip(names, found, matrix.T, strict=True):
+        if column.any():
+            weights[kind][term] = float(f"{weight:.3g}")
+    weights = {kind: {term: weight for term, weight in each.items() if weight} for kind, each in weights.items()}
     print('"""Microseconds for a unit of each term in costs.py, as benchmarks/fit_costs.py fits them."""\n')
     print("WEIGHTS: dict[str, dict[str, float]] =", json.dumps(weights, indent=4))
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 import numpy as np
 import torch
 from contenders import Run
+from filelock import FileLock
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.nn import functional
 
 from litegpu.graph import Graph, Node, Tensor
@@ -148,14 +152,25 @@ class _Network(torch.nn.Module):
         return [values[slot].float() for slot in self.results]
 
 
+@cache
+def _tune_in_turns() -> None:
+    """Processes compile side by side, but each has the card to itself while it times a kernel."""
+    measure, lock = benchmarker.benchmark_gpu, FileLock(Path(gettempdir(), "litegpu-torch-tuning.lock"))
+
+    def alone(*args: Any, **options: Any) -> Any:
+        with lock:
+            return measure(*args, **options)
+
+    benchmarker.benchmark_gpu = alone
+
+
 def pytorch(data: bytes, compiled: bool, tuned: bool) -> Run:
     torch.backends.cudnn.benchmark = True
     torch.set_grad_enabled(False)
     graph = _as_written(read_model(data).subgraphs[0])
     network = _Network(graph).eval().cuda()
     if compiled:
-        # All models share one `forward`, and past a few versions of it PyTorch would silently stop compiling.
-        torch.compiler.reset()
+        _tune_in_turns()
         network = torch.compile(
             network, fullgraph=True, dynamic=False, options={"freezing": tuned, "max_autotune": tuned}
         )

@@ -6,7 +6,7 @@
 
 Each contender has a process of its own. They take turns for three rounds, and each one's best median counts.
 The results of every round are held to the accuracy rule.
-PyTorch's tuned setting needs the card to itself, for over a minute a model.
+PyTorch's compiled settings take minutes to get ready.
 """
 
 from __future__ import annotations
@@ -48,6 +48,8 @@ PARTS = {
 }
 # In a contender's process: each model that it has loaded, with the inputs of its calls.
 _ready: dict[str, tuple[Loaded, list[Arrays]]] = {}
+# And one that it has compiled before its inputs were known, or why it could not.
+_kept: list[Loaded | Exception] = []
 
 
 def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) -> float:
@@ -61,9 +63,18 @@ def median_ms(call: Callable[[], object], seconds: float, warm_up: float = 0.0) 
     return median(times) * 1e3
 
 
+def keep(contender: str, path: Path) -> None:
+    try:
+        _kept.append(load(contender, path.read_bytes(), []))
+    except Exception as error:
+        _kept.append(error)
+
+
 def prepare(contender: str, path: Path, calls: list[Arrays]) -> Row:
     try:
-        loaded = load(contender, path.read_bytes(), calls[0])
+        loaded = _kept.pop() if _kept else load(contender, path.read_bytes(), calls[0])
+        if isinstance(loaded, Exception):
+            raise loaded
         calls = [loaded.arrange(inputs) for inputs in calls]
         loaded.run(calls[0])
     except Exception as error:
@@ -129,32 +140,37 @@ def run_all(plan: dict[str, Sequence[str]], args: argparse.Namespace, scratch: P
         print(f"{time.monotonic() - start:.0f} s: {news}", file=sys.stderr, flush=True)
 
     names = list(dict.fromkeys(name for each in plan.values() for name in each))
-    # Whoever tunes needs the card to itself.
-    untuned = [contender for contender in plan if "tuned" not in contender]
-    with _pool(args.jobs) as pool:
-        list(pool.map(partial(stage, folder=args.data, large=args.large, scratch=scratch), names))
-        judging = {name: pool.submit(expected, name, args.data, scratch) for name in reversed(names)}
-        for contender in sorted(untuned, key=lambda contender: "compiled" not in contender):
-            for name in plan[contender] if "compiled" in contender or not rival_of(contender) else ():
-                pool.submit(warm, contender, scratch / name)
-    truths = {name: future.result() for name, future in judging.items()}
-    tell("compiled")
-
-    results: Results = {name: {} for name in names}
+    # PyTorch takes minutes to compile, so each of its models has a process.
+    turns: list[tuple[str, tuple[str, ...]]] = [(c, (name,)) for c in plan if "compiled" in c for name in plan[c]]
+    turns += [(c, tuple(plan[c])) for c in plan if "compiled" not in c]
+    # Our tuner needs the card to itself.
+    tuning = [turn for turn in turns if "tuned" in turn[0] and not rival_of(turn[0])]
+    others = [turn for turn in turns if turn not in tuning]
+    results: Results = {name: {c: {} for c in plan if name in plan[c]} for name in names}
     with ExitStack() as stack:
-        homes = {contender: stack.enter_context(_pool(1)) for contender in plan}
-        for group in [untuned, *([contender] for contender in plan if contender not in untuned)]:
-            jobs = [(c, name) for c in group for name in plan[c]]
-            pending = [_submit(homes[c], prepare, c, scratch / name, truths[name].inputs) for c, name in jobs]
-            for (contender, name), outcome in zip(jobs, pending, strict=True):
+        homes = {turn: stack.enter_context(_pool(1)) for turn in turns}
+        with _pool(args.jobs) as pool:
+            list(pool.map(partial(stage, folder=args.data, large=args.large, scratch=scratch), names))
+            judging = {name: pool.submit(expected, name, args.data, scratch) for name in reversed(names)}
+            compiling = [_submit(homes[c, own], keep, c, scratch / own[0]) for c, own in others if "compiled" in c]
+            for contender, own in (turn for turn in others if not rival_of(turn[0])):
+                for name in own:
+                    pool.submit(warm, contender, scratch / name)
+        truths = {name: future.result() for name, future in judging.items()}
+        for done, wait in enumerate(compiling, 1):
+            wait()
+            tell(f"compiled {done} of {len(compiling)}")
+
+        for group in [others, *([turn] for turn in tuning)]:
+            jobs = [(homes[c, own], c, name) for c, own in group for name in own]
+            pending = [_submit(home, prepare, c, scratch / name, truths[name].inputs) for home, c, name in jobs]
+            for (_, contender, name), outcome in zip(jobs, pending, strict=True):
                 results[name][contender] = outcome() or {}
-                if group is not untuned:
-                    tell(f"{contender}: tuned {name}")
         tell("loaded")
-        for contender in list(plan) * args.rounds:
-            measured = _submit(homes[contender], one_round, args.seconds, args.warm_up)()
-            rows = [results[name][contender] for name in plan[contender]]
-            for name, row in zip(plan[contender], rows, strict=True):
+        for contender, own in turns * args.rounds:
+            measured = _submit(homes[contender, own], one_round, args.seconds, args.warm_up)()
+            rows = [results[name][contender] for name in own]
+            for name, row in zip(own, rows, strict=True):
                 if measured and name in measured:
                     times, outputs = measured[name]
                     row |= {key: min(ms, row.get(key, ms)) for key, ms in times.items()}
