@@ -50,6 +50,10 @@ JOBS += [*(f"layers{seed}" for seed in range(8)), "layers8+fp16", "layers9+fp16"
 _WIDTHS = (16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 512, 768, 1024, 2048)
 # As logarithms: how much samples scatter, and the most that a poor choice counts.
 _NOISE, _MOST_REGRET = 0.06, 0.4
+# A variant's chance of being picked falls with this power of its estimate.
+_SHARPNESS = 40
+# One that was never timed counts as this many times the best, or else the fit would drift toward such.
+_UNTIMED = 1.25
 _TERMS_OF: dict[str, TermsOf] = {**{kind.__name__: each for kind, each in TERMS.items()}, "Chained": tail_terms}
 # Their weights should still be more than the card's cache holds.
 _FIRST_NODES = 700
@@ -170,27 +174,37 @@ def _row(size: Any, kind: str, variant: Any, info: GpuInfo) -> dict[tuple[str, s
     return row if all(found.values()) else {}
 
 
+def _likely(size: Any, info: GpuInfo, count: int) -> Sequence[Variant | Chained]:
+    if isinstance(size[0], list):
+        return [chain for _, chain in timed_chains(Size(*size[0]), Size(*size[1]), info, count)]
+    return ranked(Size(*size), info, count)
+
+
 def _fit(matrix: np.ndarray, micros: np.ndarray, problems: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Weights, none negative, that both pick quick variants and estimate their times."""
+    """Weights, none negative, that both pick quick variants and estimate their times. Untimed ones have infinity."""
     from scipy.optimize import minimize
 
-    best = np.array([micros[problems == problem].min() for problem in range(problems.max() + 1)])
-    regret = np.minimum(np.log(micros / best[problems]), _MOST_REGRET)
-    emphasis = (best[problems] / micros) ** 2
-    emphasis /= emphasis.sum()
+    best, timed = np.full(problems.max() + 1, np.inf), np.isfinite(micros)
+    np.minimum.at(best, problems, micros)
+    least = best[problems]
+    emphasis = (least / micros) ** 2 / np.sum((least / micros) ** 2)
+    micros = np.where(timed, micros, least * _UNTIMED)
+    regret = np.minimum(np.log(micros / least), _MOST_REGRET)
     scale = np.maximum(np.sqrt(np.mean((matrix / micros[:, None]) ** 2, axis=0)), 1e-9)
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         estimates = matrix @ (weights / scale)
-        chances = (best[problems] / estimates) ** (1 / _NOISE)
+        chances = (least / estimates) ** _SHARPNESS
         chances /= np.bincount(problems, chances)[problems]
         expected = np.bincount(problems, chances * regret)
         errors = np.log(estimates / micros)
         misses = np.hypot(errors, _NOISE)
-        slopes = emphasis * errors / misses - chances * (regret - expected[problems]) / (_NOISE * len(best))
+        slopes = emphasis * errors / misses - chances * (regret - expected[problems]) * _SHARPNESS / len(best)
         return expected.mean() + emphasis @ misses, (slopes / estimates) @ matrix / scale
 
-    found = minimize(loss, start * scale + 1e-4, jac=True, method="L-BFGS-B", bounds=[(1e-9, None)] * len(scale)).x
+    # On one card, terms stand in for each other. Elsewhere they may not, so none is dropped at once.
+    bounds = [(each / 2 + 1e-9, None) for each in start * scale]
+    found = minimize(loss, start * scale + 1e-4, jac=True, method="SLSQP", bounds=bounds, options={"maxiter": 200}).x
     weights = np.where(found > 2e-4, found / scale, 0)
     for label, each in (("took", start), ("takes", weights)):
         first = {problems[at]: micros[at] for at in np.argsort(-matrix @ each)}
@@ -202,14 +216,27 @@ def _fit(matrix: np.ndarray, micros: np.ndarray, problems: np.ndarray, start: np
 def fit(args: argparse.Namespace) -> None:
     header, *lines = (json.loads(line) for line in args.samples.read_text().splitlines())
     info = GpuInfo(**{**header, **{name: tuple(value) for name, value in header.items() if isinstance(value, list)}})
-    # Whatever disturbs a sample makes it slower.
-    least = {json.dumps(line[:3]): line for line in sorted(lines, key=lambda line: -line[3])}
-    samples = [(str(line[0]), row, line[3]) for line in least.values() if (row := _row(line[0], line[1], line[2], info))]
-    problems, rows, micros = zip(*samples, strict=True)
+    # By problem, and then by kind and variant.
+    times: dict[str, dict[str, float]] = defaultdict(dict)
+    for size, kind, variant, micros in (line for line in lines if line[1] in _TERMS_OF):
+        # Whatever disturbs a sample makes it slower.
+        seen, name = times[json.dumps(size)], json.dumps([kind, variant])
+        seen[name] = min(micros, seen.get(name, micros))
+    samples = []
+    for number, (problem, seen) in enumerate(times.items()):
+        size = json.loads(problem)
+        untimed = {json.dumps([type(each).__name__, each]): np.inf for each in _likely(size, info, args.among)}
+        kinds = {json.loads(name)[0] for name in seen}
+        for name, micros in (untimed | seen).items():
+            kind, variant = json.loads(name)
+            if kind in kinds and (row := _row(size, kind, variant, info)):
+                samples.append((number, row, micros))
+    problems, rows, all_micros = zip(*samples, strict=True)
     names = list(dict.fromkeys(name for row in rows for name in row))
     matrix = np.array([[row.get(name, 0) for name in names] for row in rows])
     start = np.array([WEIGHTS[kind].get(term, 0) for kind, term in names])
-    found = _fit(matrix, np.array(micros), np.unique(problems, return_inverse=True)[1], start)
+    found = _fit(matrix, np.array(all_micros), np.array(problems), start)
+    matrix = matrix[np.isfinite(all_micros)]
     weights = {kind: dict(each) for kind, each in WEIGHTS.items()}
     # A term that no sample has keeps its weight.
     for (kind, term), weight, column in zip(names, found, matrix.T, strict=True):

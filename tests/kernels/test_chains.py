@@ -7,7 +7,7 @@ import pytest
 from reference import run_litert
 
 import litegpu
-from litegpu.compiler import fusion
+from litegpu.compiler import fusion, merging
 from litegpu.kernels.product.chains import Apart, Chained, ranked_pairs
 from litegpu.plugin import unregister_backend
 from litegpu.testing import RASPBERRY_PI_5, GraphBuilder, assert_close, register_limited
@@ -94,6 +94,8 @@ def offer_only(monkeypatch, kind, seed):
         return [random.Random(seed).choice([pair for pair in pairs if isinstance(pair, kind)])]
 
     monkeypatch.setattr(fusion, "ranked_pairs", pick)
+    # On a card, kernels that merely run side by side could share a dispatch too.
+    monkeypatch.setattr(merging, "_MOST_MEMBERS", 1)
 
 
 @pytest.mark.in_turn

@@ -170,6 +170,8 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         + 4 * results,
         "writes": fills * results,
         "all_writes": warps * results,
+        # With room for one group alone, no other's loop runs during them.
+        "bare_writes": (each == fills) * (fills - 1) * results,
         "joined": fills * (deep > 1),
         "joining_traffic": warps * fragments * (deep > 1),
     }
