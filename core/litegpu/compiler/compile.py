@@ -152,7 +152,7 @@ def _prepared(
     for own_pass in settings.passes:
         graph = own_pass(graph)
     if settings.optimized:
-        graph = optimize(graph, info, settings.half)
+        graph = optimize(graph, info, settings.half, shapes_vary)
     # Scores that are left must be held after all.
     for tensor in (tensor for node in graph.walk() for tensor in node.outputs):
         check_tensor_size(tensor)

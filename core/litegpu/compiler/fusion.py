@@ -69,7 +69,7 @@ def _stage(node: Kernel, producer: Kernel, graph: KernelGraph) -> None:
 
 def _is_stageable(kernel: Kernel) -> bool:
     product = kernel.product if isinstance(kernel, OpenProduct) and kernel.variant is None else None
-    if product is None or varies(product.depth, product.columns):
+    if product is None or product.spread or varies(product.depth, product.columns):
         return False
     return product.plain and product.batches == 1 and product.depth % 4 == 0
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
+from ..descriptors import DataType
 from ..graph import Node, Tensor
-from .product import emit_matmul
+from .product import emit_matmul, emit_product
 from .product.dense import matmul_product
+from .product.emit import takes_lanes
+from .product.problem import Spread
 from .product.vector import RowNorm, emit_vector, is_vector
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast, emit_expression
@@ -34,6 +37,21 @@ def normalized_dense(ctx: Lowering, node: Node) -> None:
         operands, normalised = [normalised, ctx.alias(gains, (depth,))], ctx.scratch((depth,))
         emit_expression(ctx, "{0} * {1}", operands, normalised)
     emit_matmul(ctx, "dense", normalised, b, node.optional(2), node.output)
+
+
+@kernel("SCALED_DENSE")
+def scaled_dense(ctx: Lowering, node: Node) -> None:
+    x, weights, bias = node.present_inputs
+    b = rearrange(ctx, weights, weights.shape, (1, 0), (1, *reversed(weights.shape)))
+    product, storage = matmul_product(ctx, "dense", x, b, bias, node.output), ctx.view(x).storage
+    # Floats from the host may lie so far from zero that halves would lose their spread.
+    if (storage.may_narrow or storage.data_type is DataType.FLOAT16) and takes_lanes(ctx, product):
+        product.spread = Spread(node.attrs["centred"], float(node.attrs["gain"]), float(node.attrs["epsilon"]))
+        emit_product(ctx, product)
+    else:
+        normalised = ctx.scratch(x.shape)
+        ctx.lower(Node("NORMALIZE", [x], [normalised], node.attrs))
+        emit_matmul(ctx, "dense", normalised, b, bias, node.output)
 
 
 @kernel("BATCH_MATMUL")

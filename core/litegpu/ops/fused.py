@@ -64,3 +64,14 @@ def _normalized_dense(node: Node, x: np.ndarray, weights: np.ndarray, *vectors: 
     """FULLY_CONNECTED of one row, which is first normalised as in ROTARY. The gains come after the bias."""
     bias, gains = (*vectors, None, None)[:2]
     return weights @ _rms_scaled(node, x.reshape(-1), gains).astype(np.float32) + (0 if bias is None else bias)
+
+
+def _infer_scaled_dense(node: Node) -> list[Shape]:
+    units, depth = node.input(1).shape
+    return [(node.input(0).size // depth, units)]
+
+
+@op("SCALED_DENSE", infer=_infer_scaled_dense, inputs=3)
+def _scaled_dense(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """NORMALIZE along the last axis, and FULLY_CONNECTED. If it is `centred`, each unit's weights sum to zero."""
+    return _normalize(node, x).astype(np.float32).reshape(-1, weights.shape[1]) @ weights.T + bias

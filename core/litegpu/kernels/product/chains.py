@@ -65,7 +65,7 @@ def timed_chains(first: Size, second: Size, info: GpuInfo, count: int) -> list[t
 def ranked_pairs(first: Size, second: Size, info: GpuInfo, count: int = OFFERED) -> list[Chained | Apart]:
     """The likeliest first; none if the two are better left to themselves."""
     alone = estimates(first, info, count)
-    chains = timed_chains(first, second, info, count) if alone else []
+    chains = timed_chains(first, second, info, count) if alone and not first.spread else []
     if not chains:
         return []
     apart_time = alone[0][0] + min((time for time, _ in estimates(second, info)), default=np.inf) + launch_micros(info)

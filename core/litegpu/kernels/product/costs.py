@@ -49,6 +49,8 @@ class Size(NamedTuple):
     most_rows: int = 0
     # What B needs on its way to them: 0 if nothing, 1 to unpack integers, 2 to scale those too.
     unpacking: int = 0
+    # It has a `Product.spread`.
+    spread: bool = False
 
 
 def as_table(rows: Sequence[tuple[int, ...]]) -> np.ndarray:

@@ -75,7 +75,26 @@ def size_of(ctx: Lowering, product: Product, right: Matrix | None = None) -> Siz
     most_rows = max(at_most(product.rows), rows) if varies(product.rows) else 0
     unpacking = eights.unpacking if eights else 0
     b_bytes = width if right is None or width == 1 else 2 if right.halves else 4
-    return Size(batches, rows, depth, columns, product.gather, 0, width, b_bytes, bool(eights), most_rows, unpacking)
+    return Size(
+        batches,
+        rows,
+        depth,
+        columns,
+        product.gather,
+        0,
+        width,
+        b_bytes,
+        bool(eights),
+        most_rows,
+        unpacking,
+        bool(product.spread),
+    )
+
+
+def takes_lanes(ctx: Lowering, product: Product) -> bool:
+    """For a product of constant floats."""
+    size = size_of(ctx, product, weights_of(ctx, product.b, ctx.half))
+    return ctx.info.matrix_lanes and size.matrix_units and not size.unpacking
 
 
 def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
@@ -112,6 +131,7 @@ def emit_product(ctx: Lowering, product: Product) -> OpenProduct:
 def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: str = "") -> list[Kernel]:
     """Gives `kernel` its body. If the depth is split, it only joins the sums, and another kernel comes before it."""
     product, ending = kernel.product, kernel.ending
+    assert isinstance(variant, Lanes) or not product.spread
     items = product.batches * product.rows * product.columns4
     kernels: list[Kernel] = [kernel]
     if variant.split > 1:

@@ -44,6 +44,7 @@ _KERNEL = """
     int first_block = (column_tile * {across} + tx) * {blocks};
     vec4 sums[{fragments}];
     $repeat:i:{fragments}$ sums[i] = vec4(0.0f); $end$
+    {start_moments}
     uvec4 next_a[{ahead} * {steps} * {rows}];
     uvec4 next_b[{ahead} * {steps} * {blocks} * 4];
     $repeat:slot:{ahead}$
@@ -108,8 +109,47 @@ _MULTIPLY = """
             sums[at] = lanes_mad(sums[at], left, side == 0 ? a.x : a.z, side == 0 ? a.y : a.w);
           $end$
         $end$
+        {add_moments}
       $end$
     $end$
+"""
+
+# Eight rows and a row of ones, times those rows: the sums of squares lie on the diagonal, above the plain sums.
+_START_MOMENTS = """
+    vec4 own_moments[{rows}];
+    $repeat:i:{rows}$ own_moments[i] = vec4(0.0f); $end$
+"""
+
+_ADD_MOMENTS = """
+    $repeat:i:{rows}$
+      uvec4 a = next_a[(slot * {steps} + step) * {rows} + i];
+      uint low = side == 0 ? a.x : a.z;
+      uint high = side == 0 ? a.y : a.w;
+      own_moments[i] = lanes_mad(own_moments[i], uvec4(low, 0x3c003c00u, high, 0x3c003c00u), low, high);
+    $end$
+"""
+
+_SHARE_MOMENTS = """
+    if (tx == 0 && own_lane / 8 == own_lane % 4) {
+      $repeat:i:{rows}$
+        int row = tk * {tile_m} + (ty * {rows} + i) * 8 + own_lane / 4;
+        row_squares[row] = row % 2 == 0 ? own_moments[i].x : own_moments[i].y;
+        row_sums[row] = row % 2 == 0 ? own_moments[i].z : own_moments[i].w;
+      $end$
+    }
+"""
+
+# A variance that halves cannot tell from zero counts as zero, or a small epsilon would magnify the weights' rounding.
+_DIVIDE = """
+    float square = 0.0f;
+    float mean = 0.0f;
+    UNROLL for (int other = 0; other < {deep}; other++) {
+      int row = other * {tile_m} + min(m - row_tile * {tile_m}, {tile_m} - 1);
+      square += row_squares[row] * {share};
+      if ({centred}) mean += row_sums[row] * {share};
+    }
+    float variance = square - mean * mean;
+    total *= variance < square * 1e-6f ? 0.0f : inversesqrt(variance * {gain} + {epsilon});
 """
 
 _WOVEN = "side == 0 ? first : second"
@@ -131,7 +171,6 @@ _SHARE = """
       {four_columns}
       tile[i * {threads} + LOCAL_ID] = total;
     $end$
-    BARRIER;
 """
 
 # Where the results do not share out evenly, some subgroups make the last one again, and drop it.
@@ -185,14 +224,23 @@ def lanes_kernel(product: Product, lanes: Lanes, right: Matrix, ending: Ending) 
         "fetch_b": fetch_b,
         "left": left,
     }
-    parts |= {"fetch": fill(_FETCH, **parts), "multiply": fill(_MULTIPLY, **parts)}
+    start, add, share, divide, shared = "", "", "", "", []
+    if spread := product.spread:
+        centred, gain, epsilon = str(spread.centred).lower(), spread.gain, spread.epsilon
+        start, add = fill(_START_MOMENTS, **parts), fill(_ADD_MOMENTS, **parts)
+        share = fill(_SHARE_MOMENTS, tile_m=tile_m, **parts)
+        divide = fill(
+            _DIVIDE, tile_m=tile_m, share=1 / product.depth, centred=centred, gain=gain, epsilon=epsilon, **parts
+        )
+        shared = [SharedArray("float", name, deep * tile_m) for name in ("row_squares", "row_sums")]
     if deep == 1:
-        take = fill(_PLACE + _FOUR_COLUMNS, "turn", **parts)
-        write_out, shared = ending.for_each(fragments, take, tile_m, tile_n, own_arrays=True), []
+        take = fill(_PLACE + _FOUR_COLUMNS, "turn", **parts) + divide
+        write_out = ending.for_each(fragments, take, tile_m, tile_n, own_arrays=True)
     else:
-        take = fill(_TAKE_SHARED, place=fill(_PLACE, "result", **parts), **parts)
-        write_out = fill(_SHARE, four_columns=fill(_FOUR_COLUMNS, "i"), **parts)
-        write_out += ending.for_each(ceil_div(fragments, deep), take, 0 if fragments % deep else tile_m, tile_n)
-        shared = [SharedArray("vec4", "tile", fragments * abreast * deep)]
-    code = fill(_KERNEL, write_out=write_out, **parts)
+        take = fill(_TAKE_SHARED, place=fill(_PLACE, "result", **parts), **parts) + divide
+        share += fill(_SHARE, four_columns=fill(_FOUR_COLUMNS, "i"), **parts)
+        write_out = ending.for_each(ceil_div(fragments, deep), take, 0 if fragments % deep else tile_m, tile_n)
+        shared.append(SharedArray("vec4", "tile", fragments * abreast * deep))
+    parts |= {"fetch": fill(_FETCH, **parts), "multiply": fill(_MULTIPLY, add_moments=add, **parts)}
+    code = fill(_KERNEL, start_moments=start, write_out=f"{share}BARRIER;{write_out}" if share else write_out, **parts)
     return Written(code, args, groups, abreast * deep, shared)

@@ -127,13 +127,16 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
     teams, tile_m, tile_n, fragments = down * across * deep, 8 * rows * down, 32 * blocks * across, 2 * rows * blocks
     trips = np.ceil(size.depth / (32 * steps * deep * split))
     loads, shared = rows + 4 * blocks, (deep > 1) * teams * fragments * 512
-    operands = 4 * ahead * steps * loads
-    registers = 32 + 4 * fragments + operands + rows * size.gather
+    shared += size.spread * 8 * deep * tile_m
+    # A row's spread takes a fragment of its own.
+    operands, all_sums = 4 * ahead * steps * loads, fragments + size.spread * rows
+    registers = 32 + 4 * all_sums + operands + rows * size.gather
     fits = (
         (32 * teams <= info.max_work_group_size)
         & (shared <= info.shared_memory_bytes)
         & (registers <= np.minimum(register_room(32 * teams, info), 232))
         & (ahead <= trips)
+        & ((split == 1) | (not size.spread))
         & ((deep * split == 1) | (32 * steps * deep * split < 2 * size.depth))
         & ((split == 1) | ((trips >= 2) & (split * size.batches * size.rows * size.columns * 4 <= SPLIT_BYTES)))
         & ((tile_n < 2 * size.columns) | (tile_n == 32))
@@ -151,8 +154,8 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "groups": each,
         "fills": fills,
         "warps": warps,
-        "multiplies": issuing * all_steps * fragments,
-        "lone_multiplies": fills * all_steps * fragments,
+        "multiplies": issuing * all_steps * all_sums,
+        "lone_multiplies": fills * all_steps * all_sums,
         "a_loads": warps * all_steps * rows,
         "b_loads": warps * all_steps * blocks,
         "lone_loads": fills * all_steps * loads,

@@ -23,6 +23,14 @@ class Written(NamedTuple):
     shared: list[SharedArray]
 
 
+class Spread(NamedTuple):
+    """Of a row: sqrt(gain * its mean square + epsilon), after it has lost its mean if `centred`."""
+
+    centred: bool
+    gain: float
+    epsilon: float
+
+
 @dataclass
 class Product:
     """output[g, m, n] = bias + sum over k of A[g, m, k] * B[g, k, n]."""
@@ -55,6 +63,8 @@ class Product:
     needs_fp32: bool = False
     # Nor must B.
     exact: bool = False
+    # Each row's sums are divided by this of A's row. Only `Lanes` can.
+    spread: Spread | None = None
     # For bytes, it says what stands for `vec4`, for zero and for eight halves above.
     arithmetic: Arithmetic = FLOATS
 

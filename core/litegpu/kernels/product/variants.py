@@ -85,8 +85,8 @@ def timed_blockings(size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _kinds(size: Size, info: GpuInfo) -> list[type[Variant]]:
-    if not size.matrix_units:
-        return [Blocking]
+    if size.spread or not size.matrix_units:
+        return [Lanes if size.spread else Blocking]
     plain_halves = size.a_bytes == 2 and not size.unpacking
     return [Blocking, Fragments, Lanes] if info.matrix_lanes and plain_halves else [Blocking, Fragments]
 
@@ -113,6 +113,8 @@ def shortlist(favoured: Sequence[OptionT], others: Sequence[OptionT], count: int
 
 def for_processors(size: Size, info: GpuInfo) -> list[Variant]:
     """A CPU gains nothing from shared memory, and compiles short kernels sooner."""
+    if size.spread:
+        return [Lanes(2, 1, 1, 1, 1, 1, 1, 1)]
     depth4, columns4 = ceil_div(size.depth, 4), ceil_div(size.columns, 4)
     split = ceil_div(depth4 * _TRIPS_PER_STEP, info.max_loop_trips) if info.max_loop_trips else 1
     across = 8 if columns4 > 4 else 2 if columns4 > 1 else 1

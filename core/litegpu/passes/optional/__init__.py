@@ -9,6 +9,7 @@ from ...backend.info import GpuInfo
 from ...graph import Graph, Node
 from ..remove_dead_nodes import remove_dead_nodes
 from .fold_affine import fold_affine
+from .fold_layer_norms import fold_layer_norms
 from .fold_padding import fold_padding
 from .fold_row_norms import fold_row_norms
 from .fuse_attention import fuse_attention
@@ -29,9 +30,11 @@ from .sink_transposes import sink_transposes
 from .skip_half_roundings import skip_half_roundings
 
 
-def optimize(graph: Graph, info: GpuInfo, half: bool = False) -> Graph:
+def optimize(graph: Graph, info: GpuInfo, half: bool = False, shapes_vary: bool = False) -> Graph:
     """The inputs stay the same tensors. The outputs keep their number, order, shapes and types."""
-    return _optimize(mark_reused(graph), info, half)
+    graph = _optimize(mark_reused(graph), info, half)
+    # All shapes share their weights, and at another this might not apply.
+    return fold_layer_norms(graph) if half and info.matrix_lanes and not shapes_vary else graph
 
 
 def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:

@@ -39,16 +39,16 @@ _ONE, _MINUS_ONE = (Constant.of(np.full(1, value, np.float32)) for value in (1, 
 
 
 @dataclass(frozen=True)
-class _Affine:
+class Affine:
     """source * scale + shift. Each has one value, or one for every channel, or is None and does nothing."""
 
     source: Tensor
     scale: Constant | None
     shift: Constant | None
 
-    def then(self, later: _Affine) -> _Affine:
+    def then(self, later: Affine) -> Affine:
         shift = _combined("*", self.shift, later.scale) if self.shift else None
-        return _Affine(self.source, _combined("*", self.scale, later.scale), _combined("+", shift, later.shift))
+        return Affine(self.source, _combined("*", self.scale, later.scale), _combined("+", shift, later.shift))
 
 
 def _combined(name: str, first: Constant | None, second: Constant | None) -> Constant | None:
@@ -64,7 +64,7 @@ def _gains(graph: Graph) -> dict[Tensor, float]:
     gains: dict[Tensor, float] = {}
     for node in reversed(graph.nodes):
         gain = max((gains.get(tensor, 1.0) for tensor in node.outputs), default=1.0)
-        if node.op in ("MUL", "DIV") and (step := _affine(node)) and step.scale:
+        if node.op in ("MUL", "DIV") and (step := affine_of(node)) and step.scale:
             gain *= step.scale.peak
         elif node.op not in _PASS_ON:
             continue
@@ -79,12 +79,12 @@ class _Folder:
     def __init__(self, half: bool, gains: dict[Tensor, float]) -> None:
         self._half, self._gains = half, gains
         # For a layer that has taken steps in: the layer as it was, and those steps.
-        self._taken: dict[Node, tuple[Node, _Affine]] = {}
+        self._taken: dict[Node, tuple[Node, Affine]] = {}
 
     def fold(self, sweep: Sweep, node: Node) -> Replacement:
         if node.op in _LAYERS:
             return self._before(sweep, node)
-        step = _affine(node)
+        step = affine_of(node)
         made = sweep.private_producer(step.source, *_LAYERS) if step else None
         if step is None or made is None:
             return None
@@ -98,16 +98,16 @@ class _Folder:
         return [result]
 
     def _before(self, sweep: Sweep, layer: Node) -> Replacement:
-        taken = _Affine(layer.input(_LAYERS[layer.op][0]), None, None)
+        taken = Affine(layer.input(_LAYERS[layer.op][0]), None, None)
         channels = layer.input(1).shape[-1]
         if layer.op != "DEPTHWISE_CONV_2D" and taken.source.shape[-1:] != (channels,):
             return None
-        while (before := sweep.private_producer(taken.source)) and (step := _affine(before)):
+        while (before := sweep.private_producer(taken.source)) and (step := affine_of(before)):
             affine = step.then(taken)
             if not self._fits(layer, affine) or not self._takes_shift(layer, affine.shift):
                 break
             taken = affine
-        return None if taken.source is layer.input(_LAYERS[layer.op][0]) else [_fold_before(layer, taken)]
+        return None if taken.source is layer.input(_LAYERS[layer.op][0]) else [fold_before(layer, taken)]
 
     def _takes_shift(self, layer: Node, shift: Constant | None) -> bool:
         """A large one would be subtracted after the sum, from terms that have lost the bits that matter."""
@@ -117,7 +117,7 @@ class _Folder:
         limit = _LARGEST_HALF_SHIFT if self._half else _LARGEST_SHIFT
         return shift.peak * gain <= limit and not _sees_padding(layer)
 
-    def _fits(self, layer: Node, affine: _Affine) -> bool:
+    def _fits(self, layer: Node, affine: Affine) -> bool:
         weights, bias = layer.input(1), layer.optional(_LAYERS[layer.op][1])
         parts = [part for part in (affine.scale, affine.shift) if part]
         if not weights.is_constant or (bias and not bias.is_constant):
@@ -135,7 +135,7 @@ class _Folder:
         return bool(((sizes == 0) | ((sizes >= 1 / limit) & (sizes <= limit))).all())
 
 
-def _affine(node: Node) -> _Affine | None:
+def affine_of(node: Node) -> Affine | None:
     if node.op not in _ARITHMETIC:
         return None
     position = 1 if node.input(1).is_constant else 0
@@ -146,14 +146,14 @@ def _affine(node: Node) -> _Affine | None:
         return None
     value = value.reshape((value.size,))
     if node.op == "ADD":
-        return _Affine(source, None, value)
+        return Affine(source, None, value)
     if node.op == "SUB":
         return (
-            _Affine(source, None, value.arithmetic("*", _MINUS_ONE)) if position else _Affine(source, _MINUS_ONE, value)
+            Affine(source, None, value.arithmetic("*", _MINUS_ONE)) if position else Affine(source, _MINUS_ONE, value)
         )
     if node.op == "MUL":
-        return _Affine(source, value, None)
-    return _Affine(source, _ONE.arithmetic("/", value), None) if position else None
+        return Affine(source, value, None)
+    return Affine(source, _ONE.arithmetic("/", value), None) if position else None
 
 
 def _bias(layer: Node) -> Constant:
@@ -170,15 +170,15 @@ def _changed(layer: Node, source: Tensor, factors: Constant | None, bias: Consta
     return layer.like(inputs=inputs)
 
 
-def _fold_after(layer: Node, affine: _Affine) -> Node:
+def _fold_after(layer: Node, affine: Affine) -> Node:
     (input_position, _, units_axis), scale = _LAYERS[layer.op], affine.scale
     factors = scale and scale.reshape([scale.size if a == units_axis else 1 for a in range(layer.input(1).rank)])
-    bias = _Affine(affine.source, None, _bias(layer)).then(affine).shift
+    bias = Affine(affine.source, None, _bias(layer)).then(affine).shift
     assert bias is not None
     return _changed(layer, layer.input(input_position), factors, bias)
 
 
-def _fold_before(layer: Node, affine: _Affine) -> Node:
+def fold_before(layer: Node, affine: Affine) -> Node:
     weights, bias = layer.input(1).known, _bias(layer)
 
     def spread(values: Constant) -> Constant:
