@@ -158,7 +158,7 @@ def _tune_in_turns() -> None:
     measure, lock = benchmarker.benchmark_gpu, FileLock(Path(gettempdir(), "litegpu-torch-tuning.lock"))
 
     def alone(*args: Any, **options: Any) -> Any:
-        with lock:
+        with lock.acquire(poll_interval=0.002):
             return measure(*args, **options)
 
     benchmarker.benchmark_gpu = alone
