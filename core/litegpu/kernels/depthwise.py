@@ -47,7 +47,11 @@ _LOADS = """
     {type} weight = {weight};
 """
 
-_ADD = "value_0 = inside ? value_0 + {0} * weight : value_0;"
+# A choice between two variables needs no branch.
+_ADD = """
+    {type} added = value_0 + {0} * weight;
+    value_0 = inside ? added : value_0;
+"""
 
 # Compilers save registers by waiting for a few taps at a time, which only pays if the device is full.
 # So the sum's start is made to depend on many.
@@ -115,7 +119,7 @@ def _bytes(ctx: Lowering, node: Node, lanes: int, args: Arguments) -> tuple[str,
         args["weights"] = ctx.read(weights, (weights.size // units, units))
         weight = f"args.weights.Read{suffix(lanes)}(tap, channel) - {literal(zero_point(weights))}"
         parts = {"type": vector_of("int", lanes), "suffix": suffix(lanes), "weight": weight}
-        tap = fill(_LOADS, place="{0}", **parts) + fill(_ADD, f"(seen - {literal(zero_point(image))})")
+        tap = fill(_LOADS, place="{0}", **parts) + fill(_ADD, f"(seen - {literal(zero_point(image))})", **parts)
     else:
         table = weights.value.array().reshape(-1, units).astype(np.int32) - zero_point(weights)
         starts = starts - table.sum(axis=0, dtype=np.int32) * np.int32(zero_point(image))
@@ -160,7 +164,7 @@ def depthwise(ctx: Lowering, node: Node) -> None:
         **parts,
     )
     head, alone = fill(_START, bias=start, **parts), ""
-    loop = each_tap(rows=height, tap=tap + fill(_ADD, "seen") * floats)
+    loop = each_tap(rows=height, tap=tap + fill(_ADD, "seen", type=vector_of("float", lanes)) * floats)
     if floats and lanes == 4 and 9 < taps <= _MOST_UNROLLED and _has_registers_to_spare(ctx, node.output.size // 4):
         first = each_tap(rows=min(height, _MOST_AWAITED // width), tap=tap + _ARRIVE)
         held_up = ", ".join(f"hide(value_0{lane}, arrived)" for lane in each_lane(4))

@@ -167,9 +167,12 @@ def _early_registers(table: np.ndarray, size: Size) -> np.ndarray:
 
 def _also_early(table: np.ndarray, size: Size, info: GpuInfo) -> np.ndarray:
     """Adds the staged blockings whose share of B fits registers, beside what staging needs."""
+    # The compilers whose limits are known widen halves at once, and would spill.
+    if info.thread_registers:
+        return table
     mode, rows, vectors, across, deep, down, _, _, _, spare = table
     threads, held = across * deep * down + spare, _early_registers(table, size)
-    room = np.minimum(register_room(threads, info), _UNIT_REGISTERS / threads) - _STAGING_REGISTERS
+    room = (info.unit_registers or _UNIT_REGISTERS) / threads - _STAGING_REGISTERS
     added = table.compress((mode == STAGED) & (held <= _MOST_EARLY) & (held + 4 * rows * vectors <= room), axis=1)
     added[Blocking._fields.index("early")] = 1
     return np.hstack([table, added])
