@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
 from ...graph.sizes import divides, varies
 from ..toolkit.matrices import Matrix
+from ..toolkit.teams import loop_bound
 from ..toolkit.template import ceil_div, digits, fill
 from .ending import Ending, locate
 from .problem import Product, Written
@@ -69,7 +71,7 @@ _MULTIPLY = """
 
 # Indices are clamped rather than tested, so that the compiler may issue all of a trip's loads at once.
 _DIRECT_LOOP = """
-    {if_at_work} for (int trip = 0; trip < {trips}; trip++) {
+    {if_at_work} for (int trip = 0; trip < {bound}; trip++) {
       {each_step}
         {place_step}
         {multiply}
@@ -204,7 +206,9 @@ _TAKE_JOINED = """
 """
 
 
-def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: Ending, link: str = "") -> Written:
+def blocked_kernel(
+    product: Product, blocking: Blocking, right: Matrix, ending: Ending, info: GpuInfo, link: str = ""
+) -> Written:
     """`link` is its place in a chain. At its epilogue the "head" has `handed_at`: the result's place in the array
     `handed`, or -1. That array is the input stage of the "tail".
     """
@@ -240,6 +244,7 @@ def blocked_kernel(product: Product, blocking: Blocking, right: Matrix, ending: 
         "tile_n4": tile_n4,
         "step_k4": step_k4,
         "trips": trips,
+        "bound": loop_bound(info, trips, most_hoisted=1),
         "part_k4": trips * step_k4,
         "locate": place,
         "depth": product.depth,

@@ -6,6 +6,7 @@ memory. But each group must then read all weights of both, so it pays for narrow
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -45,7 +46,9 @@ def _group_shape(table: np.ndarray) -> np.ndarray:
 
 
 def timed_chains(first: Size, second: Size, info: GpuInfo, count: int) -> list[tuple[float, Chained]]:
-    heads, head_times = timed_blockings(first, info)
+    # The second product's indices may be worked out early, and then take a few registers from the first.
+    leaner = replace(info, thread_registers=info.thread_registers - 4) if info.thread_registers else info
+    heads, head_times = timed_blockings(first, leaner)
     whole = (heads[2] * heads[3] * 4 >= first.columns) & (heads[7] == 1)
     if not whole.any():
         return []

@@ -192,10 +192,14 @@ def blocking_terms(size: Size, info: GpuInfo, table: np.ndarray | None = None) -
     block, operands = rows * vectors, rows + 4 * vectors
     # In 4-vectors, beside the sums.
     spare = (register_room(threads, info) - BOOKKEEPING) / 4 - block
+    # So that a thread may idle, or step past the depth, it keeps a few more indices.
+    spare -= ~tiled * ((idle > 0) | (steps * deep * split > depth4)) / 2
     # Loads that are all in flight together also hold their addresses.
-    at_once = spare * 3 / 4 if info.hoists_loads else np.inf
+    at_once = spare * 3 / 5 if info.hoists_loads else np.inf
     in_flight = np.minimum(np.minimum(40, spare), at_once)
-    most = np.maximum(np.floor(in_flight / (rows * np.where(staged, 0.5, 1) + 4 * vectors)), 1)
+    most = np.maximum(
+        np.floor(in_flight / (rows * np.where(staged & (not info.hoists_loads), 0.5, 1) + 4 * vectors)), 1
+    )
     whole = (size.gather > 4) & (deep == 1) & (rows <= 2) & (depth4 <= 20) & (depth4 * operands <= at_once)
     most = np.where(whole | ~late, depth4, most)
     unroll[:] = np.where(tiled, unroll, np.ceil(steps / np.ceil(steps / most)))

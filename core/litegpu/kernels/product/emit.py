@@ -152,7 +152,7 @@ def write_variant(ctx: Lowering, kernel: OpenProduct, variant: Variant, link: st
             kernel.element_reads = variant.split
 
     if isinstance(variant, Blocking):
-        written = blocked_kernel(product, variant, kernel.right, ending, link)
+        written = blocked_kernel(product, variant, kernel.right, ending, ctx.info, link)
     elif isinstance(variant, Lanes):
         written = lanes_kernel(product, variant, kernel.right, ending)
     else:

@@ -135,9 +135,9 @@ class Teams:
         return "\n".join(steps)
 
 
-def loop_bound(info: GpuInfo, trips: int) -> str:
+def loop_bound(info: GpuInfo, trips: int, most_hoisted: int = _MOST_HOISTED) -> str:
     """A compiler that hoists loads also unrolls any loop of known length, and then spills."""
-    return f"{trips} + UNKNOWN_ZERO" if info.hoists_loads and (varies(trips) or trips > _MOST_HOISTED) else f"{trips}"
+    return f"{trips} + UNKNOWN_ZERO" if info.hoists_loads and (varies(trips) or trips > most_hoisted) else f"{trips}"
 
 
 def largest_group(info: GpuInfo) -> int:
