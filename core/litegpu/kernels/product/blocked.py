@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...backend.info import GpuInfo
 from ...backend.shader import SharedArray
+from ...codegen.kernel import Arguments
 from ...graph.sizes import divides, varies
 from ..toolkit.matrices import Matrix
 from ..toolkit.teams import loop_bound
@@ -15,6 +16,8 @@ from .problem import Product, Written
 
 # Where a thread takes its operands from.
 DIRECT, STAGED, TILED = 0, 1, 2
+
+_Parts = dict[str, str | int]
 
 
 class Blocking(NamedTuple):
@@ -37,6 +40,10 @@ class Blocking(NamedTuple):
     early: int = 0
     # Threads that only help to stage and to write out, where the others do not make a round number.
     spare: int = 0
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.deep * self.down + self.spare
 
 
 _KERNEL = """
@@ -206,14 +213,56 @@ _TAKE_JOINED = """
 """
 
 
+def _tiled_loop(product: Product, blocking: Blocking, right: Matrix, parts: _Parts, strays: bool) -> str:
+    step_k4, tile_n4 = blocking.deep * blocking.unroll, blocking.vectors * blocking.across
+    right_rows = product.arithmetic.right_rows
+    parts = parts | {
+        "a_turns": ceil_div(blocking.rows * blocking.down * step_k4, blocking.threads),
+        "b_turns": ceil_div(step_k4 * right_rows * tile_n4, blocking.threads),
+    }
+    left = fill("left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];", **parts)
+    load_right = "\n".join(fill(_TILED_RIGHT, row=row, **parts) for row in range(right_rows))
+    multiply = fill(_MULTIPLY, load_left=left, load_right=load_right, **parts)
+    idle = f"tile_k4 + item / {tile_n4 * 4} >= {product.depth4} ? vec4(0.0f) : " if strays else ""
+    return fill(_TILED_LOOP, multiply=multiply, fetch=fill(_FETCH, b_row=idle + right.across("k"), **parts), **parts)
+
+
+def _direct_loop(
+    product: Product, blocking: Blocking, right: Matrix, parts: _Parts, strays: bool, stage: str
+) -> tuple[str, Arguments]:
+    """With a `stage`, A is first put in that shared array."""
+    arithmetic, (block, args) = product.arithmetic, right.block()
+    if strays:
+        block += f"\nif (k4 >= {product.depth4}) {{ {' '.join(f'b{i} = vec4(0.0f);' for i in range(4))} }}"
+    column = f"first_n4 + tx + j * {blocking.across}"
+    if not divides(blocking.vectors * blocking.across, product.columns4):
+        column = f"min({column}, {product.columns4 - 1})"
+    load_right, fetch_early, staging = f"int n = ({column}) * 4;\n{block}", "", ""
+    parts = parts | {"place_step": fill(_PLACE_STEP, **parts)}
+    each_step, end_step = f"UNROLL for (int u = 0; u < {blocking.unroll}; u++) {{", "}"
+    if blocking.early:
+        count = arithmetic.right_rows
+        kept = [f"early_b[(u * {blocking.vectors} + j) * {count} + {i}]" for i in range(count)]
+        keep = "\n".join(f"{place} = b{i};" for i, place in enumerate(kept))
+        fetch_early = fill(_FETCH_EARLY, load_right=load_right, keep=keep, **parts)
+        load_right = "\n".join(f"{arithmetic.vector} b{i} = {place};" for i, place in enumerate(kept))
+        each_step, end_step = f"$repeat:u:{blocking.unroll}$", "$end$"
+    if stage:
+        turns = ceil_div(blocking.rows * blocking.down * product.depth4, blocking.threads)
+        staging = fill(_STAGE, stage_turns=turns, stage=stage, fetch_early=fetch_early, **parts)
+        parts["load_a"] = fill("a = {0}[(ty + i * {down}) * {a_pitch} + (k >> 2)];", stage, **parts)
+    multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
+    return staging + fill(_DIRECT_LOOP, multiply=multiply, each_step=each_step, end_step=end_step, **parts), args
+
+
 def blocked_kernel(
     product: Product, blocking: Blocking, right: Matrix, ending: Ending, info: GpuInfo, link: str = ""
 ) -> Written:
     """`link` is its place in a chain. At its epilogue the "head" has `handed_at`: the result's place in the array
     `handed`, or -1. That array is the input stage of the "tail".
     """
-    mode, rows, vectors, across, deep, down, unroll, split, early, spare = blocking
-    threads, tile_m, tile_n4, step_k4 = across * deep * down + spare, rows * down, vectors * across, deep * unroll
+    mode, rows, vectors, across, deep, down, unroll, split, _, spare = blocking
+    threads, tile_m, tile_n4, step_k4 = blocking.threads, rows * down, vectors * across, deep * unroll
     trips = ceil_div(product.depth4, step_k4 * split)
     ragged = not divides(step_k4 * split, product.depth4)
     place, groups = locate(product, tile_m, tile_n4 * 4, split)
@@ -222,14 +271,13 @@ def blocked_kernel(
     partial_pitch = tile_m * tile_n4 + (across if across < 8 else 0)
     arithmetic, results = product.arithmetic, tile_m * tile_n4
     even = deep == 1 or results < threads or results % threads == 0
-    known = ragged and not varies(product.depth4)
-    # The compiler decides this for each step `u`.
-    never_past = (
-        f"({(split * trips - 1) * unroll} + u + 1) * {deep} <= {product.depth4}" if known else str(not ragged).lower()
-    )
+    never_past = "false" if ragged else "true"
+    if ragged and not varies(product.depth4):
+        # The compiler decides this for each step `u`.
+        never_past = f"({(split * trips - 1) * unroll} + u + 1) * {deep} <= {product.depth4}"
     # Past the depth, the left operand is zero and the right one repeats. An infinity there would give NaN.
     strays = ragged and arithmetic.vector == "vec4" and not product.b.is_constant
-    parts: dict[str, str | int] = {
+    parts: _Parts = {
         **blocking._asdict(),
         **{name: getattr(arithmetic, name) for name in ("vector", "zero", "four", "idle", "step", "right_rows")},
         **dict(zip(("ty", "tk", "tx"), digits("LOCAL_ID", (down, deep, across)), strict=True)),
@@ -262,51 +310,20 @@ def blocked_kernel(
 
     sizes = {"partials": deep * partial_pitch} if deep > 1 else {}
     if mode == TILED:
-        parts["a_turns"] = ceil_div(tile_m * step_k4, threads)
-        parts["b_turns"] = ceil_div(step_k4 * arithmetic.right_rows * tile_n4, threads)
-        args = right.args
-        left = f"left[i] = a_tile[(ty + i * {down}) * {a_pitch} + step];"
-        load_right = "\n".join(fill(_TILED_RIGHT, row=row, **parts) for row in range(arithmetic.right_rows))
-        multiply = fill(_MULTIPLY, load_left=left, load_right=load_right, **parts)
-        idle = f"tile_k4 + item / {tile_n4 * 4} >= {product.depth4} ? vec4(0.0f) : " if strays else ""
-        fetch = fill(_FETCH, b_row=idle + right.across("k"), **parts)
-        main_loop = fill(_TILED_LOOP, multiply=multiply, fetch=fetch, **parts)
+        main_loop, args = _tiled_loop(product, blocking, right, parts, strays), right.args
         # The tiles are done with by the time that the partial sums are joined.
         b_size = max(step_k4 * arithmetic.right_rows * tile_n4, sizes.get("partials", 0))
         sizes = {"a_tile": tile_m * a_pitch, "b_tile": b_size}
     else:
-        block, args = right.block()
-        if strays:
-            block += f"\nif (k4 >= {product.depth4}) {{ {' '.join(f'b{i} = vec4(0.0f);' for i in range(4))} }}"
-        column = f"first_n4 + tx + j * {across}"
-        column = column if divides(tile_n4, product.columns4) else f"min({column}, {product.columns4 - 1})"
-        load_right = f"int n = ({column}) * 4;\n{block}"
-        parts["place_step"] = fill(_PLACE_STEP, **parts)
-        main_loop, fetch_early, steps = "", "", (f"UNROLL for (int u = 0; u < {unroll}; u++) {{", "}")
-        if early:
-            assert mode == STAGED and trips == 1
-            kept = [
-                f"early_b[(u * {vectors} + j) * {arithmetic.right_rows} + {i}]" for i in range(arithmetic.right_rows)
-            ]
-            keep = "\n".join(f"{place} = b{i};" for i, place in enumerate(kept))
-            fetch_early, steps = (
-                fill(_FETCH_EARLY, load_right=load_right, keep=keep, **parts),
-                (f"$repeat:u:{unroll}$", "$end$"),
-            )
-            load_right = "\n".join(f"{arithmetic.vector} b{i} = {place};" for i, place in enumerate(kept))
-        if mode == STAGED:
-            stage, turns = "handed" if link == "tail" else "a_tile", ceil_div(tile_m * product.depth4, threads)
-            main_loop = fill(_STAGE, stage_turns=turns, stage=stage, fetch_early=fetch_early, **parts)
-            parts["load_a"] = f"a = {stage}[(ty + i * {down}) * {a_pitch} + (k >> 2)];"
-            sizes[stage] = tile_m * a_pitch
-        multiply = fill(_MULTIPLY, load_left=fill(_DIRECT_LEFT, **parts), load_right=load_right, **parts)
-        main_loop += fill(_DIRECT_LOOP, multiply=multiply, each_step=steps[0], end_step=steps[1], **parts)
+        assert not blocking.early or (mode, trips) == (STAGED, 1)
+        stage = "" if mode == DIRECT else "handed" if link == "tail" else "a_tile"
+        main_loop, args = _direct_loop(product, blocking, right, parts, strays, stage)
+        sizes |= {stage: tile_m * a_pitch} if stage else {}
 
     take = fill(_TAKE_JOINED if deep > 1 else _TAKE_OWN, **parts)
     if link == "head":
-        take += (
-            f"int handed_at = taken && n < {product.columns} ? (m - first_m) * {product.columns4 | 1} + (n >> 2) : -1;"
-        )
+        within = f"(m - first_m) * {product.columns4 | 1} + (n >> 2)"
+        take += f"int handed_at = taken && n < {product.columns} ? {within} : -1;"
     count = ceil_div(results, threads) if deep > 1 else rows * vectors
     write_out = ending.for_each(count, take, tile_m * even, tile_n4 * 4, own_arrays=deep == 1)
     write_out = fill(_JOIN if deep > 1 else "{if_at_work} {\n{write_out}\n}", write_out=write_out, **parts)
