@@ -14,9 +14,10 @@ from litegpu.api.inspection import dispatches
 from litegpu.compiler import fusion
 from litegpu.kernels import convolution
 from litegpu.kernels.product import dense
+from litegpu.kernels.product.costs import Size
 from litegpu.kernels.product.lanes import Lanes
 from litegpu.kernels.product.variants import for_processors, ranked
-from litegpu.plugin import unregister_backend
+from litegpu.plugin import GpuInfo, unregister_backend
 from litegpu.testing import GraphBuilder, assert_close, quantization, register_limited, resizable
 from litegpu.testing.poison import run_poisoned
 
@@ -228,3 +229,10 @@ def test_a_small_depthwise_layer_waits_for_many_taps_at_once(backend):
             assert "arrived" in dispatches(model)[0].source
     finally:
         unregister_backend("card")
+
+
+@pytest.mark.parametrize(("registers", "offered"), [(0, True), (256, False), (64, False)])
+def test_weights_are_fetched_early_only_where_registers_are_no_concern(registers, offered):
+    info = GpuInfo(name="card", kind="discrete", driver_version="1", thread_registers=registers)
+    variants = ranked(Size(1, 196, 96, 24, 1, 18, 4, 2, False), info, 100_000)
+    assert any(each.early for each in variants) == offered
