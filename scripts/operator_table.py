@@ -70,6 +70,8 @@ As in LiteRT, the tables of `TANH`, `LOGISTIC`, `EXP`, `LOG`, `ELU` and `GELU` c
 - Where a weight of zero or padding meets an infinity or a NaN, LiteRT's two CPU paths differ, and the result may be
   NaN: in a bilinear resize, and in a layer whose own weights are not finite.
 - In a large convolution, a NaN or an infinity may also reach outputs near those that it belongs to ([api.md](api.md)).
+- With `precision_loss_allowed`, a layer norm may take a row for constant if its spread is under a thousandth of its
+  mean, which halves cannot resolve.
 - With `precision_loss_allowed`, the operands of `SIN` and `COS` stay in float32, back to the positions and frequencies
   that make them. Activations stored as halves, and the operands of matrix units, are clamped to the range of a half:
   an infinity becomes 65504, and a NaN stays. A model's own float16 intermediates may go unrounded.
