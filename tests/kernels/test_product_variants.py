@@ -236,3 +236,8 @@ def test_weights_are_fetched_early_only_where_registers_are_no_concern(registers
     info = GpuInfo(name="card", kind="discrete", driver_version="1", thread_registers=registers)
     variants = ranked(Size(1, 196, 96, 24, 1, 18, 4, 2, False), info, 100_000)
     assert any(each.early for each in variants) == offered
+
+
+def test_a_long_product_is_split_even_where_the_host_launches_its_join():
+    info = GpuInfo(name="card", kind="discrete", driver_version="1", compute_units=132, max_work_group_size=1024)
+    assert ranked(Size(1, 49, 4608, 512, 3, 0, 4, 4, False), replace(info, shared_memory_bytes=49152))[0].split > 1

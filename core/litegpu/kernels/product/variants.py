@@ -26,6 +26,8 @@ OptionT = TypeVar("OptionT")
 OFFERED = 12
 # Microseconds. A launch from the host takes about twice this, but part of it hides behind earlier kernels.
 _LAUNCH = 5.0
+# What is left of it after a kernel so long that the host has got ahead.
+_HIDDEN_LAUNCH = 1.5
 # Timestamps make each dispatch of a replay take this much longer.
 _TIMESTAMP = 1.0
 # Numbers of rows at which a variant for run-time sizes is judged.
@@ -53,7 +55,9 @@ def _timed(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, 
     if size.most_rows:
         return _timed_for_all_rows(kind, size, info)
     table, terms = TERMS[kind](size, info)
-    return table, weighted(terms, WEIGHTS[kind.__name__]) + launch_micros(info) * (terms["join"] + terms["producer"])
+    times, launch = weighted(terms, WEIGHTS[kind.__name__]), launch_micros(info)
+    joining = min(launch, _HIDDEN_LAUNCH) if times.min(initial=np.inf) > 3 * _LAUNCH else launch
+    return table, times + joining * terms["join"] + launch * terms["producer"]
 
 
 def _timed_for_all_rows(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:
