@@ -70,6 +70,11 @@ class GlslDialect(Dialect):
         """What stands before `buffer` in a storage block. No two bindings of a dispatch overlap a write."""
         return {Access.READ: "restrict readonly", Access.WRITE: "restrict writeonly"}.get(buffer.access, "restrict")
 
+    def _in_pairs(self, buffer: GPUBufferDescriptor) -> bool:
+        """A subclass that declares or reads buffers itself expects single elements."""
+        own = type(self)
+        return buffer.in_pairs and (own.declare, own.read_buffer) == (GlslDialect.declare, GlslDialect.read_buffer)
+
     def declare(self, binding: Binding, slot: str) -> str:
         name, resource = binding.name, binding.resource
         if isinstance(resource, GPUImage2DDescriptor):
@@ -81,7 +86,7 @@ class GlslDialect(Dialect):
             return f"layout(std140, {slot}) uniform {name}_block {{ {array}; }};"
         element = vector_of(resource.data_type.scalar, resource.element_size)
         if halves:
-            element = "uvec4" if resource.in_pairs else "uvec2" if resource.element_size == 4 else "uint"
+            element = "uvec4" if self._in_pairs(resource) else "uvec2" if resource.element_size == 4 else "uint"
         block = f"{name}_block {{ {element} {name}[]; }}"
         return f"layout(std430, {slot}) {self.qualifiers(resource)} buffer {block};"
 
@@ -109,7 +114,7 @@ class GlslDialect(Dialect):
             return f"{name}[{index}]"
         if buffer.element_size == 1:
             return f"pick_half({name}[({index}) >> 1], {index})"
-        if buffer.memory_type is MemoryType.CONSTANT or buffer.in_pairs:
+        if buffer.memory_type is MemoryType.CONSTANT or self._in_pairs(buffer):
             return f"unpack_half4(pick_half4({name}[({index}) >> 1], {index}))"
         return f"unpack_half4({name}[{index}])"
 
