@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from litegpu.plugin import GPUBufferDescriptor, Shader
 
-from .dialect import ClDialect
+from .dialect import KERNEL_NAME, ClDialect
+
+# Left alone, the compiler saves registers by waiting for each load in turn, which can double a product's time. Given a
+# budget, it loads ahead. It ignores the budget for a kernel that states its group's size.
+_THREAD_REGISTERS, _GROUP_REGISTERS = 128, 65536
+BUDGET = b" -cl-nv-maxrregcount=%d" % _THREAD_REGISTERS
+_MATRIX_SUMS = {"lanes_mad", "MATRIX_C", "INT_MATRIX_C"}
 
 _PACK_HALF2 = """\
 uint pack_half2(float a, float b) {
@@ -114,6 +120,12 @@ void matrix_store16(float8 c, __local uint4* tile, int offset, int stride) {
 class NvidiaDialect(ClDialect):
     # The arena and the weights. Each buffer argument adds 0.4 us to a launch of 6.
     homes = 2
+
+    def signature(self, shader: Shader) -> str:
+        # Matrix units' sums alone may take the whole budget.
+        if shader.threads * _THREAD_REGISTERS > _GROUP_REGISTERS or _MATRIX_SUMS & shader.words:
+            return super().signature(shader)
+        return f"__kernel\nvoid {KERNEL_NAME}"
 
     def read_halves(self, name: str, buffer: GPUBufferDescriptor, index: str) -> str:
         if buffer.element_size == 1:

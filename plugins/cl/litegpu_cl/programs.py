@@ -20,6 +20,7 @@ from litegpu.plugin import DeviceError, Program, ProgramSource
 from .api import check, create, failure, handle, lib, query
 from .dialect import KERNEL_NAME, rename_definitions, takes_offset
 from .info import nvidia_capability, spill_query
+from .nvidia import BUDGET
 
 # No relaxed maths: it loses NaN and infinity. Some compilers print their warnings, hence -w.
 OPTIONS = b"-cl-std=CL1.2 -w"
@@ -61,7 +62,7 @@ class ClProgram(Program):
         def figure(name: int) -> int:
             return int.from_bytes(query(lib.clGetKernelWorkGroupInfo, kernel, handle(device), name), sys.byteorder)
 
-        # NVIDIA's driver gives 256 for every kernel, and compiles each to fit the size that it requires.
+        # NVIDIA's driver gives 256 for every kernel, though its size or its budget makes each fit.
         limit = 0 if nvidia_capability(device) else figure(cl.kernel_work_group_info.WORK_GROUP_SIZE)
         self.max_work_group_size = limit if limit < self.threads else 0
         self.spills = bool((name := spill_query(device)) and figure(name))
@@ -90,6 +91,7 @@ class Compiler:
     def __init__(self, context: cl.Context, software: bool) -> None:
         self.context, self.device = context, context.devices[0]
         self._threads = 1 if software else min(os.cpu_count() or 1, 8)
+        self._options = OPTIONS + BUDGET if nvidia_capability(self.device) else OPTIONS
 
     def compile(self, sources: Sequence[ProgramSource]) -> list[Program]:
         made: dict[int, Program] = {}
@@ -158,7 +160,7 @@ class Compiler:
             raise DeviceError(f"{failure(status, 'compile a kernel')}\n{text}".strip())
 
     def _build(self, module: Module) -> Module:
-        status = lib.clBuildProgram(module.handle, 1, byref(handle(self.device)), OPTIONS, None, None)
+        status = lib.clBuildProgram(module.handle, 1, byref(handle(self.device)), self._options, None, None)
         self.check_build(module, status)
         return module
 
