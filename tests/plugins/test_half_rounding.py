@@ -49,6 +49,19 @@ def test_conformance_sees_a_dialect_that_trusts_such_a_driver(like_amd, trusted)
     assert run_conformance(like_amd(trusted), select=["language/halves_round_to_nearest"]).ok != trusted
 
 
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_tensor_of_halves_stops_at_the_largest_and_keeps_a_nan(backend, monkeypatch, trusted):
+    context = open_context(find_devices(backend)[0])
+    monkeypatch.setattr(context.device.dialect, "packs_to_nearest", trusted)
+    sizes = np.float32([0, 2**-14, 1.5, 32768, 65472, 65504, 65519, 65520, 7e4, 3e38, np.inf, np.nan])
+    # Each beside each in one word.
+    values = np.stack(np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2), -1).ravel()
+    stored, code = output(len(values), dtype=np.float16), "args.dst.Write4(args.src.Read4(4 * i), 4 * i);"
+    with closing(Rig(context)) as rig:
+        rig.run(per_index(len(values) // 4, code, src=tensor(values), dst=stored))
+        np.testing.assert_array_equal(rig.result(stored), np.clip(values, -65504, 65504).astype(np.float16))
+
+
 def test_every_half_and_every_tie(like_amd):
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = (halves + np.append(halves[1:], np.float32(65536))) / 2

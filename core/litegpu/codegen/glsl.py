@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 
@@ -9,6 +10,7 @@ from ..backend.shader import Binding, Shader, spell
 from ..descriptors import Access, DataType, GPUBufferDescriptor, GPUImage2DDescriptor, MemoryType
 from ..descriptors.base import vector_of
 from .dialect import Dialect
+from .tokens import rewrite_calls
 
 _PROGRAM = """\
 {header}
@@ -28,14 +30,20 @@ uint pack_nearest(vec2 v) {
   return packHalf2x16(mix(v, v * 1e38f, greaterThan(abs(v), vec2(65504.0f))));
 }"""
 
+# The bits of an infinity, less one, are the largest half. A quiet NaN's remain a NaN.
+_FINITE_HALF4 = """\
+uvec2 finite_half4(uvec2 w) { return w - ((((w & 0x7c007c00u) + 0x04000400u) & 0x80008000u) >> 15); }"""
+
 # Halves lie in 32-bit words, which needs no extension.
 _HELPERS = {
     "pack_half2": "uint pack_half2(float a, float b) { return PACK(vec2(a, b)); }",
     "pack_half4": "uvec2 pack_half4(vec4 v) { return uvec2(PACK(v.xy), PACK(v.zw)); }",
+    "finite_half4": _FINITE_HALF4,
     "unpack_half4": "vec4 unpack_half4(uvec2 v) { return vec4(unpackHalf2x16(v.x), unpackHalf2x16(v.y)); }",
     "pick_half": "float pick_half(uint w, int i) { return unpackHalf2x16(w >> uint(16 * (i & 1))).x; }",
     "pick_half4": "uvec2 pick_half4(uvec4 w, int i) { return (i & 1) == 0 ? w.xy : w.zw; }",
 }
+_WITHIN_HALVES = re.compile(r"^within_halves\(")
 
 
 class GlslDialect(Dialect):
@@ -119,7 +127,13 @@ class GlslDialect(Dialect):
         return f"unpack_half4({name}[{index}])"
 
     def write_buffer(self, name: str, buffer: GPUBufferDescriptor, index: str, value: str) -> str:
-        return f"{name}[{index}] = " + (f"pack_half4({value})" if buffer.data_type is DataType.FLOAT16 else value)
+        return f"{name}[{index}] = " + (self._packed(value) if buffer.data_type is DataType.FLOAT16 else value)
+
+    def _packed(self, value: str) -> str:
+        """Halves are limited two at a time, which takes 4% off a large product."""
+        if self.packs_to_nearest and not rewrite_calls(value, _WITHIN_HALVES, lambda *_: ""):
+            return f"finite_half4({_WITHIN_HALVES.sub('pack_half4(', value)})"
+        return f"pack_half4({value})"
 
     def read_image(self, name: str, image: GPUImage2DDescriptor, x: str, y: str) -> str:
         return f"texelFetch({name}, ivec2({x}, {y}), 0)"

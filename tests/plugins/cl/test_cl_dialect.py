@@ -154,6 +154,17 @@ def test_views_are_found_in_their_homes_and_beyond_them(device, keep, monkeypatc
     np.testing.assert_array_equal(got, VALUES * 1111)
 
 
+@pytest.mark.parametrize(
+    ("body", "threads", "stated"),
+    [("", 32, False), ("", 512, False), ("", 544, True), ("lanes_mad();", 128, True), ("INT_MATRIX_C c;", 128, True)],
+)
+def test_nvidia_kernels_state_their_size_where_the_budget_of_registers_does_not_suit(body, threads, stated):
+    from litegpu_cl.nvidia import NvidiaDialect
+
+    text = NvidiaDialect().program(shader(body, threads=threads))
+    assert (f"reqd_work_group_size({threads}, 1, 1)" in text) == stated
+
+
 def test_nvidia_moves_four_halves_as_one_access():
     from litegpu_cl.nvidia import NvidiaDialect
 

@@ -232,7 +232,7 @@ def lane_shapes(info: GpuInfo, problem: Attention) -> list[tuple[int, int, int]]
     ]
     # Small groups balance best. They split the keys more ways only to fill the device.
     load = batches * ceil_div(queries, 16) * column_blocks(problem) / compute_units(info)
-    wanted = 2 if load > 2 else 4 if load > 1 else 8
+    wanted = 1 if load > 12 else 2 if load > 2 else 4 if load > 1 else 8
     return sorted(shapes, key=lambda shape: (shape[0] * shape[1], abs(shape[2] - wanted)))
 
 

@@ -68,8 +68,8 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "bare_waits": 0.129,
         "b_loads": 0.00217,
         "lone_gathers": 0.0132,
-        "all_traffic": 3.22e-06,
-        "a_traffic": 1.25e-05,
+        "all_traffic": 4.2e-06,
+        "a_traffic": 1e-05,
         "waits": 0.0775,
         "code": 0.0126,
         "writes": 0.118,
@@ -83,6 +83,7 @@ WEIGHTS: dict[str, dict[str, float]] = {
         "groups": 0.0852,
         "traffic": 5.31e-07,
         "b_traffic": 6.86e-07,
+        "in_step": 0.003,
     },
     "Chained": {
         "start": 0.071,

@@ -175,6 +175,8 @@ def lane_terms(size: Size, info: GpuInfo) -> tuple[np.ndarray, Terms]:
         "all_writes": warps * results,
         # With room for one group alone, no other's loop runs during them.
         "bare_writes": (each == fills) * (fills - 1) * results,
+        # Two groups of half the size wait at different times, and take about 8% less than this one alone.
+        "in_step": (each == fills) * (teams == 8) * (deep == 1) * (ahead > 1) * fills * all_steps * all_sums,
         "joined": fills * (deep > 1),
         "joining_traffic": warps * fragments * (deep > 1),
     }
