@@ -75,13 +75,18 @@ class ClRecording(Recording):
 
     def _prepare_staging(self) -> None:
         job = self._job
-        staged = self._stage([*job.uploads, *job.downloads])
-        self._inputs, self._outputs = staged[: len(job.uploads)], staged[len(job.uploads) :]
+        spans = _spans(job.downloads)
+        reads = list(dict.fromkeys(spans))
+        staged = self._stage([*job.uploads, *reads])
+        self._inputs, read = staged[: len(job.uploads)], dict(zip(reads, staged[len(job.uploads) :], strict=True))
+        pairs = zip(job.downloads, spans, strict=True)
+        self._outputs = [read[span][view.offset - span.offset :][: view.size] for view, span in pairs]
+        self._large = [at for at, view in enumerate(job.downloads) if view.size >= _LARGE]
+        self._small_reads = {span: array for span, array in read.items() if span.size < _LARGE}
         uploads = _copies(lib.clEnqueueWriteBuffer, job.uploads, self._inputs)
-        downloads = _copies(lib.clEnqueueReadBuffer, job.downloads, self._outputs)
+        downloads = _copies(lib.clEnqueueReadBuffer, reads, list(read.values()))
         self._calls = self._calls_of(uploads + self._work + downloads, last=True)
         self._before_downloads = self._calls_of(uploads + self._work, last=False)
-        self._large = [at for at, view in enumerate(job.downloads) if view.size >= _LARGE]
 
     def _calls_of(self, commands: Sequence[_Command], last: bool) -> list[Call]:
         """The `last` commands of a submission set its event, and are flushed."""
@@ -154,8 +159,9 @@ class ClRecording(Recording):
             self._landings = {at: outputs[at] for at in self._large if outputs and is_pinned(self._queue, outputs[at])}
             if not self._landings:
                 return self._enqueue(self._calls)
-            targets = [self._landings.get(at, staged) for at, staged in enumerate(self._outputs)]
-            downloads = _copies(lib.clEnqueueReadBuffer, self._job.downloads, targets)
+            views = [*self._small_reads, *(self._job.downloads[at] for at in self._large)]
+            targets = [*self._small_reads.values(), *(self._landings.get(at, self._outputs[at]) for at in self._large)]
+            downloads = _copies(lib.clEnqueueReadBuffer, views, targets)
             self._enqueue(self._before_downloads + self._calls_of(downloads, last=True))
 
     def collect(self, outputs: Sequence[np.ndarray]) -> None:
@@ -224,10 +230,25 @@ class ClRecording(Recording):
                 self._landings = {}
         self._drop_event()
         self._calls, self._launches, self._inputs, self._outputs = [], [], [], []
-        self._work, self._work_calls, self._before_downloads = [], [], []
+        self._work, self._work_calls, self._before_downloads, self._small_reads = [], [], [], {}
         self._owned.close()
         let_go(*self._regions.values())
         self._regions.clear()
+
+
+def _spans(views: Sequence[BufferView]) -> list[BufferView]:
+    """For each download, what is read for it. A copy costs more than its bytes, so small neighbours share one."""
+    groups: list[tuple[BufferView, list[BufferView]]] = []
+    for view in sorted(views, key=lambda view: (id(view.buffer), view.offset)):
+        if groups and (span := groups[-1][0]).buffer is view.buffer:
+            size = max(span.size, view.offset + view.size - span.offset)
+            if size < _LARGE:
+                groups[-1][1].append(view)
+                groups[-1] = BufferView(view.buffer, span.offset, size), groups[-1][1]
+                continue
+        groups.append((view, [view]))
+    spans = {view: span for span, members in groups for view in members}
+    return [spans[view] for view in views]
 
 
 def _copies(function: Any, views: Sequence[BufferView], arrays: Sequence[np.ndarray]) -> list[_Command]:

@@ -51,6 +51,28 @@ def test_empty_jobs_and_short_arrays(device, keep):
     assert out.tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_small_downloads_that_lie_near_each_other_share_a_copy(device, keep, monkeypatch, pinned):
+    from litegpu_cl import dispatch
+
+    data = np.random.default_rng(0).integers(0, 256, (2, 1 << 20), np.uint8)
+    buffers = [keep(device.allocate(len(each))) for each in data]
+    for buffer, each in zip(buffers, data, strict=True):
+        buffer.write(0, each)
+    near = [(0, 1024, 252), (0, 256, 4), (0, 1024, 8), (0, 9216, 64)]
+    places = [*near[:2], (0, 1 << 19, 4), (1, 512, 16), (0, 16384, 1 << 18), *near[2:]]
+    outputs = [np.zeros(size, np.uint8) for *_, size in places]
+    copies, real = [], dispatch._copies
+    monkeypatch.setattr(dispatch, "_copies", lambda *args: copies.append(len(args[1])) or real(*args))
+    monkeypatch.setattr(dispatch, "is_pinned", lambda *_: pinned)
+    recording = keep(device.record(Job((), (), tuple(buffers[n].view(at, size) for n, at, size in places))))
+    recording.stream([], outputs)
+    recording.collect(outputs)
+    assert copies[-1] == 4
+    for got, (number, at, size) in zip(outputs, places, strict=True):
+        np.testing.assert_array_equal(got, data[number, at : at + size])
+
+
 def test_submissions_from_threads_do_not_interleave(device, keep, increment):
     job = chain(device, keep, increment)
     recordings = [keep(device.record(job)) for _ in range(8)]
