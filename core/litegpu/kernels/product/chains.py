@@ -71,7 +71,8 @@ def ranked_pairs(first: Size, second: Size, info: GpuInfo, count: int = OFFERED)
     chains = timed_chains(first, second, info, count) if alone and not first.spread else []
     if not chains:
         return []
-    apart_time = alone[0][0] + min((time for time, _ in estimates(second, info)), default=np.inf) + launch_micros(info)
+    apart_time = alone[0][0] + min((time for time, _ in estimates(second, info)), default=np.inf)
+    apart_time += launch_micros(info, apart_time)
     chained: list[Chained | Apart] = [chain for _, chain in chains]
     apart: list[Chained | Apart] = [Apart(variant, rank) for rank, (_, variant) in enumerate(alone)]
     if chains[0][0] < apart_time:

@@ -24,10 +24,8 @@ OptionT = TypeVar("OptionT")
 
 # How many variants of a problem are offered for tuning.
 OFFERED = 12
-# Microseconds. A launch from the host takes about twice this, but part of it hides behind earlier kernels.
-_LAUNCH = 5.0
-# What is left of it after a kernel so long that the host has got ahead.
-_HIDDEN_LAUNCH = 1.5
+# Microseconds that a launch from the host takes, and the most of that which does not hide behind other kernels.
+_LAUNCH, _MOST_UNHIDDEN = 7.0, 5.0
 # Timestamps make each dispatch of a replay take this much longer.
 _TIMESTAMP = 1.0
 # Numbers of rows at which a variant for run-time sizes is judged.
@@ -42,9 +40,13 @@ TERMS: dict[type[Variant], Callable[[Size, GpuInfo], tuple[np.ndarray, Terms]]] 
 }
 
 
-def launch_micros(info: GpuInfo) -> float:
-    """What a dispatch costs beyond the time between its timestamps, which is what the weights are fitted to."""
-    return -_TIMESTAMP if info.replays_recording else _LAUNCH
+def launch_micros(info: GpuInfo, work: float = 0, kernels: int = 2) -> float:
+    """What a dispatch costs beyond the time between its timestamps, which is what the weights are fitted to.
+
+    It may be one of those that cut a kernel into several, which together take `work` microseconds.
+    """
+    unhidden = (kernels * _LAUNCH - work) / (kernels - 1)
+    return -_TIMESTAMP if info.replays_recording else min(max(unhidden, -_TIMESTAMP), _MOST_UNHIDDEN)
 
 
 def weighted(terms: Terms, weights: dict[str, float]) -> np.ndarray:
@@ -55,9 +57,8 @@ def _timed(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, 
     if size.most_rows:
         return _timed_for_all_rows(kind, size, info)
     table, terms = TERMS[kind](size, info)
-    times, launch = weighted(terms, WEIGHTS[kind.__name__]), launch_micros(info)
-    joining = min(launch, _HIDDEN_LAUNCH) if times.min(initial=np.inf) > 3 * _LAUNCH else launch
-    return table, times + joining * terms["join"] + launch * terms["producer"]
+    times = weighted(terms, WEIGHTS[kind.__name__])
+    return table, times + launch_micros(info, times.min(initial=np.inf)) * (terms["join"] + terms["producer"])
 
 
 def _timed_for_all_rows(kind: type[Variant], size: Size, info: GpuInfo) -> tuple[np.ndarray, np.ndarray]:

@@ -137,9 +137,11 @@ def _options(
         if 4 * planes * max(max(growth, 1) * tiles * max(channels, units), channels * units) > room:
             continue
         moved = 4 * ((planes + tile**2) * tiles * (channels + units) + (planes - 9) * channels * units)
-        transforms = 2 * (_START + launch_micros(info)) + moved / (_BYTES_A_MICRO * compute_units(info))
+        transforms = 2 * _START + moved / (_BYTES_A_MICRO * compute_units(info))
         size = Size(planes, tiles, channels, units, 1, 0, 4, 4, False, round(growth * tiles))
-        found += [(transforms + time, Winograd(tile, variant)) for time, variant in estimates(size, info, count)]
+        for time, variant in estimates(size, info, count):
+            work = transforms + time
+            found.append((work + 2 * launch_micros(info, work, 3), Winograd(tile, variant)))
     return sorted(found, key=lambda option: option[0])
 
 
