@@ -65,7 +65,7 @@ FORMS = {
     "encoder": partial(attention, 70, 70, 32, width=48),
     "peaks that keep growing": partial(attention, 20, 400, 16, heads=1, gain=12),
     "wide": partial(attention, 16, 40, 16, width=160, heads=1),
-    "deep": partial(attention, 33, 96, 72, width=64, heads=1),
+    "deep": partial(attention, 33, 96, 80, width=64, heads=1),
 }
 
 

@@ -61,7 +61,8 @@ def run(graph, tolerance=1e-5, **options):
 @pytest.mark.parametrize("graph", [same, valid_with_odd_units, padded_view_and_variable_bias, into_a_concatenation])
 def test_winograd_gives_litert_result(monkeypatch, backend, graph, tile):
     force(monkeypatch, tile)
-    assert run(graph, backend=backend) == (6 if graph is into_a_concatenation else 3)
+    # A GPU runs the two convolutions' transforms side by side.
+    assert run(graph, backend=backend) in ((4, 6) if graph is into_a_concatenation else (3,))
 
 
 @pytest.mark.parametrize(
