@@ -94,7 +94,8 @@ def branches(widths):
 
 
 def test_min_memory_usage_shrinks_the_arena_of_a_branching_graph(backend):
-    data, inputs = branches([(128, 4)] * 4)
+    # A GPU may chain two layers, but not three.
+    data, inputs = branches([(128, 128, 128, 4)] * 4)
     _, auto = measure(data, inputs, backend)
     got, small = measure(data, inputs, backend, inference_priority="min_memory_usage")
     assert_close(got, run_litert(data, inputs))

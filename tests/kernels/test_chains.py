@@ -117,10 +117,18 @@ def test_tuning_may_keep_the_products_apart(monkeypatch, backend):
 
 
 @pytest.mark.parametrize("fields", [{"kind": "discrete", "compute_units": 64}, RASPBERRY_PI_5], ids=["large", "small"])
-def test_a_gpu_chains_unless_memory_comes_first(backend, fields):
+@pytest.mark.parametrize(("widths", "dispatches"), [((8, 64, 8), 1), ((64, 8, 64), 2)], ids=["wide", "narrow"])
+def test_a_gpu_chains_unless_memory_comes_first_and_that_takes_more(backend, fields, widths, dispatches):
+    def layers(b):
+        x = b.input(b.random(64, widths[0]))
+        for units in widths[1:]:
+            x = b.op("FULLY_CONNECTED", x, b.random(units, x.shape[-1]), None, fused_activation_function="RELU")
+        return [x]
+
     register_limited(backend, "gpu", **fields)
     try:
-        chained, apart = (run(perceptron, backend="gpu", inference_priority=p) for p in ("auto", "min_memory_usage"))
+        auto, small = (run(layers, backend="gpu", inference_priority=p) for p in ("auto", "min_memory_usage"))
     finally:
         unregister_backend("gpu")
-    assert (chained.dispatches, apart.dispatches) == (1, 2)
+    assert (auto.dispatches, small.dispatches) == (1, dispatches)
+    assert small.arena_bytes == auto.arena_bytes if dispatches == 1 else small.arena_bytes < auto.arena_bytes

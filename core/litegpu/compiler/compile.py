@@ -70,16 +70,23 @@ def compile_graph(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
     Raises DynamicShape if a shape depends on the data.
     """
     if not settings.varying:
-        return _compile(graph, info, settings)
+        return _best_plan(graph, info, settings)
     with tracing() as trace:
         shapes = trace.inputs(settings.shapes or (), settings.varying)
-        plan = _compile(graph, info, replace(settings, shapes=shapes))
+        plan = _best_plan(graph, info, replace(settings, shapes=shapes))
     return replace(plan, formulas=list(trace.rows))
 
 
-def _compile(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
+def _best_plan(graph: Graph, info: GpuInfo, settings: Settings) -> Plan:
+    """A chain of products does without the tensor between them, but holds its input and its output at once."""
+    ways = (True, False) if settings.priority == "min_memory_usage" else (True,)
+    return min((_compile(graph, info, settings, chains) for chains in ways), key=lambda plan: current(sum(plan.arena)))
+
+
+def _compile(graph: Graph, info: GpuInfo, settings: Settings, chains: bool) -> Plan:
     variable_shapes = dict(settings.variable_shapes)
     graph, ctx = _prepared(graph, info, settings, variable_shapes)
+    ctx.chains = chains
     if settings.half and settings.half_caches and info.fp16_storage:
         ctx.half_inputs = _caches(graph)
     ports = {port: port.storage(graph) for port in settings.ports}

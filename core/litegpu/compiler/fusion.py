@@ -180,13 +180,7 @@ class SettleProducts(NodeTransformation):
     def _link(self, head: OpenProduct, producer: Kernel | None) -> tuple[OpenProduct, str] | None:
         """A product of constant weights over the very rows that `head` makes, and the argument that those are."""
         first = head.product
-        # A chain holds its input and its output at once.
-        if (
-            varies(first.depth, first.columns)
-            or first.batches > 1
-            or first.lanes != 4
-            or self._ctx.priority == "min_memory_usage"
-        ):
+        if varies(first.depth, first.columns) or first.batches > 1 or first.lanes != 4 or not self._ctx.chains:
             return None
         touched = head.reads + head.writes + (producer.reads if producer else [])
         for view, name in {**head.held, _view(head, "dst"): "dst"}.items():

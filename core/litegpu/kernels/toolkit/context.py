@@ -97,6 +97,8 @@ class Lowering:
         # Weights and activations may be halves.
         self.half = half and info.fp16_storage
         self.priority = priority
+        # Two products may run as one kernel.
+        self.chains = True
         # The graph is compiled for other shapes too.
         self.shapes_vary = shapes_vary
         self.batch = Draft()
