@@ -8,8 +8,9 @@ from conftest import BACKENDS
 from reference import LiteRT, run_litert
 
 import litegpu
+from litegpu.plugin import unregister_backend
 from litegpu.runtime import tuning
-from litegpu.testing import GraphBuilder, assert_close
+from litegpu.testing import GraphBuilder, assert_close, register_limited
 from litegpu.testing.cases.control import assign, initialize, read
 from litegpu.verify.measures import relative_error
 
@@ -100,6 +101,18 @@ def test_min_memory_usage_shrinks_the_arena_of_a_branching_graph(backend):
     got, small = measure(data, inputs, backend, inference_priority="min_memory_usage")
     assert_close(got, run_litert(data, inputs))
     assert small.arena_bytes < auto.arena_bytes / 2
+
+
+def test_min_memory_usage_does_as_well_as_auto_on_branches_that_chain(backend):
+    data, inputs = branches([(128, 4)] * 4)
+    register_limited(backend, "gpu", kind="discrete", compute_units=132)
+    try:
+        _, auto = measure(data, inputs, "gpu")
+        got, small = measure(data, inputs, "gpu", inference_priority="min_memory_usage")
+    finally:
+        unregister_backend("gpu")
+    assert_close(got, run_litert(data, inputs))
+    assert small.arena_bytes <= auto.arena_bytes < 64 * 128 * 4
 
 
 def test_min_memory_usage_is_never_larger_than_auto():

@@ -65,7 +65,7 @@ FORMS = {
     "encoder": partial(attention, 70, 70, 32, width=48),
     "peaks that keep growing": partial(attention, 20, 400, 16, heads=1, gain=12),
     "wide": partial(attention, 16, 40, 16, width=160, heads=1),
-    "deep": partial(attention, 33, 96, 80, width=64, heads=1),
+    "deep": partial(attention, 33, 96, 72, width=64, heads=1),
 }
 
 
@@ -99,7 +99,11 @@ def test_teamed(form, variant, backend):
 @pytest.mark.parametrize(("place", "parts"), [(0, 1), (-1, 3)])
 @pytest.mark.parametrize("form", [name for name, form in FORMS.items() if form.args[0] >= 16])
 def test_on_matrix_units(form, place, parts, matrix_device):
-    def variant(problem, info):
+    def variant(problem, info, usual=splitting._variants):
+        # NVIDIA's units take a depth in sixteens.
+        if problem.depth % info.matrix_shape[2]:
+            assert not tiled_shapes(info, problem)
+            return usual(problem, info)
         return [Tiled(*tiled_shapes(info, problem)[place], parts)]
 
     check(form, variant, 5e-3, device=matrix_device, precision_loss_allowed=True)

@@ -7,6 +7,7 @@ import pytest
 from reference import run_litert
 
 import litegpu
+from litegpu.compiler import merging
 from litegpu.kernels.product import winograd
 from litegpu.kernels.product.costs import Size
 from litegpu.kernels.product.variants import ranked
@@ -61,8 +62,9 @@ def run(graph, tolerance=1e-5, **options):
 @pytest.mark.parametrize("graph", [same, valid_with_odd_units, padded_view_and_variable_bias, into_a_concatenation])
 def test_winograd_gives_litert_result(monkeypatch, backend, graph, tile):
     force(monkeypatch, tile)
-    # A GPU runs the two convolutions' transforms side by side.
-    assert run(graph, backend=backend) in ((4, 6) if graph is into_a_concatenation else (3,))
+    # A GPU would run the two convolutions' transforms in one dispatch.
+    monkeypatch.setattr(merging, "_MOST_MEMBERS", 1)
+    assert run(graph, backend=backend) == (6 if graph is into_a_concatenation else 3)
 
 
 @pytest.mark.parametrize(
