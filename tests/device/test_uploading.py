@@ -9,6 +9,7 @@ from litegpu import parallel
 from litegpu.device import uploading
 from litegpu.graph import Constant
 from litegpu.graph.values import copy_into
+from litegpu.kernels.product.winograd import winograd_filters
 
 RNG = np.random.default_rng(0)
 
@@ -27,6 +28,8 @@ VALUES = [
     numbers(2, 3, 500).astype(np.float16),
     numbers(33, 45).transpose((1, 0)).pad_to(4, 4).astype(np.float16),
     numbers(5).broadcast((300, 5)),
+    # The blocks' sizes cut it within a row, within a plane and between planes. Its sums are exact.
+    Constant(winograd_filters, (16, 4, 20), np.float32, numbers(1, 20, 36).transpose((0, 2, 1)), 2),
 ]
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph import Constant, Shape
-from ..graph.values import converted, copy_into
+from ..graph.values import PARTS, copy_into
 from ..parallel import Task
 
 # With smaller blocks, threads spend their time handing the GIL round. Larger ones would raise the host's peak.
@@ -21,20 +21,18 @@ Send = Callable[[int, np.ndarray], None]
 
 
 class _Elements:
-    """A constant's values, made once for all its slabs. Mostly they are a view of the file, and cost nothing."""
+    """A constant's slabs. What they are made from is made once; mostly it is a view of the file, and costs nothing."""
 
     def __init__(self, value: Constant) -> None:
         self.dtype = value.dtype
-        # The copy into a block converts too.
-        self._source = value.args[0] if value.function is converted else value
-        self._array: np.ndarray | None = None
+        self._part = PARTS.get(value.function, lambda index, whole: whole[index])
+        self._sources = value.args if value.function in PARTS else [value]
         self._lock = threading.Lock()
 
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:
         with self._lock:
-            if self._array is None:
-                self._array = self._source.array()
-        return self._array[index]
+            self._sources = [each.array() if isinstance(each, Constant) else each for each in self._sources]
+        return self._part(index, *self._sources)
 
 
 class _Slab(NamedTuple):

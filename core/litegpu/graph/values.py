@@ -20,6 +20,8 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 # The only functions that a stored plan can name.
 RECIPES: dict[str, Callable[..., Any]] = {}
+# For some of them, what makes `result[index]` alone, given `index` and then the recipe's arguments.
+PARTS: dict[Callable[..., Any], Callable[..., np.ndarray]] = {}
 _SMALL_BYTES = 1 << 16
 _FEW_CALLS = 12
 # A cache line of each column fits the nearest cache. With few rows, a strip is wider, to be worth a call.
@@ -270,6 +272,10 @@ def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     result = np.empty(array.shape, dtype)
     copy_into(result, array)
     return result
+
+
+# Whoever takes a part converts it while copying.
+PARTS[converted] = lambda index, array, dtype: array[index]
 
 
 @recipe

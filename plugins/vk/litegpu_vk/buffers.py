@@ -190,7 +190,7 @@ class VulkanBuffer(Buffer):
             preferences = (_constants_memory if constant else _buffer_memory)(context)
             self.handle, self.memory, properties = _create_buffer(self._handles, size, preferences, exported)
             mappable = properties & _MAPPED == _MAPPED
-            # No job uses it before it is written, so threads write it side by side.
+            # No job uses it before it is written, so threads write it side by side, and need no helpers.
             self._unguarded = constant and mappable
             # The host can write `bytes`, and can read them as quickly as it could a staging buffer.
             self.host_writes = context.physical.info.kind == "integrated" and mappable
@@ -202,7 +202,7 @@ class VulkanBuffer(Buffer):
             return
         self.view(offset, data.nbytes)
         if self._unguarded:
-            copy_bytes(self.bytes[offset:], _bytes_of(data))
+            self.bytes[offset : offset + data.nbytes] = _bytes_of(data)
         elif self.host_writes:
             with self._courier.context.alone():
                 copy_bytes(self.bytes[offset:], _bytes_of(data))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ...codegen.kernel import Arguments
 from ...codegen.selectors import literal
 from ...graph import Constant, Shape, Tensor, constant, recipe
 from ...graph.sizes import typical
-from ...graph.values import dense
+from ...graph.values import PARTS, dense
 from ...ops.window import Window
 from ..toolkit.context import Lowering
 from ..toolkit.template import ceil_div, digits, fill
@@ -99,13 +99,14 @@ class Winograd(NamedTuple):
 
 @cache
 def _matrices(tile: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What the image, the filter and the sums are multiplied by along each axis, by Toom and Cook's method."""
+    """What multiplies the image along each axis, a whole filter, and the sums along each axis (Toom and Cook)."""
     points = _POINTS[tile]
     others = [[p for p in points if p != point] for point in points]
     image = np.array([[*np.poly(roots)[::-1], 0] for roots in others] + [np.poly(points)[::-1]])
     scales = [math.prod(point - p for p in roots) for point, roots in zip(points, others, strict=True)]
     filters = np.vstack([np.vander(points, 3, increasing=True) / np.array(scales)[:, None], np.eye(3)[-1]])
-    return image, filters, np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+    sums = np.vstack([np.vander(points, tile, increasing=True), np.eye(tile)[-1]]).T
+    return image, np.kron(filters, filters).astype(np.float32), sums
 
 
 def _transform(matrix: np.ndarray) -> str:
@@ -224,9 +225,15 @@ def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: 
 
 @recipe
 def winograd_filters(weights: np.ndarray, tile: int) -> np.ndarray:
-    filters = _matrices(tile)[1]
-    mixing, taps = np.kron(filters, filters).astype(np.float32), dense(weights).reshape(9, -1, weights.shape[2])
-    planes = np.empty((len(mixing), *taps.shape[1:]), np.float32)
-    # A small product for each channel. For a large one BLAS would start threads, which spin and hold up the loader's.
-    np.matmul(mixing, taps.transpose(1, 0, 2), out=planes.transpose(1, 0, 2))
-    return planes
+    return dense(_some_filters((...,), weights, tile))
+
+
+def _some_filters(index: tuple[Any, ...], weights: np.ndarray, tile: int) -> np.ndarray:
+    planes, *within = index
+    taps = weights.reshape(9, -1, weights.shape[2])[(slice(None), *within)]
+    # A small product for each column. For a large one BLAS would start threads, which spin and hold up the loader's.
+    columns = _matrices(tile)[1][planes] @ np.moveaxis(taps, -1, 0).reshape(taps.shape[-1], 9, -1)
+    return np.moveaxis(columns, 0, -1)
+
+
+PARTS[winograd_filters] = _some_filters
