@@ -107,6 +107,7 @@ _REWRITTEN = {
     "BIDIRECTIONAL_SEQUENCE_LSTM": (KERNELS["LSTM"].types, "runs as two `UNIDIRECTIONAL_SEQUENCE_LSTM`"),
     "BIDIRECTIONAL_SEQUENCE_RNN": (KERNELS["RNN"].types, "runs as two `UNIDIRECTIONAL_SEQUENCE_RNN`"),
     "CALL_ONCE": (MOVABLE, "the host computes the initial values once, and uploads them"),
+    "DENSIFY": (MOVABLE, ""),
     "IF": (MOVABLE, "the host reads the condition"),
     "READ_VARIABLE": (MOVABLE, ""),
     "STABLEHLO_ADD": (KERNELS["ADD"].types, "runs as `ADD`"),

@@ -87,7 +87,7 @@ def _run_with_noise(graph, inputs, noise, seed=0):
         arrays = [tensor and values.get(tensor, tensor.data) for tensor in node.inputs]
         results = _run_control_flow(node, arrays, noise, rng) if node.subgraphs else evaluate(node, arrays)
         for tensor, result in zip(node.outputs, results, strict=True):
-            if result.dtype == np.float32 and node.op not in ("DEQUANTIZE", "REQUANTIZE"):
+            if result.dtype == np.float32 and node.op != "DEQUANTIZE":
                 size = max(np.abs(a).mean() for a in [result, *arrays] if a is not None and a.dtype == np.float32)
                 result = (result + noise * size * rng.uniform(-1, 1, result.shape)).astype(np.float32)
             values[tensor] = result

@@ -87,14 +87,13 @@ def test_a_branch_of_another_type_is_a_model_error():
         lower(b.graph(call(b, "IF", branches, b.input([True]), b.input(b.random(3)))))
 
 
-def test_a_clamp_joins_the_rounding_and_weights_stay_packed():
+def test_in_floats_weights_stay_packed():
     graph, _ = graph_of("conv_2d_int8")
     assert ops(lower(graph)) == ["INTEGER:CONV_2D"]
     lowered = in_floats(graph)
-    assert ops(lowered) == ["DEQUANTIZE", "CONV_2D", "REQUANTIZE", "QUANTIZE"]
+    assert ops(lowered) == ["DEQUANTIZE", "CONV_2D", "RELU6", "QUANTIZE"]
     assert {node.origins for node in lowered.nodes} == {graph.nodes[0].origins}
     assert lowered.nodes[1].input(1).value.stored is graph.nodes[0].input(1).value
-    assert (lowered.nodes[2].attrs["low"], lowered.nodes[2].attrs["high"]) == (11, 127)
 
 
 def test_each_quantised_result_is_rounded_once():
@@ -103,7 +102,7 @@ def test_each_quantised_result_is_rounded_once():
     coarse = b.op("ADD", x, x, quant=quantization(1.7, -5))
     data = b.build(b.op("MUL", b.op("TRANSPOSE", coarse, [1, 0]), b.op("RESHAPE", x, [6, 4])))
     lowered = in_floats(read_model(data).subgraphs[0])
-    assert ops(lowered) == ["DEQUANTIZE", "ADD", "REQUANTIZE", "TRANSPOSE", "RESHAPE", "MUL", "QUANTIZE"]
+    assert ops(lowered) == ["DEQUANTIZE", "ADD", "QUANTIZE", "DEQUANTIZE", "TRANSPOSE", "RESHAPE", "MUL", "QUANTIZE"]
     assert_close(run_graph(lowered, b.samples, {}), run_litert(data, b.samples), quantized=True)
 
 
@@ -111,8 +110,7 @@ def test_a_quantize_between_floats_still_rounds():
     b = GraphBuilder()
     stored = b.op("QUANTIZE", b.input([-9.0, -0.75, 0.24, 0.25, 99.0]), dtype=np.int8, quant=quantization(0.5))
     graph = read_model(b.build(b.op("DEQUANTIZE", stored, dtype=np.float32))).subgraphs[0]
-    (node,) = in_floats(graph).nodes
-    assert [origin.op for origin in node.origins] == ["QUANTIZE", "DEQUANTIZE"]
+    assert [origin.op for node in in_floats(graph).nodes for origin in node.origins] == ["QUANTIZE", "DEQUANTIZE"]
     for form in (lower(graph), in_floats(graph)):
         assert run_graph(form, b.samples, {})[0].tolist() == [-9, -1, 0, 0.5, 63.5]
 

@@ -11,7 +11,6 @@ from litegpu.backend.info import GpuInfo
 from litegpu.ops import OPS
 from litegpu.passes import lower, specialize
 from litegpu.passes.optional import optimize
-from litegpu.passes.required import without_integer_arithmetic
 from litegpu.runtime.steps import run_graph
 from litegpu.testing import GraphBuilder, assert_close, quantization
 from litegpu.testing.cases.control import call, counts_to_limit
@@ -75,10 +74,6 @@ def channels(b, x, start, count):
     return b.op("SLICE", x, [0, 0, 0, start], [-1, -1, -1, count])
 
 
-def stored(b, scale, zero_point=0):
-    return b.input(b.rng.integers(-128, 128, (1, 4, 4, 2), np.int8), quantization(scale, zero_point))
-
-
 @leaves("ABS", dispatches=1)
 def no_ops(b):
     x = b.op("TRANSPOSE", b.op("RESHAPE", image(b), [2, 5, 7, 4]), [0, 1, 2, 3])
@@ -98,22 +93,6 @@ def lookalikes_of_no_ops(b):
     x = b.op("DIV", 1.0, b.op("SUB", 0.0, b.op("MUL", b.input(b.random(3, 1)), np.ones(3))))
     x = b.op("STRIDED_SLICE", x, [0, 0], [0, 0], [1, -1], begin_mask=3, end_mask=3)
     return b.op("CAST", b.op("TRANSPOSE", x, [1, 0]), dtype=np.int32)
-
-
-@leaves("DEQUANTIZE MUL REQUANTIZE MAX_POOL_2D")
-def rounding_onto_the_same_grid(b):
-    x = b.op("MUL", b.op("DEQUANTIZE", stored(b, 0.25), dtype=np.float32), 4.0)
-    x = b.op("DEQUANTIZE", b.op("QUANTIZE", x, dtype=np.int8, quant=quantization(0.125)), dtype=np.float32)
-    x = b.op("QUANTIZE", pool(b, x), dtype=np.uint8, quant=quantization(0.125, 128))
-    return b.op("DEQUANTIZE", x, dtype=np.float32)
-
-
-@leaves("DEQUANTIZE REQUANTIZE")
-def rounding_into_a_narrower_range(b):
-    x = b.op(
-        "QUANTIZE", b.op("DEQUANTIZE", stored(b, 0.25), dtype=np.float32), dtype=np.int8, quant=quantization(0.25, 9)
-    )
-    return b.op("DEQUANTIZE", x, dtype=np.float32)
 
 
 @leaves("CONV_2D SLICE ABS CONCATENATION")
@@ -286,6 +265,16 @@ def passes_inside_a_loop(b):
     return results[2], results[3], conv(b, results[4])
 
 
+@pytest.mark.parametrize(("zero_point", "folds"), [(-128, True), (-127, False)])
+def test_a_pool_takes_the_zeros_around_dequantised_values_only_if_none_is_negative(zero_point, folds):
+    b = GraphBuilder()
+    x = b.op("DEQUANTIZE", b.input(np.full((1, 4, 4, 2), -128, np.int8), quantization(0.5, zero_point)), dtype="f")
+    data = b.build(pool(b, b.op("PAD", x, [[0, 0], [1, 1], [1, 1], [0, 0]])))
+    graph = optimize(specialized(data), INFO)
+    assert [node.op for node in graph.nodes] == ["DEQUANTIZE", *["PAD"] * (not folds), "MAX_POOL_2D"]
+    assert_close(run_graph(graph, b.samples, {}), run_litert(data, b.samples))
+
+
 def origins(graph):
     return {origin for node in graph.walk() for origin in node.origins}
 
@@ -294,8 +283,6 @@ def origins(graph):
 def test_what_is_left(name):
     data, inputs = EXAMPLES[name].make()
     plain = specialized(data)
-    if "REQUANTIZE" in EXAMPLES[name].ops:
-        plain = without_integer_arithmetic(plain)
     before = [(node, dict(vars(node)), list(node.inputs)) for node in plain.walk()]
     graph = optimize(plain, INFO)
     assert [node.op for node in graph.nodes if node.op != "RESHAPE"] == EXAMPLES[name].ops

@@ -12,7 +12,7 @@ from ..ops.recurrent import STATE_INPUTS
 from ..passes import DynamicShape, lower, specialize
 
 # They round or clamp a result that another node of the same operator has made.
-_BOOKKEEPING = ("QUANTIZE", "DEQUANTIZE", "REQUANTIZE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+_BOOKKEEPING = ("QUANTIZE", "DEQUANTIZE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
 @dataclass

@@ -38,12 +38,6 @@ def broadcast_in_dim(ctx: Lowering, node: Node) -> None:
     stretch(ctx, ordered, shape, output.shape, output)
 
 
-@kernel("DENSIFY", types=MOVABLE)
-def densify(ctx: Lowering, node: Node) -> None:
-    """Sparse constants are unpacked when the file is read."""
-    ctx.views[node.output] = ctx.view(node.input(0))
-
-
 @kernel("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", types=MOVABLE)
 def swap_depth_and_space(ctx: Lowering, node: Node) -> None:
     (batch, height, width, depth), block = node.input(0).shape, node.attrs["block_size"]

@@ -1,8 +1,6 @@
-"""Between stored values and real ones. Only a REQUANTIZE may send a value near a half to either step."""
+"""Between stored values and real ones."""
 
 from __future__ import annotations
-
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -75,21 +73,9 @@ def convert(ctx: Lowering, node: Node) -> None:
     emit_expression(ctx, text, operands, output, result_type="float", name=node.op.lower())
 
 
-def _clamped(steps: str, attrs: Mapping[str, float]) -> str:
-    low, high = (literal(float(attrs[end] - attrs["zero_point"])) for end in ("low", "high"))
-    return f"clamp({steps}, {low}, {high}) * {literal(float(attrs['scale']))}"
-
-
-@kernel("REQUANTIZE")
-def requantize(ctx: Lowering, node: Node) -> None:
-    factor = literal(float(_reciprocal(np.asarray(node.attrs["scale"], np.float32))))
-    text = _clamped(f"roundEven({{0}} * {factor})", node.attrs)
-    emit_expression(ctx, text, [node.input(0)], node.output, name="requantize")
-
-
 @kernel("FAKE_QUANT")
 def fake_quant(ctx: Lowering, node: Node) -> None:
     """Its result is a float, in which a step is an error, so ties go as in LiteRT."""
-    attrs = fake_quant_steps(node)
-    text = _clamped(f"round_half_away({{0}} / {literal(float(attrs['scale']))})", attrs)
+    scale, low, high = map(literal, fake_quant_steps(node))
+    text = f"clamp(round_half_away({{0}} / {scale}), {low}, {high}) * {scale}"
     emit_expression(ctx, text, [node.input(0)], node.output, name="fake_quant")

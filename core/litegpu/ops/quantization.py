@@ -6,6 +6,7 @@ import numpy as np
 
 from ..graph import Constant, Dequantized, Node, Quantization, Shape, Tensor
 from ..tflite.packing import stored_bits
+from .control import steered
 from .registry import op, require, same_shape
 
 
@@ -121,30 +122,19 @@ def _dequantize(node: Node, x: np.ndarray) -> np.ndarray:
     return dequantize(x, node.input(0).quant)
 
 
-@op("REQUANTIZE", infer=same_shape, inputs=1)
-def _requantize(node: Node, x: np.ndarray) -> np.ndarray:
-    """Rounds real values to those that a quantised tensor can hold. Only passes make this operator."""
-    attrs = node.attrs
-    scale, zero = np.float32(attrs["scale"]), attrs["zero_point"]
-    steps = np.nan_to_num(round_half_away(x / scale))
-    return np.clip(steps, attrs["low"] - zero, attrs["high"] - zero) * scale
+# Sparse constants are unpacked when the file is read, so `lower` drops it.
+op("DENSIFY", infer=same_shape, inputs=1, moves_data=True)(steered)
 
 
-@op("DENSIFY", infer=same_shape, inputs=1, moves_data=True)
-def _densify(node: Node, x: np.ndarray) -> np.ndarray:
-    """Sparse constants are unpacked when the file is read."""
-    return x
-
-
-def fake_quant_steps(node: Node) -> dict[str, float | int]:
-    """The attrs of the REQUANTIZE that equals a FAKE_QUANT, whose range is nudged to hold zero exactly."""
+def fake_quant_steps(node: Node) -> tuple[float, float, float]:
+    """The size of a step, and the lowest and highest number of them. The range is nudged to hold zero exactly."""
     attrs = node.attrs
     require(2 <= attrs["num_bits"] <= 16, "num_bits must be 2 to 16")
     require(-np.inf < attrs["min"] < attrs["max"] < np.inf, "min must be below max")
     low, high = int(attrs["narrow_range"]), 2 ** attrs["num_bits"] - 1
     scale = (np.float32(attrs["max"]) - np.float32(attrs["min"])) / np.float32(high - low)
     zero = np.clip(round_half_away(np.asarray(low - np.float32(attrs["min"]) / scale)), low, high)
-    return {"scale": float(scale), "zero_point": int(zero), "low": low, "high": high}
+    return float(scale), float(low - zero), float(high - zero)
 
 
 def _infer_fake_quant(node: Node) -> list[Shape]:
@@ -155,4 +145,5 @@ def _infer_fake_quant(node: Node) -> list[Shape]:
 
 @op("FAKE_QUANT", infer=_infer_fake_quant, inputs=1)
 def _fake_quant(node: Node, x: np.ndarray) -> np.ndarray:
-    return _requantize(node.like(attrs=fake_quant_steps(node)), x)
+    scale, low, high = map(np.float32, fake_quant_steps(node))
+    return np.clip(np.nan_to_num(round_half_away(x / scale)), low, high) * scale

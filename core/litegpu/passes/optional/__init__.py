@@ -25,7 +25,6 @@ from .merge_projections import merge_projections
 from .merge_slices import merge_slices
 from .open_concatenations import open_concatenations
 from .remove_no_ops import remove_no_ops
-from .remove_roundings import remove_roundings
 from .sink_transposes import sink_transposes
 from .skip_half_roundings import skip_half_roundings
 
@@ -40,7 +39,6 @@ def optimize(graph: Graph, info: GpuInfo, half: bool = False, shapes_vary: bool 
 def _optimize(graph: Graph, info: GpuInfo, half: bool) -> Graph:
     passes: list[Callable[[Graph], Graph]] = [
         remove_dead_nodes,
-        remove_roundings,
         *[skip_half_roundings] * half,
         merge_slices,
         remove_no_ops,

@@ -96,8 +96,8 @@ def _cannot_win(sweep: Sweep, pad: Node) -> bool:
 def _never_negative(sweep: Sweep, tensor: Tensor) -> bool:
     view = sweep.producer(tensor, "RESHAPE", "TRANSPOSE", "MAX_POOL_2D")
     node = sweep.producer(view.input(0) if view else tensor)
-    if node and node.op == "REQUANTIZE":
-        return bool(node.attrs["low"] >= node.attrs["zero_point"])
+    if node and node.op == "DEQUANTIZE" and node.input(0).dtype.kind in "iu":
+        return zero_point(node.input(0)) == np.iinfo(node.input(0).dtype).min
     return node is not None and node.op in _NEVER_NEGATIVE
 
 

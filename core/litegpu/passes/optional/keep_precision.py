@@ -107,8 +107,6 @@ def _leaves_range(node: Node) -> bool:
 
 
 def _is_sensitive(node: Node) -> bool:
-    if node.op == "REQUANTIZE":
-        return bool(node.attrs["high"] - node.attrs["low"] > 1 << 8)
     if node.op in ("CAST", "QUANTIZE", "DEQUANTIZE"):
         integers = [t for t in (node.input(0), node.output) if t.dtype.kind in "iu"]
         return any(node.op == "CAST" or tensor.dtype.itemsize > 1 for tensor in integers)
@@ -124,10 +122,6 @@ def _has_extreme_constant(node: Node) -> bool:
 
 def _has_extreme_grid(node: Node) -> bool:
     """Whether the steps of an 8-bit quantisation are too fine for a half, or reach too far."""
-    if node.op == "REQUANTIZE":
-        scales = [node.attrs["scale"]]
-    elif node.op in ("QUANTIZE", "DEQUANTIZE"):
-        scales = [t.quant.scale for t in (node.input(0), node.output) if t.quant]
-    else:
-        return False
+    ends = (node.input(0), node.output) if node.op in ("QUANTIZE", "DEQUANTIZE") else ()
+    scales = [tensor.quant.scale for tensor in ends if tensor.quant]
     return any(np.min(scale) < _HALF.smallest_normal or np.max(scale) > _HALF.max / 255 for scale in scales)

@@ -3,14 +3,9 @@
 Lowering spares the operators that ops/quantized/ has in integers, and those that only move integers. For a plugin
 that was promised floats, a second run takes those too:
 
-x:int8 -> CONV_2D{RELU}(w:int8) -> ADD -> y:int8
-
-becomes
-
-x:int8 -> DEQUANTIZE -> CONV_2D(w:float32) -> REQUANTIZE{low: zero} -> ADD -> QUANTIZE -> y:int8
+x:int8 -> CONV_2D(w:int8) -> y:int8      becomes      x -> DEQUANTIZE -> CONV_2D(w:float32) -> QUANTIZE -> y
 
 Such a tensor thus has two forms, its stored one and its real one. Each is made when first asked for.
-Float16 and per-channel results are rounded by a QUANTIZE and a DEQUANTIZE.
 """
 
 from __future__ import annotations
@@ -19,13 +14,13 @@ import numpy as np
 
 from ...graph import Graph, Node, Origin, Quantization, Tensor, constant
 from ...ops import OPS
-from ...ops.quantization import real_value, round_half_away, same_encoding, zero_point
+from ...ops.quantization import real_value, same_encoding, zero_point
 from ...ops.quantized.layers import gives_raw_sums
-from ...ops.quantized.rules import ACTIVATION_RANGES, in_integers, is_quantized, plain
+from ...ops.quantized.rules import in_integers, is_quantized, plain
 from ...ops.recurrent import STATE_INPUTS
 from ...ops.registry import require
 from ..inference import blame
-from .split_activations import fused_activation, without_activation
+from .split_activations import fused_activation
 
 _FLOAT = np.dtype(np.float32)
 
@@ -112,46 +107,23 @@ class _Rewriter:
         if not _is_encoded(target, node):
             require(value.dtype == target.dtype, "its output has no scale")
             self._stored[target] = value
-        elif same_encoding(source, target):
-            self._real[target] = value
-            self._sources[target] = (value, node.origins)
         else:
-            self._round(value, target, node)
-            return
+            self._sources[target] = (value, node.origins)
+            if not same_encoding(source, target):
+                return
+            self._real[target] = value
         if producer := self._producers.get(value):
             producer.origins = tuple(dict.fromkeys(producer.origins + node.origins))
 
     def _compute(self, node: Node) -> None:
         inputs = [tensor and self.real(tensor, node) for tensor in _as_litert_reads(node)]
         outputs = [_as_float(t) if _is_encoded(t, node) else t for t in node.outputs]
-        activation = fused_activation(node)
-        clamp = ACTIVATION_RANGES.get(activation) if _has_one_scale(node.output, node) and not self._spares else None
-        computed = node.like(inputs=inputs, outputs=outputs)
-        self._emit(without_activation(computed) if clamp else computed)
+        self._emit(node.like(inputs=inputs, outputs=outputs))
         for tensor, value in zip(node.outputs, outputs, strict=True):
-            if value is tensor:
-                continue
-            if activation == "NONE" and _keeps_its_steps(node, tensor):
-                self._real[tensor] = value
+            if value is not tensor:
                 self._sources[tensor] = (value, node.origins)
-            else:
-                self._round(value, tensor, node, clamp)
-
-    def _round(self, value: Tensor, tensor: Tensor, node: Node, clamp: tuple[float, float] | None = None) -> None:
-        """Makes `value` the content of `tensor`, which can only hold some values."""
-        self._sources[tensor] = (value, node.origins)
-        if self._spares or tensor.quant is None or not _has_one_scale(tensor, node):
-            return
-        scale, zero = float(tensor.quant.scale.flat[0]), zero_point(tensor)
-        require(scale > 0, f"the scale of {tensor.name!r} must be positive")
-        limits = np.iinfo(tensor.dtype)
-        ends = round_half_away(np.array(clamp or (-np.inf, np.inf), _FLOAT) / np.float32(scale))
-        low, high = (int(n) for n in np.clip(ends.astype(float) + zero, limits.min, limits.max))
-        attrs = {"scale": scale, "zero_point": zero, "low": low, "high": high}
-        self._real[tensor] = _as_float(tensor)
-        self._emit(Node("REQUANTIZE", [value], [self._real[tensor]], attrs, origins=node.origins))
-        if (low, high) != (limits.min, limits.max):
-            self._sources[tensor] = (self._real[tensor], node.origins)
+                if fused_activation(node) == "NONE" and _keeps_its_steps(node, tensor):
+                    self._real[tensor] = value
 
 
 def _on_integers(node: Node) -> Node | None:
@@ -186,11 +158,6 @@ def _is_encoded(tensor: Tensor, node: Node) -> bool:
     return node.op in _SCALES_WIDE_INTEGERS and not is_output_shape
 
 
-def _has_one_scale(tensor: Tensor, node: Node) -> bool:
-    quant = tensor.quant
-    return quant is not None and quant.per_tensor and tensor.dtype.kind in "iu" and _is_encoded(tensor, node)
-
-
 def _casts_floats(node: Node) -> bool:
     types = {node.input(0).dtype.name, node.output.dtype.name} if node.op == "CAST" else set()
     return "float16" in types and types <= {"float16", "float32"}
@@ -198,7 +165,8 @@ def _casts_floats(node: Node) -> bool:
 
 def _keeps_its_steps(node: Node, output: Tensor) -> bool:
     """Whether every value that `node` gives is one that `output` can hold."""
-    if not OPS[node.op].moves_data or not (output.dtype == np.float16 or _has_one_scale(output, node)):
+    one_scale = output.quant is not None and output.quant.per_tensor and _is_encoded(output, node)
+    if not OPS[node.op].moves_data or not (output.dtype == np.float16 or one_scale):
         return False
     moved = [t for t in node.present_inputs if t.dtype.kind == "f" or _is_encoded(t, node)]
     return bool(moved) and all(same_encoding(tensor, output) for tensor in moved)
