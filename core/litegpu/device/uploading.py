@@ -26,7 +26,7 @@ class _Elements:
     def __init__(self, value: Constant) -> None:
         self.dtype = value.dtype
         self._part = PARTS.get(value.function, lambda index, whole: whole[index])
-        self._sources = value.args if value.function in PARTS else [value]
+        self._sources: Sequence[Any] = value.args if value.function in PARTS else [value]
         self._lock = threading.Lock()
 
     def __getitem__(self, index: tuple[Any, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..graph import Node, Shape, Tensor
-from ..ops.layout import batch_blocks
+from ..ops.layout import batch_blocks, swapped_shape
 from .pad import emit_pad
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast
@@ -40,12 +40,7 @@ def broadcast_in_dim(ctx: Lowering, node: Node) -> None:
 
 @kernel("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", types=MOVABLE)
 def swap_depth_and_space(ctx: Lowering, node: Node) -> None:
-    (batch, height, width, depth), block = node.input(0).shape, node.attrs["block_size"]
-    if node.op == "DEPTH_TO_SPACE":
-        shape = (batch * height, width, block, depth // block)
-    else:
-        shape = (batch * height // block, block, width // block, block * depth)
-    ctx.views[node.output] = ctx.view(transpose(ctx, node.input(0), (0, 2, 1, 3), shape))
+    ctx.views[node.output] = ctx.view(transpose(ctx, node.input(0), (0, 2, 1, 3), swapped_shape(node)))
 
 
 @kernel("SPACE_TO_BATCH_ND", types=MOVABLE)

@@ -13,6 +13,7 @@ import numpy as np
 from ..codegen.kernel import Arguments
 from ..descriptors import Access
 from ..graph import Node, Shape, Tensor, constant
+from ..ops.reduce import neutral
 from .gather import find_row, known_inside
 from .integers import wrapped
 from .toolkit.context import Lowering, compute_type
@@ -187,16 +188,9 @@ def sparse_to_dense(ctx: Lowering, node: Node) -> None:
     _emit_scatter(ctx, node, targets, output.size, broadcast(ctx, node.input(2), targets.shape), "LAST", node.input(3))
 
 
-def _neutral(how: str, dtype: np.dtype) -> str:
-    if how in ("SUM", "PROD"):
-        return number(dtype.type(how == "PROD"))
-    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
-    return number(dtype.type(limits.min if how == "MAX" else limits.max))
-
-
 def segments(ctx: Lowering, node: Node) -> None:
     ids, output, how = node.input(1), node.output, node.op.rpartition("_")[2]
-    rows, initial = output.shape[0], _neutral(how, output.dtype)
+    rows, initial = output.shape[0], number(neutral(how, output.dtype))
     if ids.data is None or ids.data.max() >= rows:
         outside = Failure(f"{{0}} >= {rows}", f"{node.op}: an index is outside 0 to {rows - 1}; {CHECK_INPUTS}")
         checked = ctx.scratch(ids.shape, np.int32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..graph import CUSTOM, Node, Shape
+from .control import steered
 from .matmul import add_bias, require_bias, require_real
 from .operands import static_ints
 from .registry import op, require
@@ -44,19 +46,10 @@ def _slide(node: Node, extent: Shape, size: Shape) -> Window:
 
 
 def _taps(window: Window, extent: Shape, positions: Shape) -> Iterator[tuple[Shape, Index, Index]]:
-    """For each tap that meets the image: the tap, the window's positions where it does, and what it meets."""
-    axes = []
-    for axis, (n, count) in enumerate(zip(extent, positions, strict=True)):
-        stride, meetings = window.stride[axis], []
-        for tap in range(window.size[axis]):
-            offset = tap * window.dilation[axis] - window.before[axis]
-            first, end = max(-(offset // stride), 0), min((n - 1 - offset) // stride + 1, count)
-            if first < end:
-                met = slice(first * stride + offset, (end - 1) * stride + offset + 1, stride)
-                meetings.append((tap, slice(first, end), met))
-        axes.append(meetings)
-    for choice in np.ndindex(*map(len, axes)):
-        taps, at, met_at = zip(*(meetings[i] for meetings, i in zip(axes, choice, strict=True)), strict=True)
+    """As `Window.meetings`, for all axes at once."""
+    axes = [window.meetings(axis, n, count) for axis, (n, count) in enumerate(zip(extent, positions, strict=True))]
+    for meetings in itertools.product(*axes):
+        taps, at, met_at = zip(*meetings, strict=True)
         yield taps, (slice(None), *at), (slice(None), *met_at)
 
 
@@ -74,23 +67,17 @@ def _convolve(x: np.ndarray, weights: np.ndarray, window: Window) -> np.ndarray:
     return result
 
 
-def _scatter(node: Node, x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The transpose of `_convolve`; `weights` is [taps..., inputs, outputs]."""
-    result = np.zeros(node.output.shape, x.dtype)
-    for tap, at, met in _taps(transposed_window(node), result.shape[1:-1], x.shape[1:-1]):
-        result[met] += _product(x[at], np.ascontiguousarray(weights[tap]))
-    return result
+def _convolved(node: Node, window: Window, units: int) -> list[Shape]:
+    require_real(*node.inputs, *node.outputs)
+    require_bias(node.optional(2), units)
+    return [(node.input(0).shape[0], *window.output, units)]
 
 
 def _infer_conv_2d(node: Node) -> list[Shape]:
-    window = window_2d(node)
-    require_real(*node.inputs, *node.outputs)
-    batch, *_, channels = node.input(0).shape
-    units, *_, depth = node.input(1).shape
+    window, channels, (units, *_, depth) = window_2d(node), node.input(0).shape[3], node.input(1).shape
     require(0 < depth <= channels and channels % depth == 0, f"the input needs a multiple of {depth} channels")
     require(units % (channels // depth) == 0, "the filters do not divide among the groups")
-    require_bias(node.optional(2), units)
-    return [(batch, *window.output, units)]
+    return _convolved(node, window, units)
 
 
 @op("CONV_2D", infer=_infer_conv_2d, inputs=(2, 3))
@@ -102,14 +89,10 @@ def _conv_2d(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | 
 
 def _infer_depthwise(node: Node) -> list[Shape]:
     """As in LiteRT, the shapes give the multiplier; the option of that name is ignored."""
-    window = window_2d(node)
-    require_real(*node.inputs, *node.outputs)
-    batch, *_, channels = node.input(0).shape
-    one, *_, units = node.input(1).shape
+    window, channels, (one, *_, units) = window_2d(node), node.input(0).shape[3], node.input(1).shape
     require(one == 1, "the filter's first axis must have size 1")
     require(channels > 0 and units % channels == 0, f"the filter needs a multiple of {channels} channels")
-    require_bias(node.optional(2), units)
-    return [(batch, *window.output, units)]
+    return _convolved(node, window, units)
 
 
 @op("DEPTHWISE_CONV_2D", infer=_infer_depthwise, inputs=(2, 3))
@@ -124,12 +107,9 @@ def _depthwise(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray 
 
 
 def _infer_conv_3d(node: Node) -> list[Shape]:
-    window = window_3d(node)
-    require_real(*node.inputs, *node.outputs)
-    *_, depth, units = node.input(1).shape
+    window, (*_, depth, units) = window_3d(node), node.input(1).shape
     require(node.input(0).shape[4] == depth, f"the input must have {depth} channels")
-    require_bias(node.optional(2), units)
-    return [(node.input(0).shape[0], *window.output, units)]
+    return _convolved(node, window, units)
 
 
 @op("CONV_3D", infer=_infer_conv_3d, inputs=(2, 3))
@@ -160,7 +140,10 @@ def _transposed(
     node: Node, sizes: np.ndarray, weights: np.ndarray, x: np.ndarray, bias: np.ndarray | None = None
 ) -> np.ndarray:
     weights = weights.transpose(1, 2, 3, 0) if weights.ndim == 4 else weights.swapaxes(3, 4)
-    return add_bias(_scatter(node, x, weights), bias)
+    result = np.zeros(node.output.shape, x.dtype)
+    for tap, at, met in _taps(transposed_window(node), result.shape[1:-1], x.shape[1:-1]):
+        result[met] += _product(x[at], np.ascontiguousarray(weights[tap]))
+    return add_bias(result, bias)
 
 
 def transpose_bias_attrs(node: Node) -> dict[str, Any]:
@@ -186,7 +169,5 @@ def _infer_transpose_bias(node: Node) -> list[Shape]:
     return [(batch, *(n * s if attrs["padding"] == "SAME" else (n - 1) * s + k for n, k, s in axes), units)]
 
 
-@op(TRANSPOSE_BIAS, infer=_infer_transpose_bias, inputs=(2, 3))
-def _transpose_bias(node: Node, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
-    builtin = node.like(attrs=transpose_bias_attrs(node))
-    return add_bias(_scatter(builtin, x, weights.transpose(1, 2, 3, 0)), bias)
+# `lower` turns it into a TRANSPOSE_CONV.
+op(TRANSPOSE_BIAS, infer=_infer_transpose_bias, inputs=(2, 3))(steered)

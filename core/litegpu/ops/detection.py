@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import heapq
-from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, fields
-from typing import NamedTuple
 
 import numpy as np
 from flatbuffers import flexbuffers
@@ -18,7 +16,6 @@ from .registry import InvalidNode, op, require
 
 # Far above any real model; keeps damaged options from exhausting memory.
 _MAX_DETECTIONS = 1 << 20
-_BLOCK = 32
 
 POSTPROCESS = CUSTOM + "TFLite_Detection_PostProcess"
 
@@ -42,17 +39,6 @@ class DetectionOptions:
     @property
     def slots(self) -> int:
         return self.max_detections * self.max_classes_per_detection
-
-
-class _Detection(NamedTuple):
-    slot: int
-    box: np.ndarray
-    label: int
-    score: float
-
-
-# Gives the boxes of some anchors.
-_Decode = Callable[[np.ndarray], np.ndarray]
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,71 +73,21 @@ def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return np.where((areas > 0) & (area > 0), shared / (area + areas - shared), 0)
 
 
-def _best_first(scores: np.ndarray, threshold: float) -> Iterator[np.ndarray]:
-    """Blocks of the indices whose scores pass. The first few mostly suffice, so the rest are sorted only if asked."""
-    candidates = np.flatnonzero(scores >= np.float32(threshold))
-    passing = scores[candidates]
-    cut = np.partition(passing, -_BLOCK)[-_BLOCK] if passing.size > _BLOCK else -np.inf
-    for part in (candidates[passing >= cut], candidates[passing < cut]):
-        ordered = part[np.argsort(-scores[part], kind="stable")]
-        yield from (ordered[start : start + _BLOCK] for start in range(0, ordered.size, _BLOCK))
-
-
-def _suppress(decode: _Decode, scores: np.ndarray, limit: int, options: DetectionOptions) -> dict[int, np.ndarray]:
-    """The best boxes that overlap no better one, best first, by anchor."""
-    chosen: dict[int, np.ndarray] = {}
-    for block in _best_first(scores, options.nms_score_threshold) if limit else ():
-        boxes, earlier = decode(block), len(chosen)
-        covers = overlaps(np.vstack([*chosen.values(), boxes]), boxes) > np.float32(options.nms_iou_threshold)
-        covered = np.logical_or.reduce(covers[:earlier])
-        for position, anchor in enumerate(block.tolist()):
-            if not covered[position]:
-                chosen[anchor] = boxes[position]
-                if len(chosen) == limit:
-                    return chosen
-                covered |= covers[earlier + position]
+def _suppress(boxes: np.ndarray, scores: np.ndarray, limit: int, options: DetectionOptions) -> list[int]:
+    """The best boxes that overlap no better one, best first."""
+    passing = np.flatnonzero(scores >= np.float32(options.nms_score_threshold))
+    left, chosen = passing[np.argsort(-scores[passing], kind="stable")], list[int]()
+    while left.size and len(chosen) < limit:
+        chosen.append(left[0])
+        left = left[1:][~(overlaps(boxes[left[0]], boxes[left[1:]]) > np.float32(options.nms_iou_threshold))]
     return chosen
 
 
-def _decode(encodings: np.ndarray, anchors: np.ndarray, options: DetectionOptions, wanted: np.ndarray) -> np.ndarray:
-    scales = np.array([options.y_scale, options.x_scale, options.h_scale, options.w_scale], np.float64)
-    scaled, anchors = encodings[0, wanted, :4] / scales, anchors[wanted]
+def _decode(encodings: np.ndarray, anchors: np.ndarray, options: DetectionOptions) -> np.ndarray:
+    scaled = encodings[0, :, :4] / np.array([options.y_scale, options.x_scale, options.h_scale, options.w_scale])
     centres = (scaled[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(np.float32)
     halves = (0.5 * np.exp(scaled[:, 2:]) * anchors[:, 2:]).astype(np.float32)
     return np.concatenate([centres - halves, centres + halves], 1)
-
-
-def _fast(decode: _Decode, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
-    """One suppression, by each anchor's best score; a survivor then reports its best classes."""
-    chosen = _suppress(decode, scores.max(1), options.max_detections, options)
-    per_anchor = options.max_classes_per_detection
-    found = [
-        _Detection(position * per_anchor + rank, box, label, scores[anchor, label])
-        for position, (anchor, box) in enumerate(chosen.items())
-        for rank, label in enumerate(np.argsort(-scores[anchor], kind="stable")[:per_anchor])
-    ]
-    return found, len(chosen)
-
-
-def _regular(decode: _Decode, scores: np.ndarray, options: DetectionOptions) -> tuple[list[_Detection], int]:
-    """One suppression for each class; the best survivors of all are kept."""
-    limit = min(options.detections_per_class, options.max_detections)
-    best: list[_Detection] = []
-    for label, column in enumerate(scores.T):
-        if best and len(best) == options.max_detections and column.max() <= best[-1].score:
-            continue
-        chosen = _suppress(decode, column, limit, options)
-        best += [_Detection(0, box, label, column[anchor]) for anchor, box in chosen.items()]
-        best = sorted(best, key=lambda each: -each.score)[: options.max_detections]
-    return [each._replace(slot=slot) for slot, each in enumerate(best)], len(best)
-
-
-def _results(found: list[_Detection], count: int, options: DetectionOptions) -> list[np.ndarray]:
-    boxes = np.zeros((1, options.slots, 4), np.float32)
-    labels, scores = np.zeros((2, 1, options.slots), np.float32)
-    for slot, box, label, score in found:
-        boxes[0, slot], labels[0, slot], scores[0, slot] = box, label, score
-    return [boxes, labels, scores, np.array([count])]
 
 
 def _infer_postprocess(node: Node) -> list[Shape]:
@@ -175,10 +111,25 @@ def _infer_postprocess(node: Node) -> list[Shape]:
 @op(POSTPROCESS, infer=_infer_postprocess, inputs=3)
 def _postprocess(node: Node, encodings: np.ndarray, logits: np.ndarray, anchors: np.ndarray) -> list[np.ndarray]:
     options = detection_options(bytes(node.attrs["custom_options"]))
-    decode = functools.partial(_decode, encodings, anchors, options)
     # A background class comes first.
-    scores = logits[0, :, -options.num_classes :]
-    return _results(*(_regular if options.use_regular_nms else _fast)(decode, scores, options), options)
+    boxes, scores = _decode(encodings, anchors, options), logits[0, :, -options.num_classes :]
+    most, per_box = options.max_detections, options.max_classes_per_detection
+    if options.use_regular_nms:
+        # One suppression for each class; the best survivors of all are kept.
+        limit, columns = min(options.detections_per_class, most), enumerate(scores.T)
+        pairs = [(box, label) for label, column in columns for box in _suppress(boxes, column, limit, options)]
+        found = dict(enumerate(sorted(pairs, key=lambda pair: -scores[pair])[:most]))
+        count = len(found)
+    else:
+        # One suppression, by each box's best score; a survivor then reports its best classes.
+        chosen = _suppress(boxes, scores.max(1), most, options)
+        best = np.argsort(-scores[chosen], kind="stable")[:, :per_box]
+        found = {at * per_box + rank: (chosen[at], int(label)) for (at, rank), label in np.ndenumerate(best)}
+        count = len(chosen)
+    corners, labels, confidences = (np.zeros(tensor.shape, np.float32) for tensor in node.outputs[:3])
+    for slot, (box, label) in found.items():
+        corners[0, slot], labels[0, slot], confidences[0, slot] = boxes[box], label, scores[box, label]
+    return [corners, labels, confidences, np.array([count])]
 
 
 def _infer_suppression(node: Node) -> list[Shape]:
@@ -191,9 +142,10 @@ def _infer_suppression(node: Node) -> list[Shape]:
     return [static_shape(node, 2, 1)] * (len(types) - 1) + [()]
 
 
+@op("NON_MAX_SUPPRESSION_V4", infer=_infer_suppression, inputs=5)
 @op("NON_MAX_SUPPRESSION_V5", infer=_infer_suppression, inputs=6)
-def _soft_suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
-    limit, max_overlap, min_score, sigma = (value.reshape(()) for value in rest)
+def _suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
+    limit, max_overlap, min_score, sigma = (value.reshape(()) for value in (*rest, np.zeros(()))[:4])
     if sigma < 0:
         raise InputError(f"{node.op}: sigma cannot be negative, but is {sigma}")
     # Either pair of opposite corners may describe a box.
@@ -214,10 +166,4 @@ def _soft_suppression(node: Node, boxes: np.ndarray, scores: np.ndarray, *rest: 
         if score == -negated:
             chosen[count], kept_scores[count] = box, score
             count += 1
-    return [chosen, kept_scores, np.array(count)]
-
-
-@op("NON_MAX_SUPPRESSION_V4", infer=_infer_suppression, inputs=5)
-def _hard_suppression(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
-    chosen, _, count = _soft_suppression(node, *arrays, np.zeros((), np.float32))
-    return [chosen, count]
+    return [chosen, *[kept_scores] * node.op.endswith("V5"), np.array(count)]

@@ -14,6 +14,8 @@ from ..graph import Node, Shape
 from .operands import ANY, ARITHMETIC, BOOL, FLOAT, INTEGER, NUMBER, STRING, as_bytes, broadcast, common_type, returns
 from .registry import Infer, op, require
 
+_DIVIDING = ("DIV", "FLOOR_DIV", "FLOOR_MOD", "STABLEHLO_REMAINDER")
+
 
 def _broadcasting(kinds: str, result: Any = None) -> Infer:
     """Inputs of one type; the output has it too, unless `result` says otherwise."""
@@ -27,12 +29,11 @@ def _broadcasting(kinds: str, result: Any = None) -> Infer:
 
 
 def _register(name: str, function: Callable[..., Any], infer: Infer, inputs: int, **traits: bool) -> None:
-    op(name, infer=infer, inputs=inputs, **traits)(lambda node, *arrays: function(*arrays))
-
-
-def _require_divisor(name: str, divisor: np.ndarray) -> None:
-    if divisor.dtype.kind in INTEGER and not divisor.all():
-        raise InputError(f"{name}: integer division by zero; check the model's inputs")
+    @op(name, infer=infer, inputs=inputs, **traits)
+    def run(node: Node, *arrays: np.ndarray) -> Any:
+        if name in _DIVIDING and arrays[1].dtype.kind in INTEGER and not arrays[1].all():
+            raise InputError(f"{name}: integer division by zero; check the model's inputs")
+        return function(*arrays)
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -40,19 +41,12 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         # LiteRT's own kernel stops at the largest float, as for x / 0.
         quotient, largest = a / b, np.finfo(a.dtype).max
         return np.where(np.isfinite(a), np.clip(quotient, -largest, largest), quotient)
-    _require_divisor("DIV", b)
     # Towards zero, as in C.
     return (a - np.fmod(a, b)) // b
 
 
 def _floor_divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    _require_divisor("FLOOR_DIV", b)
     return np.floor(a.astype(np.float64) / b) if a.dtype.kind == "f" else a // b
-
-
-def _floor_modulo(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    _require_divisor("FLOOR_MOD", b)
-    return np.mod(a, b)
 
 
 def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
@@ -70,11 +64,6 @@ def _right_shift(value: np.ndarray, shift: np.ndarray) -> np.ndarray:
 
 def _left_shift(value: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return np.where((shift >= 0) & (shift < 8 * value.itemsize), value << shift, 0)
-
-
-def _remainder(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    _require_divisor("STABLEHLO_REMAINDER", b)
-    return np.fmod(a, b)
 
 
 _UNARY: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -110,7 +99,7 @@ _BINARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "BITWISE_XOR": (INTEGER, np.bitwise_xor),
     "DIV": (NUMBER, _divide),
     "FLOOR_DIV": (NUMBER, _floor_divide),
-    "FLOOR_MOD": (NUMBER, _floor_modulo),
+    "FLOOR_MOD": (NUMBER, np.mod),
     "LOGICAL_AND": (BOOL, np.logical_and),
     "LOGICAL_OR": (BOOL, np.logical_or),
     "MUL": (NUMBER + "c", np.multiply),
@@ -118,7 +107,7 @@ _BINARY: dict[str, tuple[str, Callable[..., Any]]] = {
     "PRELU": (FLOAT, lambda x, alpha: np.where(x >= 0, x, x * alpha)),
     "RIGHT_SHIFT": (INTEGER, _right_shift),
     "SQUARED_DIFFERENCE": (NUMBER, lambda a, b: np.square(a - b)),
-    "STABLEHLO_REMAINDER": (NUMBER, _remainder),
+    "STABLEHLO_REMAINDER": (NUMBER, np.fmod),
     "STABLEHLO_SHIFT_LEFT": (INTEGER, _left_shift),
     "SUB": (NUMBER, np.subtract),
 }
@@ -142,6 +131,11 @@ for _name, _function in _COMPARISONS.items():
 # As in LiteRT, where either is NaN the result is the second.
 _register("MAXIMUM", lambda a, b: np.where(a > b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
 _register("MINIMUM", lambda a, b: np.where(a < b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
+
+
+def activated(name: str, x: np.ndarray) -> np.ndarray:
+    """`name` is a unary operator, or NONE."""
+    return x if name == "NONE" else _UNARY[name][1](x)
 
 
 @op("ADD_N", infer=_broadcasting(NUMBER), inputs=(1, None))

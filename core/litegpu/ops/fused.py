@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from ..graph import Node, Shape
-from .registry import OPS, op, same_shape
+from .elementwise import activated
+from .registry import op, same_shape
 
 
 @op("NORMALIZE", infer=same_shape, inputs=1)
@@ -34,8 +35,7 @@ def _squeeze_excite(node: Node, x: np.ndarray, *layers: np.ndarray) -> np.ndarra
     first, first_bias, second, second_bias = layers
     hidden = x.mean(node.attrs["axes"], np.float64).reshape(-1, len(first)) @ first + first_bias
     if name := node.attrs["activation"]:
-        activated = OPS[name].run(Node(name, [node.output], [node.output]), hidden)
-        hidden = hidden * activated if node.attrs["gated"] else activated
+        hidden = activated(name, hidden) * (hidden if node.attrs["gated"] else 1)
     return hidden @ second + second_bias
 
 

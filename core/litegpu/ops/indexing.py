@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from ..errors import InputError
@@ -24,6 +22,7 @@ from .operands import (
     static_shape,
     with_axis,
 )
+from .reduce import COMBINE, neutral
 from .registry import op, require, static
 
 
@@ -192,11 +191,6 @@ def _infer_matrix_diag(node: Node) -> list[Shape]:
     return [(*x.shape, x.shape[-1])]
 
 
-@op("MATRIX_DIAG", infer=_infer_matrix_diag, inputs=1, moves_data=True)
-def _matrix_diag(node: Node, diagonal: np.ndarray) -> np.ndarray:
-    return _matrix_set_diag(node, np.zeros((*diagonal.shape, diagonal.shape[-1]), diagonal.dtype), diagonal)
-
-
 def _infer_matrix_set_diag(node: Node) -> list[Shape]:
     x, diagonal = node.input(0), node.input(1)
     returns(node, common_type(ANY, x, diagonal))
@@ -206,9 +200,11 @@ def _infer_matrix_set_diag(node: Node) -> list[Shape]:
     return [x.shape]
 
 
+@op("MATRIX_DIAG", infer=_infer_matrix_diag, inputs=1, moves_data=True)
 @op("MATRIX_SET_DIAG", infer=_infer_matrix_set_diag, inputs=2, moves_data=True)
-def _matrix_set_diag(node: Node, x: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
-    result, steps = x.copy(), np.arange(diagonal.shape[-1])
+def _set_diagonal(node: Node, *arrays: np.ndarray) -> np.ndarray:
+    *x, diagonal = arrays
+    result, steps = x[0].copy() if x else np.zeros(node.output.shape, diagonal.dtype), np.arange(diagonal.shape[-1])
     result[..., steps, steps] = diagonal
     return result
 
@@ -226,33 +222,19 @@ def _infer_segment_sum(node: Node) -> list[Shape]:
     return [_segment_shape(node, int(ids[-1]) + 1 if ids.size else 0)]
 
 
-def _combine_segments(node: Node, x: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
-    limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-    combine, initial = {
-        "SUM": (np.add, 0),
-        "PROD": (np.multiply, 1),
-        "MAX": (np.maximum, limits.min),
-        "MIN": (np.minimum, limits.max),
-    }[node.op.rpartition("_")[2]]
-    result = np.full((count, *x.shape[ids.ndim :]), initial, x.dtype)
-    # A negative id drops its values.
-    kept = ids >= 0
-    combine.at(result, checked(node, ids[kept], count), x[kept])
-    return result
-
-
 @op("SEGMENT_SUM", infer=_infer_segment_sum, inputs=2)
-def _segment_sum(node: Node, x: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return _combine_segments(node, x, ids, int(ids[-1]) + 1 if ids.size else 0)
-
-
 @op(
     *(f"UNSORTED_SEGMENT_{kind}" for kind in ("SUM", "PROD", "MAX", "MIN")),
     infer=lambda node: [_segment_shape(node, *static_shape(node, 2, 1))],
     inputs=3,
 )
-def _unsorted_segments(node: Node, x: np.ndarray, ids: np.ndarray, count: np.ndarray) -> np.ndarray:
-    return _combine_segments(node, x, ids, count.item())
+def _segments(node: Node, x: np.ndarray, ids: np.ndarray, *count: np.ndarray) -> np.ndarray:
+    how = node.op.rpartition("_")[2]
+    result = np.full(node.output.shape, neutral(how, x.dtype))
+    # A negative id drops its values.
+    kept = ids >= 0
+    COMBINE[how].at(result, checked(node, ids[kept], len(result)), x[kept])
+    return result
 
 
 def _infer_where(node: Node) -> list[Shape]:
@@ -261,19 +243,15 @@ def _infer_where(node: Node) -> list[Shape]:
     return [(int(np.count_nonzero(static(node, 0))), node.input(0).rank)]
 
 
-@op("WHERE", infer=_infer_where, inputs=1)
-def _where(node: Node, condition: np.ndarray) -> np.ndarray:
-    return np.argwhere(condition)
-
-
 def _infer_find_true(node: Node) -> list[Shape]:
     returns(node, INTEGER)
     return [(static_int(node, 1), node.input(0).rank)]
 
 
+@op("WHERE", infer=_infer_where, inputs=1)
 @op("FIND_TRUE", infer=_infer_find_true, inputs=2)
-def _find_true(node: Node, flags: np.ndarray, count: np.ndarray) -> np.ndarray:
-    """A WHERE that is told how many of its flags are true. No file holds it."""
+def _where(node: Node, flags: np.ndarray, *count: np.ndarray) -> np.ndarray:
+    """FIND_TRUE is a WHERE that is told how many of its flags are true. No file holds it."""
     return np.argwhere(flags)
 
 

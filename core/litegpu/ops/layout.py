@@ -78,13 +78,6 @@ def _infer_pad(node: Node) -> list[Shape]:
     return [tuple(n + sum(margin) for n, margin in zip(x.shape, paddings(node), strict=True))]
 
 
-@op("PAD", "PADV2", infer=_infer_pad, inputs=(2, 3), moves_data=True)
-def _pad(node: Node, x: np.ndarray, margins: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
-    if x.ndim == 0:
-        return x
-    return np.pad(x, _pairs(ints(margins)), constant_values=0 if value is None else value.reshape(()))
-
-
 def _infer_mirror_pad(node: Node) -> list[Shape]:
     mode = node.attrs["mode"]
     require(mode in ("REFLECT", "SYMMETRIC"), f"mode {mode} is unknown")
@@ -94,44 +87,37 @@ def _infer_mirror_pad(node: Node) -> list[Shape]:
     return _infer_pad(node)
 
 
+@op("PAD", "PADV2", infer=_infer_pad, inputs=(2, 3), moves_data=True)
 @op("MIRROR_PAD", infer=_infer_mirror_pad, inputs=2, moves_data=True)
-def _mirror_pad(node: Node, x: np.ndarray, margins: np.ndarray) -> np.ndarray:
-    if x.ndim == 0:
-        return x
-    return np.pad(x, _pairs(ints(margins)), node.attrs["mode"].lower())
+def _pad(node: Node, x: np.ndarray, margins: np.ndarray, value: np.ndarray | None = None) -> np.ndarray:
+    if node.op == "MIRROR_PAD" and x.ndim:
+        return np.pad(x, paddings(node), node.attrs["mode"].lower())
+    return np.pad(x, paddings(node), constant_values=0 if value is None else value.reshape(())) if x.ndim else x
 
 
-def _image_and_block(node: Node) -> tuple[int, ...]:
+def _infer_swap(node: Node) -> list[Shape]:
     x, block = keeps_type(node), node.attrs["block_size"]
     require(x.rank == 4, "the input must have rank 4")
     require(block > 0, "the block size must be positive")
-    return (*x.shape, block)
-
-
-def _infer_depth_to_space(node: Node) -> list[Shape]:
-    n, h, w, c, block = _image_and_block(node)
-    require(c % block**2 == 0, f"{c} channels do not fill blocks of {block} by {block}")
-    return [(n, h * block, w * block, c // block**2)]
-
-
-@op("DEPTH_TO_SPACE", infer=_infer_depth_to_space, inputs=1, moves_data=True)
-def _depth_to_space(node: Node, x: np.ndarray) -> np.ndarray:
-    (n, h, w, c), block = x.shape, node.attrs["block_size"]
-    depth = c // block**2
-    return x.reshape(n, h, w, block, block, depth).swapaxes(2, 3).reshape(n, h * block, w * block, depth)
-
-
-def _infer_space_to_depth(node: Node) -> list[Shape]:
-    n, h, w, c, block = _image_and_block(node)
+    n, h, w, c = x.shape
+    if node.op == "DEPTH_TO_SPACE":
+        require(c % block**2 == 0, f"{c} channels do not fill blocks of {block} by {block}")
+        return [(n, h * block, w * block, c // block**2)]
     require(h % block == w % block == 0, f"{h} by {w} does not divide into blocks of {block}")
     return [(n, h // block, w // block, c * block**2)]
 
 
-@op("SPACE_TO_DEPTH", infer=_infer_space_to_depth, inputs=1, moves_data=True)
-def _space_to_depth(node: Node, x: np.ndarray) -> np.ndarray:
-    (n, h, w, c), block = x.shape, node.attrs["block_size"]
-    h, w = h // block, w // block
-    return x.reshape(n, h, block, w, block, c).swapaxes(2, 3).reshape(n, h, w, c * block**2)
+def swapped_shape(node: Node) -> Shape:
+    """The input of a DEPTH_TO_SPACE or SPACE_TO_DEPTH as four axes, of which the middle two change places."""
+    (batch, height, width, depth), block = node.input(0).shape, node.attrs["block_size"]
+    if node.op == "DEPTH_TO_SPACE":
+        return batch * height, width, block, depth // block
+    return batch * height // block, block, width // block, block * depth
+
+
+@op("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", infer=_infer_swap, inputs=1, moves_data=True)
+def _swap(node: Node, x: np.ndarray) -> np.ndarray:
+    return x.reshape(swapped_shape(node)).swapaxes(1, 2).reshape(node.output.shape)
 
 
 def batch_blocks(node: Node) -> tuple[Shape, Margins]:
@@ -200,4 +186,4 @@ def _infer_bitcast(node: Node) -> list[Shape]:
 
 @op("BITCAST", infer=_infer_bitcast, inputs=1, keeps_quantization=True)
 def _bitcast(node: Node, x: np.ndarray) -> np.ndarray:
-    return x.ravel().view(node.output.dtype).reshape(_infer_bitcast(node)[0])
+    return x.ravel().view(node.output.dtype).reshape(node.output.shape)

@@ -28,16 +28,10 @@ def _infer_pool(node: Node) -> list[Shape]:
 
 def _fold(x: np.ndarray, window: Window, combine: np.ufunc, initial: Any) -> np.ndarray:
     """Combines the elements of each window that lie inside `x`, one spatial axis after the other."""
-    geometry = zip(window.size, window.stride, window.before, window.output, strict=True)
-    for axis, (size, stride, before, count) in enumerate(geometry, 1):
-        extent = x.shape[axis]
+    for axis, count in enumerate(window.output, 1):
         result = np.full(with_axis(x.shape, axis, count), initial, x.dtype)
-        for shift in range(max(-before, -(count - 1) * stride), min(size - before, extent)):
-            first = max(-(shift // stride), 0)
-            source = x[along(axis, slice(first * stride + shift, None, stride))]
-            taken = min(source.shape[axis], count - first)
-            target = result[along(axis, slice(first, first + taken))]
-            combine(target, source[along(axis, slice(taken))], out=target)
+        for _, at, met in window.meetings(axis - 1, x.shape[axis], count):
+            combine(result[along(axis, at)], x[along(axis, met)], out=result[along(axis, at)])
         x = result
     return x
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..graph import Node, Shape, Tensor
 from .control import as_declared, steered
-from .matmul import require_real
+from .elementwise import activated
+from .matmul import add_bias, require_real
 from .registry import op, require
 
+_ACTIVATIONS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1", "TANH")
 # The inputs that each operator of a file updates in place.
 STATE_INPUTS = {
     "LSTM": (18, 19),
@@ -48,19 +51,6 @@ BIDIRECTIONAL = {
 def is_basic_lstm(node: Node) -> bool:
     """Whether it is the early LSTM cell that has all its weights in one matrix."""
     return node.op == "LSTM" and node.attrs.get("kernel_type") == "BASIC"
-
-
-def _logistic(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
-
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "NONE": lambda x: x,
-    "RELU": lambda x: np.maximum(x, 0),
-    "RELU6": lambda x: np.clip(x, 0, 6),
-    "RELU_N1_TO_1": lambda x: np.clip(x, -1, 1),
-    "TANH": np.tanh,
-}
 
 
 class Gate(NamedTuple):
@@ -166,7 +156,7 @@ def _gate(gate: Gate, x: np.ndarray, h: np.ndarray, c: np.ndarray) -> np.ndarray
 
 @op("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", infer=_infer_lstm, inputs=(1, 24))
 def _lstm(node: Node, *arrays: Any) -> list[np.ndarray]:
-    activate = _ACTIVATIONS[node.attrs["fused_activation_function"]]
+    activate = partial(activated, node.attrs["fused_activation_function"])
     admit, forget, cell, emit = lstm_gates(arrays)
     projection, projection_bias = arrays[16:18]
     output = np.empty(node.output.shape, np.float32)
@@ -174,10 +164,10 @@ def _lstm(node: Node, *arrays: Any) -> list[np.ndarray]:
     h = arrays[18].reshape(steps.shape[1], output.shape[-1])
     c = arrays[19].reshape(steps.shape[1], emit.weights.shape[0])
     for x, y in zip(steps, _steps(node, output), strict=True):
-        kept = _logistic(_gate(forget, x, h, c))
-        admitted = 1 - kept if admit.weights is None else _logistic(_gate(admit, x, h, c))
+        kept = activated("LOGISTIC", _gate(forget, x, h, c))
+        admitted = 1 - kept if admit.weights is None else activated("LOGISTIC", _gate(admit, x, h, c))
         c = _clip(kept * c + admitted * activate(_gate(cell, x, h, c)), node.attrs["cell_clip"])
-        h = _logistic(_gate(emit, x, h, c)) * activate(c)
+        h = activated("LOGISTIC", _gate(emit, x, h, c)) * activate(c)
         if projection is not None:
             h = h @ projection.T + (0 if projection_bias is None else projection_bias)
             h = _clip(h, node.attrs["proj_clip"])
@@ -198,7 +188,7 @@ def _infer_rnn(node: Node) -> list[Shape]:
 def _rnn(
     node: Node, x: np.ndarray, weights: np.ndarray, recurrent: np.ndarray, bias: np.ndarray, h: np.ndarray
 ) -> list[np.ndarray]:
-    activate = _ACTIVATIONS[node.attrs["fused_activation_function"]]
+    activate = partial(activated, node.attrs["fused_activation_function"])
     output = np.empty(node.output.shape, np.float32)
     steps = _steps(node, x)
     h = h.reshape(steps.shape[1], bias.size)
@@ -226,8 +216,7 @@ def _svdf(
     history = state.reshape(x.shape[0], *over_time.shape)
     history = np.concatenate([history[..., 1:], (x @ features.T)[..., None]], axis=2)
     total = (history * over_time).sum(axis=2).reshape(*node.output.shape, node.attrs["rank"]).sum(axis=2)
-    activate = _ACTIVATIONS[node.attrs["fused_activation_function"]]
-    return _results(node, activate(total if bias is None else total + bias), history)
+    return _results(node, activated(node.attrs["fused_activation_function"], add_bias(total, bias)), history)
 
 
 # `lower` turns each into two one-way layers.

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,6 @@ from .operands import (
     along,
     common_type,
     index_input,
-    ints,
     keeps_type,
     normal_axis,
     returns,
@@ -28,17 +25,22 @@ from .operands import (
 from .registry import op, require
 
 L2_EPSILON = 1e-6
-_PLAIN: dict[str, Any] = {"REDUCE_PROD": np.prod, "REDUCE_ANY": np.any, "REDUCE_ALL": np.all}
+COMBINE: dict[str, np.ufunc] = {"SUM": np.add, "PROD": np.multiply, "MAX": np.maximum, "MIN": np.minimum}
+COMBINE |= {"ANY": np.logical_or, "ALL": np.logical_and}
 
 
-def _distinct_axes(axes: Sequence[int], rank: int) -> Shape:
-    # LiteRT ignores the axes of a scalar.
-    return tuple(sorted({normal_axis(axis, rank) for axis in axes})) if rank else ()
+def neutral(how: str, dtype: np.dtype) -> np.generic:
+    """What combining no values gives."""
+    if how not in ("MAX", "MIN"):
+        return dtype.type(COMBINE[how].identity)
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return dtype.type(limits.min if how == "MAX" else limits.max)
 
 
 def reduced_axes(node: Node) -> Shape:
-    """The axes of a SUM, a MEAN or a REDUCE_*: ascending, and each once."""
-    return _distinct_axes(static_ints(node, 1), node.input(0).rank)
+    """The axes of a SUM, a MEAN or a REDUCE_*: ascending, and each once. LiteRT ignores those of a scalar."""
+    axes, rank = static_ints(node, 1), node.input(0).rank
+    return tuple(sorted({normal_axis(axis, rank) for axis in axes})) if rank else ()
 
 
 def _infer_reduction(node: Node) -> list[Shape]:
@@ -49,38 +51,23 @@ def _infer_reduction(node: Node) -> list[Shape]:
     return [tuple(n for axis, n in enumerate(x.shape) if axis not in axes)]
 
 
-def _over(node: Node, x: np.ndarray, axes: np.ndarray) -> dict[str, Any]:
-    return {"axis": _distinct_axes(ints(axes), x.ndim), "keepdims": bool(node.attrs.get("keep_dims"))}
-
-
-def _wide(x: np.ndarray) -> type:
-    """A type to sum in. NumPy sums pairwise only along the last axis, so float32 would drift."""
-    return np.float64 if x.dtype.kind == "f" else np.int64
-
-
-@op("SUM", infer=_infer_reduction, inputs=2)
+@op("SUM", "MEAN", infer=_infer_reduction, inputs=2)
 def _sum(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    return x.sum(dtype=_wide(x), **_over(node, x, axes))
-
-
-@op("MEAN", infer=_infer_reduction, inputs=2)
-def _mean(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    total = _sum(node, x, axes)
-    count = math.prod(x.shape[axis] for axis in _distinct_axes(ints(axes), x.ndim))
+    # NumPy sums pairwise only along the last axis, so float32 would drift.
+    total = x.sum(reduced_axes(node), np.float64 if x.dtype.kind == "f" else np.int64).reshape(node.output.shape)
+    if node.op == "SUM":
+        return total
+    count = math.prod(x.shape[axis] for axis in reduced_axes(node))
     return total / count if x.dtype.kind == "f" else np.sign(total) * (np.abs(total) // count)
 
 
-@op(*_PLAIN, infer=_infer_reduction, inputs=2)
-def _plain(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    return _PLAIN[node.op](x, **_over(node, x, axes))
-
-
+@op("REDUCE_PROD", "REDUCE_ANY", "REDUCE_ALL", infer=_infer_reduction, inputs=2)
 @op("REDUCE_MAX", "REDUCE_MIN", infer=_infer_reduction, inputs=2, moves_data=True)
-def _extreme(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-    reduce: Any
-    reduce, of_nothing = (np.max, limits.min) if node.op == "REDUCE_MAX" else (np.min, limits.max)
-    return reduce(x, initial=None if x.size else of_nothing, **_over(node, x, axes))
+def _reduce(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
+    how = node.op.removeprefix("REDUCE_")
+    if not x.size:
+        return np.full(node.output.shape, neutral(how, x.dtype))
+    return COMBINE[how].reduce(x, reduced_axes(node)).reshape(node.output.shape)
 
 
 def single_axis(node: Node) -> int:

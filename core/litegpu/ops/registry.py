@@ -12,6 +12,7 @@ from ..graph import Node, Shape, Tensor
 
 Infer = Callable[[Node], Sequence[Shape]]
 # Called as run(node, *arrays), with None for an omitted input. Returns an array, or a list of them.
+# By then the outputs have their shapes, and the inputs that decide those are constants.
 Run = Callable[..., Any]
 RunT = TypeVar("RunT", bound=Run)
 

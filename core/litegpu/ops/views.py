@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
 from ..graph import Node, Shape
 from .operands import (
     ANY,
-    along,
     broadcast,
     common_type,
     index_input,
@@ -26,26 +24,22 @@ from .operands import (
     static_shape,
     with_axis,
 )
-from .registry import InvalidNode, NeedsValue, op, require
+from .registry import OPS, NeedsValue, op, require
 
 # Far above any real model; keeps a damaged count from exhausting memory.
 _MAX_PARTS = 1 << 16
 
 
-def _has_shape_input(node: Node) -> bool:
-    tensor = node.optional(1)
-    if tensor is None or tensor.rank != 1:
-        return False
-    return tensor.dtype == np.int32 or (tensor.dtype == np.int64 and not node.attrs.get("new_shape"))
-
-
-def _shape_option(node: Node) -> Shape:
-    shape = tuple(node.attrs.get("new_shape") or ())
+def _wanted_shape(node: Node) -> Shape:
+    given, option = node.optional(1), tuple(node.attrs.get("new_shape") or ())
+    if given and given.rank == 1 and (given.dtype == np.int32 or (given.dtype == np.int64 and not option)):
+        return static_ints(node, 1)
     # Old converters wrote a scalar's shape as [0].
-    return () if shape == (0,) else shape
+    return () if option == (0,) else option
 
 
-def _reshaped(old: Shape, new: Shape) -> Shape:
+def _infer_reshape(node: Node) -> list[Shape]:
+    old, new = keeps_type(node).shape, _wanted_shape(node)
     problem = f"shape {old} cannot become {new}"
     require(all(n >= -1 for n in new) and new.count(-1) <= 1, problem)
     if -1 in new:
@@ -53,30 +47,14 @@ def _reshaped(old: Shape, new: Shape) -> Shape:
         have = math.prod(n for n in old if n or 0 not in new)
         new = with_axis(new, new.index(-1), have // math.prod(n for n in new if n > 0))
     require(math.prod(new) == math.prod(old), problem)
-    return new
+    return [new]
 
 
-def _infer_reshape(node: Node) -> list[Shape]:
-    x = keeps_type(node)
-    return [_reshaped(x.shape, static_ints(node, 1) if _has_shape_input(node) else _shape_option(node))]
-
-
-@op("RESHAPE", infer=_infer_reshape, inputs=(1, 2), moves_data=True)
-def _reshape(node: Node, x: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-    return x.reshape(_reshaped(x.shape, ints(rest[0]) if _has_shape_input(node) else _shape_option(node)))
-
-
-def _squeezed(node: Node, shape: Shape) -> Shape:
+def _infer_squeeze(node: Node) -> list[Shape]:
+    shape = keeps_type(node).shape
     axes = {normal_axis(axis, len(shape)) for axis in node.attrs.get("squeeze_dims") or ()}
-    if not axes:
-        return tuple(n for n in shape if n != 1)
     require(all(shape[axis] == 1 for axis in axes), f"axes {sorted(axes)} of {shape} do not all have size 1")
-    return tuple(n for axis, n in enumerate(shape) if axis not in axes)
-
-
-@op("SQUEEZE", infer=lambda node: [_squeezed(node, keeps_type(node).shape)], inputs=1, moves_data=True)
-def _squeeze(node: Node, x: np.ndarray) -> np.ndarray:
-    return x.reshape(_squeezed(node, x.shape))
+    return [tuple(n for axis, n in enumerate(shape) if (axis not in axes if axes else n != 1))]
 
 
 def _infer_expand_dims(node: Node) -> list[Shape]:
@@ -85,9 +63,11 @@ def _infer_expand_dims(node: Node) -> list[Shape]:
     return [(*x.shape[:axis], 1, *x.shape[axis:])]
 
 
+@op("RESHAPE", infer=_infer_reshape, inputs=(1, 2), moves_data=True)
+@op("SQUEEZE", infer=_infer_squeeze, inputs=1, moves_data=True)
 @op("EXPAND_DIMS", infer=_infer_expand_dims, inputs=2, moves_data=True)
-def _expand_dims(node: Node, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
-    return x[along(normal_axis(axis, x.ndim + 1), None)]
+def _reshape(node: Node, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    return x.reshape(node.output.shape)
 
 
 def permutation(node: Node) -> Shape:
@@ -146,40 +126,16 @@ def _infer_reverse(node: Node) -> list[Shape]:
     return [x.shape]
 
 
-@op("REVERSE_V2", infer=_infer_reverse, inputs=2, moves_data=True)
-def _reverse(node: Node, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    for axis in {normal_axis(axis, x.ndim) for axis in ints(axes)}:
-        x = x[along(axis, slice(None, None, -1))]
-    return x
-
-
-def _slice_sizes(shape: Shape, begin: Shape, size: Shape) -> Shape | None:
-    """None if the slice reaches outside `shape`."""
-    sizes = tuple(n - b if s == -1 else s for n, b, s in zip(shape, begin, size, strict=True))
-    inside = all(0 <= b <= b + s <= n for n, b, s in zip(shape, begin, sizes, strict=True))
-    return sizes if inside else None
-
-
 def _infer_slice(node: Node) -> list[Shape]:
     """A start known only at run time leaves the shape static, unless a size is -1."""
     x = keeps_type(node)
     require(index_input(node, 1).size == x.rank, f"the start must hold {x.rank} values")
     size = static_ints(node, 2, x.rank)
     begin = static_ints(node, 1) if node.input(1).is_constant or -1 in size else (0,) * x.rank
-    sizes = _slice_sizes(x.shape, begin, size)
-    require(sizes is not None, f"a slice of size {size} at {begin} reaches outside {x.shape}")
-    return [sizes or ()]
-
-
-@op("SLICE", infer=_infer_slice, inputs=3, moves_data=True)
-def _slice(node: Node, x: np.ndarray, begin: np.ndarray, size: np.ndarray) -> np.ndarray:
-    starts = ints(begin)
-    sizes = _slice_sizes(x.shape, starts, ints(size))
-    if sizes is None:
-        raise InputError(f"SLICE: a slice of size {ints(size)} at {starts} reaches outside {x.shape}")
-    index: list[Any] = [slice(b, b + s) for b, s in zip(starts, sizes, strict=True)]
-    index.append(...)
-    return x[tuple(index)]
+    sizes = tuple(n - b if s == -1 else s for n, b, s in zip(x.shape, begin, size, strict=True))
+    inside = all(0 <= b <= b + s <= n for n, b, s in zip(x.shape, begin, sizes, strict=True))
+    require(inside, f"a slice of size {size} at {begin} reaches outside {x.shape}")
+    return [sizes]
 
 
 def masked(node: Node, mask: str, entry: int) -> bool:
@@ -259,25 +215,9 @@ def _as_slice(taken: Span) -> slice:
     return slice(taken.start, stop if stop >= 0 else None, taken.step) if taken.length else slice(0, 0)
 
 
-@op("STRIDED_SLICE", infer=_infer_strided_slice, inputs=4, moves_data=True)
-def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
-    try:
-        selection = strided_selection(node, x.shape, *map(ints, bounds))
-    except InvalidNode as problem:
-        raise InputError(f"STRIDED_SLICE: {problem}") from None
-    index: list[Any] = [_as_slice(taken) if isinstance(taken, Span) else taken for taken in selection]
-    index.append(...)
-    return x[tuple(index)]
-
-
 def _parts(node: Node, position: int, count: int) -> None:
     require(0 < count <= _MAX_PARTS, f"it cannot make {count} parts")
     returns(node, *[common_type(ANY, node.input(position))] * count)
-
-
-def _cut(x: np.ndarray, axis: int, sizes: Shape) -> list[np.ndarray]:
-    edges = itertools.accumulate(sizes, initial=0)
-    return [x[along(axis, slice(start, stop))] for start, stop in itertools.pairwise(edges)]
 
 
 def _infer_split(node: Node) -> list[Shape]:
@@ -288,31 +228,14 @@ def _infer_split(node: Node) -> list[Shape]:
     return [with_axis(x.shape, axis, x.shape[axis] // count)] * count
 
 
-@op("SPLIT", infer=_infer_split, inputs=2, moves_data=True)
-def _split(node: Node, axis: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
-    position, count = normal_axis(axis, x.ndim), node.attrs["num_splits"]
-    return _cut(x, position, (x.shape[position] // count,) * count)
-
-
-def _split_sizes(total: int, sizes: Shape) -> Shape:
-    problem = f"a size of {total} does not split into {sizes}"
-    if -1 in sizes:
-        sizes = with_axis(sizes, sizes.index(-1), total - sum(sizes) - 1)
-    require(min(sizes) >= 0 and sum(sizes) == total, problem)
-    return sizes
-
-
 def _infer_split_v(node: Node) -> list[Shape]:
     x = node.input(0)
     _parts(node, 0, node.input(1).size)
-    axis = normal_axis(static_int(node, 2), x.rank)
-    return [with_axis(x.shape, axis, n) for n in _split_sizes(x.shape[axis], static_ints(node, 1))]
-
-
-@op("SPLIT_V", infer=_infer_split_v, inputs=3, moves_data=True)
-def _split_v(node: Node, x: np.ndarray, sizes: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
-    position = normal_axis(axis, x.ndim)
-    return _cut(x, position, _split_sizes(x.shape[position], ints(sizes)))
+    axis, given = normal_axis(static_int(node, 2), x.rank), static_ints(node, 1)
+    total = x.shape[axis]
+    sizes = with_axis(given, given.index(-1), total - sum(given) - 1) if -1 in given else given
+    require(min(sizes) >= 0 and sum(sizes) == total, f"a size of {total} does not split into {given}")
+    return [with_axis(x.shape, axis, n) for n in sizes]
 
 
 def _infer_unpack(node: Node) -> list[Shape]:
@@ -320,12 +243,6 @@ def _infer_unpack(node: Node) -> list[Shape]:
     axis = normal_axis(node.attrs["axis"], x.rank)
     _parts(node, 0, x.shape[axis])
     return [with_axis(x.shape, axis)] * x.shape[axis]
-
-
-@op("UNPACK", infer=_infer_unpack, inputs=1, moves_data=True)
-def _unpack(node: Node, x: np.ndarray) -> list[np.ndarray]:
-    axis = normal_axis(node.attrs["axis"], x.ndim)
-    return [x[along(axis, index)] for index in range(x.shape[axis])]
 
 
 def spans_taken(node: Node) -> list[list[Span]]:
@@ -345,3 +262,19 @@ def spans_taken(node: Node) -> list[list[Span]]:
     lengths = [1 if node.op == "UNPACK" else output.shape[axis] for output in node.outputs]
     starts = itertools.accumulate(lengths, initial=0)
     return [[*whole[:axis], span, *whole[axis + 1 :]] for span in map(Span, starts, lengths)]
+
+
+@op("REVERSE_V2", infer=_infer_reverse, inputs=2, moves_data=True)
+@op("SLICE", infer=_infer_slice, inputs=3, moves_data=True)
+@op("STRIDED_SLICE", infer=_infer_strided_slice, inputs=4, moves_data=True)
+@op("SPLIT", infer=_infer_split, inputs=2, moves_data=True)
+@op("SPLIT_V", infer=_infer_split_v, inputs=3, moves_data=True)
+@op("UNPACK", infer=_infer_unpack, inputs=1, moves_data=True)
+def _take(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
+    node = node.like(
+        inputs=[tensor.like(data=array) for tensor, array in zip(node.present_inputs, arrays, strict=True)]
+    )
+    # A start or an axis that decides no shape is checked only now.
+    shapes = OPS[node.op].infer(node)
+    indices: list[Any] = [(*map(_as_slice, spans), ...) for spans in spans_taken(node)]
+    return [arrays[node.op == "SPLIT"][index].reshape(shape) for index, shape in zip(indices, shapes, strict=True)]

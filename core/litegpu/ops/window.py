@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..graph import Node, Shape
@@ -17,6 +18,17 @@ class Window:
     dilation: Shape
     before: Shape
     output: Shape
+
+    def meetings(self, axis: int, extent: int, count: int) -> Iterator[tuple[int, slice, slice]]:
+        """For each tap that meets the image: the tap, those of `count` positions where it does, and what it meets."""
+        stride, dilation, before = self.stride[axis], self.dilation[axis], self.before[axis]
+        # A pool's window may be far larger than the image.
+        lowest, highest = (before - (count - 1) * stride) // dilation, (before + extent) // dilation
+        for tap in range(max(lowest, 0), min(highest + 1, self.size[axis])):
+            offset = tap * dilation - before
+            first, end = max(-(offset // stride), 0), min((extent - 1 - offset) // stride + 1, count)
+            if first < end:
+                yield tap, slice(first, end), slice(first * stride + offset, (end - 1) * stride + offset + 1, stride)
 
 
 def slide(

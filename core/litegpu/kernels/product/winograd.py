@@ -229,8 +229,8 @@ def winograd_filters(weights: np.ndarray, tile: int) -> np.ndarray:
 
 
 def _some_filters(index: tuple[Any, ...], weights: np.ndarray, tile: int) -> np.ndarray:
-    planes, *within = index
-    taps = weights.reshape(9, -1, weights.shape[2])[(slice(None), *within)]
+    planes, within = index[0], (slice(None), *index[1:])
+    taps = weights.reshape(9, -1, weights.shape[2])[within]
     # A small product for each column. For a large one BLAS would start threads, which spin and hold up the loader's.
     columns = _matrices(tile)[1][planes] @ np.moveaxis(taps, -1, 0).reshape(taps.shape[-1], 9, -1)
     return np.moveaxis(columns, 0, -1)
