@@ -5,19 +5,17 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 
+from ..codegen.kernel import Arguments
 from ..descriptors import Access, Storage, View
 from ..errors import UnsupportedError
 from ..graph import Graph, Node, Tensor
 from ..kernels.toolkit.context import Lowering, lanes_for, stored_type
 from ..kernels.toolkit.expression import emit_copy_to
 from ..kernels.toolkit.registry import MOVABLE, Unsupported
-from ..kernels.toolkit.template import ceil_div, fill, suffix
+from ..kernels.toolkit.template import fill, suffix
 from .plan import Variable
 
-_COMMIT = """
-    int at = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
-    if (at < {size} && args.flag.Read(0) == 0) args.state.Write{suffix}(args.working.Read{suffix}(at), at);
-"""
+_COMMIT = "if (args.flag.Read(0) == 0) args.state.Write{0}(args.working.Read{0}(at), at);"
 
 
 class DeviceState:
@@ -60,11 +58,9 @@ class DeviceState:
                 emit_copy_to(self._ctx, working, view)
                 continue
             lanes = lanes_for(working.dtype, working.size)
-            threads = ctx.threads_for(working.size // lanes)
-            code = fill(_COMMIT, threads=threads, lanes=lanes, size=working.size, suffix=suffix(lanes))
             state, flag = ctx.write(ctx.alias(working, working.shape, view)), replace(ctx.flag(), access=Access.READ)
-            groups = ceil_div(working.size // lanes, threads)
-            ctx.emit("commit", code, {"flag": flag, "working": ctx.read(working), "state": state}, groups, threads)
+            args: Arguments = {"flag": flag, "working": ctx.read(working), "state": state}
+            ctx.emit_each("commit", "at", working.size, fill(_COMMIT, suffix(lanes)), args, lanes)
 
     def _is_shared(self, key: str) -> bool:
         return key in self._working and self._ctx.view(self._working[key]).storage.mutable

@@ -12,7 +12,7 @@ from ..ops.detection import POSTPROCESS, DetectionOptions, detection_options
 from .suppression import Picks, Rule, emit_greedy, nothing_found
 from .toolkit.context import Lowering
 from .toolkit.registry import NUMBERS, kernel
-from .toolkit.template import ceil_div, fill
+from .toolkit.template import fill
 from .toolkit.viewing import part
 
 _BLEND_THREADS = 64
@@ -52,14 +52,11 @@ _BEST_OF_ALL_CLASSES = """
 """
 
 _LABEL = """
-    int slot = GROUP_ID * {threads} + LOCAL_ID;
-    if (slot < {slots}) {
-      int found = args.counts.Read(0);
-      {find}
-      args.labels.Write(used ? float(label) : 0.0f, slot);
-      args.scores.Write(used ? score : 0.0f, slot);
-      if (slot == 0) args.count.Write(float(found), 0);
-    }
+    int found = args.counts.Read(0);
+    {find}
+    args.labels.Write(used ? float(label) : 0.0f, slot);
+    args.scores.Write(used ? score : 0.0f, slot);
+    if (slot == 0) args.count.Write(float(found), 0);
 """
 
 _ROW = """
@@ -117,9 +114,7 @@ def _describe(ctx: Lowering, node: Node, find: str, args: Arguments, boxes: Tens
     """Writes the node's rows, classes, scores and count. Without `boxes`, the rows are left to the caller."""
     rows, labels, scores, count = node.outputs
     written = {"labels": ctx.write(labels), "scores": ctx.write(scores), "count": ctx.write(count)}
-    threads = ctx.threads_for(labels.size)
-    code = fill(_LABEL, threads=threads, slots=labels.size, find=find)
-    ctx.emit("label_boxes", code, args | written, ceil_div(labels.size, threads), threads)
+    ctx.emit_each("label_boxes", "slot", labels.size, fill(_LABEL, find=find), args | written)
     if boxes:
         args = args | {"src": ctx.read(boxes), "dst": ctx.write(rows)}
         ctx.emit_per_element("pick_boxes", fill(_ROW, columns=rows.shape[-1], find=find), args, reads=4)

@@ -59,7 +59,7 @@ def _from_integer(ctx: Lowering, source: Tensor, output: Tensor) -> None:
 def _convert(ctx: Lowering, source: Tensor, output: Tensor) -> None:
     same_kind = (source.dtype.kind == "f") == (output.dtype.kind == "f")
     if same_kind and np.can_cast(source.dtype, output.dtype) and source.dtype != np.uint32:
-        ctx.views[output] = ctx.view(source)
+        ctx.share(output, source)
     elif source.dtype.kind == "f":
         _from_float(ctx, source, output)
     else:
@@ -70,7 +70,7 @@ def _convert(ctx: Lowering, source: Tensor, output: Tensor) -> None:
 def cast(ctx: Lowering, node: Node) -> None:
     source, output = node.input(0), node.output
     if source.dtype == output.dtype:
-        ctx.views[output] = ctx.view(source)
+        ctx.share(output, source)
     elif source.dtype.kind == "c":
         pairs = float_pairs(ctx, source)
         _convert(ctx, ctx.alias(part(ctx, pairs, pairs.shape, source.rank, 0, 1), source.shape), output)
@@ -78,7 +78,7 @@ def cast(ctx: Lowering, node: Node) -> None:
         real, pairs = ctx.scratch((output.size, 1)), ctx.scratch((output.size, 2))
         _convert(ctx, ctx.alias(source, real.shape), real)
         emit_pad(ctx, real, ((0, 0), (0, 1)), pairs, constant(np.zeros((), np.float32)))
-        ctx.views[output] = ctx.view(pairs)
+        ctx.share(output, pairs)
     else:
         _convert(ctx, source, output)
 
@@ -97,8 +97,7 @@ def bitcast(ctx: Lowering, node: Node) -> None:
     if source.dtype.name not in MOVABLE:
         raise Unsupported(f"its GPU kernel does not take {source.dtype.name}")
     if source.dtype == output.dtype:
-        ctx.views[output] = ctx.view(source)
-        return
+        return ctx.share(output, source)
     # Halves would lose the very bits that are asked for.
     ctx.view(source).storage.may_narrow = False
     args: Arguments = {"src": ctx.read(source), "dst": ctx.write(output)}

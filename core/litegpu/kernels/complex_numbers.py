@@ -18,7 +18,7 @@ _PRODUCT = """
 def float_pairs(ctx: Lowering, tensor: Tensor) -> Tensor:
     """A complex input as floats, with one more axis of two."""
     pairs = ctx.scratch((*tensor.shape, 2))
-    ctx.views[pairs] = ctx.view(tensor)
+    ctx.share(pairs, tensor)
     return pairs
 
 

@@ -11,10 +11,9 @@ from ..graph import Node, Tensor
 from ..graph.sizes import typical
 from ..ops.reduce import single_axis
 from .integers import wrapped
-from .reduce import require_constant_axes
 from .toolkit.context import Lowering, compute_type
 from .toolkit.parallel_fold import Fold, Reduction, emit_reduction, fold_of
-from .toolkit.registry import NUMBERS, kernel
+from .toolkit.registry import NUMBERS, Unsupported, kernel
 from .toolkit.teams import Teams
 from .toolkit.template import ceil_div, fill, power_of_two_above
 
@@ -110,7 +109,8 @@ def _emit_scan(ctx: Lowering, scan: _Scan, source: Tensor, output: Tensor) -> No
 
 @kernel("CUMSUM", types=NUMBERS, limits="constant axis")
 def cumsum(ctx: Lowering, node: Node) -> None:
-    require_constant_axes(node)
+    if not node.input(1).is_constant:
+        raise Unsupported("its axes are not constant")
     source, axis = node.input(0), single_axis(node)
     length = source.shape[axis]
     rows = source.size // length

@@ -25,45 +25,42 @@ REGION = """
 """
 
 _SAMPLE = """
-    int place = GROUP_ID * {threads} + LOCAL_ID;
-    if (place < {places}) {
-      int item = place / {area};
-      int pixel = place % {area};
-      int width = args.fields.Read(0);
-      int height = args.fields.Read(1);
-      {region}
-      float u = (float(pixel % {columns}) / float({columns}) - 0.5f) * wide;
-      float v = (float(pixel / {columns}) / float({rows}) - 0.5f) * high;
-      float x = clamp(centre_x + u * turn_cos - v * turn_sin, -2.0f, float(width + 1)) * {subpixels};
-      float y = clamp(centre_y + u * turn_sin + v * turn_cos, -2.0f, float(height + 1)) * {subpixels};
-      {settle}
-      x = roundEven(x) * {subpixel};
-      y = roundEven(y) * {subpixel};
-      vec4 total = vec4(0.0f);
-      UNROLL for (int tap = 0; tap < 4; tap++) {
-        int i = int(floor(x)) + tap % 2;
-        int j = int(floor(y)) + tap / 2;
-        int column = clamp(i, 0, width - 1);
-        int row = clamp(j, 0, height - 1);
-        int first = (row * width + column) * args.fields.Read(2);
-        vec4 colour;
-        if (args.fields.Read(6) == 0) {
-          int red = args.frame.Read(first + args.fields.Read(3));
-          int green = args.frame.Read(first + args.fields.Read(4));
-          int blue = args.frame.Read(first + args.fields.Read(5));
-          colour = vec4(float(red), float(green), float(blue), 0.0f);
-        } else {
-          int chroma = (height + row / 2) * width + column / 2 * 2;
-          colour = {from_y} * float(args.frame.Read(first) - 16) + {from_u} * float(args.frame.Read(chroma) - 128)
-              + {from_v} * float(args.frame.Read(chroma + 1) - 128);
-          colour = clamp(colour, 0.0f, 255.0f);
-        }
-        {outside}
-        total += colour * ((1.0f - abs(x - float(i))) * (1.0f - abs(y - float(j))));
+    int item = place / {area};
+    int pixel = place % {area};
+    int width = args.fields.Read(0);
+    int height = args.fields.Read(1);
+    {region}
+    float u = (float(pixel % {columns}) / float({columns}) - 0.5f) * wide;
+    float v = (float(pixel / {columns}) / float({rows}) - 0.5f) * high;
+    float x = clamp(centre_x + u * turn_cos - v * turn_sin, -2.0f, float(width + 1)) * {subpixels};
+    float y = clamp(centre_y + u * turn_sin + v * turn_cos, -2.0f, float(height + 1)) * {subpixels};
+    {settle}
+    x = roundEven(x) * {subpixel};
+    y = roundEven(y) * {subpixel};
+    vec4 total = vec4(0.0f);
+    UNROLL for (int tap = 0; tap < 4; tap++) {
+      int i = int(floor(x)) + tap % 2;
+      int j = int(floor(y)) + tap / 2;
+      int column = clamp(i, 0, width - 1);
+      int row = clamp(j, 0, height - 1);
+      int first = (row * width + column) * args.fields.Read(2);
+      vec4 colour;
+      if (args.fields.Read(6) == 0) {
+        int red = args.frame.Read(first + args.fields.Read(3));
+        int green = args.frame.Read(first + args.fields.Read(4));
+        int blue = args.frame.Read(first + args.fields.Read(5));
+        colour = vec4(float(red), float(green), float(blue), 0.0f);
+      } else {
+        int chroma = (height + row / 2) * width + column / 2 * 2;
+        colour = {from_y} * float(args.frame.Read(first) - 16) + {from_u} * float(args.frame.Read(chroma) - 128)
+            + {from_v} * float(args.frame.Read(chroma + 1) - 128);
+        colour = clamp(colour, 0.0f, 255.0f);
       }
-      vec4 value = floor({channels} + 0.5f) * {gain} + {bias};
-      {writes}
+      {outside}
+      total += colour * ((1.0f - abs(x - float(i))) * (1.0f - abs(y - float(j))));
     }
+    vec4 value = floor({channels} + 0.5f) * {gain} + {bias};
+    {writes}
 """
 
 # The nearest place that is odd, or even, as its bit says.
@@ -142,14 +139,12 @@ def sample_frame(ctx: Lowering, node: Node) -> None:
         stored = f"long_of({stored})" if output.dtype == np.int64 else stored
     where = "item, {0}, pixel" if attrs["planar"] else "item, pixel, {0}"
     writes = [f"args.dst.Write({fill(stored, 'xyzw'[c])}, {fill(where, str(c))});" for c in range(channels)]
-    threads, border = ctx.threads_for(items * area), attrs["border"]
+    border = attrs["border"]
     from_y, from_u, from_v = map(_vector, zip(*YUV_TO_RGB, strict=True))
     bits = {"x": f"pixel % {columns}", "y": f"{columns} + pixel / {columns}"} if attrs.get("settled") else {}
     code = fill(
         _SAMPLE,
         settle="\n".join(fill(_SETTLE, flag=LAYOUT_FIELDS, axis=axis, bit=bit) for axis, bit in bits.items()),
-        threads=threads,
-        places=items * area,
         area=area,
         rows=rows,
         columns=columns,
@@ -171,7 +166,7 @@ def sample_frame(ctx: Lowering, node: Node) -> None:
         "regions": ctx.read(regions),
         "dst": ctx.write(output, (items, channels, area) if attrs["planar"] else (items, area, channels)),
     }
-    ctx.emit("sample_frame", code, args, ceil_div(items * area, threads), threads)
+    ctx.emit_each("sample_frame", "place", items * area, code, args)
 
 
 @kernel("FRAME_MASK", types=MOVABLE)

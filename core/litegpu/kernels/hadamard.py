@@ -35,4 +35,4 @@ def rotation(ctx: Lowering, node: Node) -> None:
         emit_product(ctx, replace(matmul_product(ctx, "hadamard", source, matrix, None, result), exact=True))
         # The axis that is done goes to the front, so that all are back in place at the end.
         source = transpose(ctx, result, (0, 2, 1), (result.size // size, size // factor, factor))
-    ctx.views[node.output] = ctx.view(source)
+    ctx.share(node.output, source)

@@ -15,7 +15,7 @@ from .toolkit.viewing import derive, transpose
 
 def stretch(ctx: Lowering, source: Tensor, shape: Shape, stretched: Shape, output: Tensor) -> None:
     """`output` is `source`, taken to have `shape` and broadcast to `stretched`."""
-    ctx.views[output] = ctx.view(broadcast(ctx, ctx.alias(source, shape), stretched))
+    ctx.share(output, broadcast(ctx, ctx.alias(source, shape), stretched))
 
 
 def _interleaved(first: Shape, second: Shape) -> Shape:
@@ -40,7 +40,7 @@ def broadcast_in_dim(ctx: Lowering, node: Node) -> None:
 
 @kernel("DEPTH_TO_SPACE", "SPACE_TO_DEPTH", types=MOVABLE)
 def swap_depth_and_space(ctx: Lowering, node: Node) -> None:
-    ctx.views[node.output] = ctx.view(transpose(ctx, node.input(0), (0, 2, 1, 3), swapped_shape(node)))
+    ctx.share(node.output, transpose(ctx, node.input(0), (0, 2, 1, 3), swapped_shape(node)))
 
 
 @kernel("SPACE_TO_BATCH_ND", types=MOVABLE)
@@ -52,7 +52,7 @@ def space_to_batch(ctx: Lowering, node: Node) -> None:
     padded = output.like(shape=shape)
     emit_pad(ctx, ctx.alias(source, (*source.shape[: count + 1], inner)), ((0, 0), *margins, (0, 0)), padded)
     order = (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
-    ctx.views[output] = ctx.view(transpose(ctx, padded, order))
+    ctx.share(output, transpose(ctx, padded, order))
 
 
 @kernel("BATCH_TO_SPACE_ND", types=MOVABLE)
@@ -65,4 +65,4 @@ def batch_to_space(ctx: Lowering, node: Node) -> None:
     whole = (batch, *(size * factor for size, factor in zip(spatial, block, strict=True)), inner)
     starts, kept = (0, *(before for before, _ in crops), 0), (*output.shape[: count + 1], inner)
     cropped = derive(ctx, moved, kept, lambda layout: layout.sliced(whole, starts, kept, [1] * len(whole)))
-    ctx.views[output] = ctx.view(cropped)
+    ctx.share(output, cropped)

@@ -41,8 +41,7 @@ def _places(axes: list[_Axis]) -> list[str]:
 
 def emit_pad(ctx: Lowering, source: Tensor, margins: Margins, output: Tensor, value: Tensor | None = None) -> None:
     if not any(map(any, margins)):
-        ctx.views[output] = ctx.view(source)
-        return
+        return ctx.share(output, source)
     axes = _merged_axes(source.shape, margins, mirrored=False)
     in_fours = all(lanes_for(source.dtype, count) == 4 for count in axes[-1])
     args: Arguments = {"src": ctx.read(source, tuple(axis[0] for axis in axes)), "dst": ctx.write(output)}
@@ -66,7 +65,7 @@ def emit_pad(ctx: Lowering, source: Tensor, margins: Margins, output: Tensor, va
 def pad(ctx: Lowering, node: Node) -> None:
     source, value = node.input(0), node.optional(2)
     if not source.size and value is not None:
-        ctx.views[node.output] = ctx.view(broadcast(ctx, ctx.alias(value, ()), node.output.shape))
+        ctx.share(node.output, broadcast(ctx, ctx.alias(value, ()), node.output.shape))
     else:
         emit_pad(ctx, source, paddings(node), node.output, value)
 
@@ -75,8 +74,7 @@ def pad(ctx: Lowering, node: Node) -> None:
 def mirror_pad(ctx: Lowering, node: Node) -> None:
     source, margins = node.input(0), paddings(node)
     if not any(map(any, margins)):
-        ctx.views[node.output] = ctx.view(source)
-        return
+        return ctx.share(node.output, source)
     axes = _merged_axes(source.shape, margins, mirrored=True)
     # SYMMETRIC repeats the edge.
     edge = int(node.attrs["mode"] == "SYMMETRIC")

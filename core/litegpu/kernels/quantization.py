@@ -50,8 +50,7 @@ def _parameters(quant: Quantization, shape: Shape) -> list[np.ndarray]:
 def convert(ctx: Lowering, node: Node) -> None:
     source, output = node.input(0), node.output
     if source.dtype.kind == "f" and (output.dtype == np.float32 or "unrounded" in node.attrs):
-        ctx.views[output] = ctx.view(source)
-        return
+        return ctx.share(output, source)
     operands: list[Tensor | Operand] = [as_floats(ctx, source, source.shape)]
 
     def operand(values: np.ndarray) -> str:

@@ -13,8 +13,8 @@ from ..ops.reduce import reduced_axes, single_axis
 from .integers import wrapped
 from .toolkit import float_math  # noqa: F401  It defines is_nan.
 from .toolkit.context import Lowering, compute_type
-from .toolkit.parallel_fold import Fold, Reduction, emit_reduction, fold_of, over_axes
-from .toolkit.registry import NUMBERS, Unsupported, kernel
+from .toolkit.parallel_fold import Fold, emit_reduction, fold_of, over_axes
+from .toolkit.registry import NUMBERS, kernel
 from .toolkit.template import as_float, fill
 
 # An integer mean is kept as a quotient and a remainder, since its sum may need 64 bits.
@@ -44,35 +44,20 @@ define_function("""
       return long_less(b, a) || (long_equal(a, b) && a.z > b.z) ? a : b;
     }""")
 
-_HOW = {
-    "SUM": "SUM",
-    "MEAN": "SUM",
-    "REDUCE_PROD": "PROD",
-    "REDUCE_MAX": "MAX",
-    "REDUCE_ANY": "MAX",
-    "REDUCE_MIN": "MIN",
-    "REDUCE_ALL": "MIN",
-}
+_HOW = {"SUM": "SUM", "MEAN": "SUM", "REDUCE_ANY": "MAX", "REDUCE_ALL": "MIN"}
+_HOW |= {f"REDUCE_{how}": how for how in ("PROD", "MAX", "MIN")}
 
 
 def rank_of(tensor: Tensor, value: str) -> str:
     return f"float_rank({value})" if tensor.dtype.kind == "f" else value
 
 
-def require_constant_axes(node: Node) -> None:
-    if not node.input(1).is_constant:
-        raise Unsupported("its axes are not constant")
-
-
-@kernel(*_HOW, types=NUMBERS, limits="constant axes")
+@kernel(*_HOW, types=NUMBERS)
 def reduce(ctx: Lowering, node: Node) -> None:
-    require_constant_axes(node)
     source, axes, name = node.input(0), reduced_axes(node), node.op.lower()
     count = source.size // node.output.size
-    job: Reduction
     if is_one(count):
-        ctx.views[node.output] = ctx.view(source)
-        return
+        return ctx.share(node.output, source)
     how, value_type = _HOW[node.op], compute_type(source.dtype)
     if node.op == "MEAN" and value_type == "int":
         fold = Fold("add_shares({0}, {1})", "0")
@@ -90,9 +75,8 @@ def reduce(ctx: Lowering, node: Node) -> None:
     emit_reduction(ctx, job, node.output)
 
 
-@kernel("ARG_MAX", "ARG_MIN", types=NUMBERS, limits="constant axis")
+@kernel("ARG_MAX", "ARG_MIN", types=NUMBERS)
 def arg_extreme(ctx: Lowering, node: Node) -> None:
-    require_constant_axes(node)
     source, flip, least = node.input(0), "~" if node.op == "ARG_MIN" else "", literal(-(2**31))
     if compute_type(source.dtype) == LONG:
         fold, lane = Fold("better_long_candidate({0}, {1})", f"0, {least}, {least}, 0"), "z"

@@ -32,21 +32,18 @@ _BLEND = """
 
 # One value a thread would be mostly index arithmetic, so a thread goes down a few rows.
 _STRIP = """
-    int strip = GROUP_ID * {threads} + LOCAL_ID;
-    if (strip < {strips}) {
-      int batch = {batch};
-      int channel = {channel};
-      {across}
-      UNROLL for (int down = 0; down < {strip_rows}; down++) {
-        int row = {block} * {strip_rows} + down;
-        {vertical}
-        float value_0;
-        {blend}
-        if (row < {rows}) {
-          int out_index = (batch * {rows} + row) * {row_size} + strip % {row_size};
-          $inplace_update:value_0$
-          args.dst.Write(value_0, out_index);
-        }
+    int batch = {batch};
+    int channel = {channel};
+    {across}
+    UNROLL for (int down = 0; down < {strip_rows}; down++) {
+      int row = {block} * {strip_rows} + down;
+      {vertical}
+      float value_0;
+      {blend}
+      if (row < {rows}) {
+        int out_index = (batch * {rows} + row) * {row_size} + strip % {row_size};
+        $inplace_update:value_0$
+        args.dst.Write(value_0, out_index);
       }
     }
 """
@@ -70,8 +67,7 @@ def _between(node: Node, axis: int, index: str) -> str:
 @kernel("RESIZE_BILINEAR")
 def bilinear(ctx: Lowering, node: Node) -> None:
     if node.input(0).shape == node.output.shape:
-        ctx.views[node.output] = ctx.view(node.input(0))
-        return
+        return ctx.share(node.output, node.input(0))
     batches, rows, columns, channels = node.output.shape
     lanes = 4 if channels % 4 == 0 else 1
     args: Arguments = {"src": ctx.read(node.input(0)), "dst": ctx.write(node.output)}
@@ -82,24 +78,11 @@ def bilinear(ctx: Lowering, node: Node) -> None:
         ctx.emit_per_element("bilinear", place + _between(node, 1, y) + _between(node, 2, x) + blend, args, 4, 4)
         return
     blocks = ceil_div(rows, _STRIP_ROWS)
-    strips = batches * blocks * columns * channels
-    threads = ctx.threads_for(strips)
     batch, block, x, channel = digits("strip", (batches, blocks, columns, channels))
-    code = fill(
-        _STRIP,
-        threads=threads,
-        strips=strips,
-        batch=batch,
-        block=block,
-        channel=channel,
-        across=_between(node, 2, x),
-        vertical=_between(node, 1, "row"),
-        blend=blend,
-        strip_rows=_STRIP_ROWS,
-        rows=rows,
-        row_size=columns * channels,
-    )
-    ctx.emit("bilinear", code, args, ceil_div(strips, threads), threads)
+    parts = {"across": _between(node, 2, x), "vertical": _between(node, 1, "row"), "blend": blend}
+    sizes = {"strip_rows": _STRIP_ROWS, "rows": rows, "row_size": columns * channels}
+    code = fill(_STRIP, batch=batch, block=block, channel=channel, **parts, **sizes)
+    ctx.emit_each("bilinear", "strip", batches * blocks * columns * channels, code, args)
 
 
 def _repeats(node: Node, old: int, new: int) -> bool:
@@ -126,8 +109,7 @@ def nearest(ctx: Lowering, node: Node) -> None:
     if _repeats(node, rows, shape[1]) and _repeats(node, columns, shape[2]):
         # Repeating each pixel is a view.
         spaced = ctx.alias(image, (batches, rows, 1, columns, 1, channels))
-        ctx.views[node.output] = ctx.view(broadcast(ctx, spaced, (batches, rows, down, columns, across, channels)))
-        return
+        return ctx.share(node.output, broadcast(ctx, spaced, (batches, rows, down, columns, across, channels)))
     lanes = lanes_for(image.dtype, channels)
     batch, y, x, channel = digits("out_index", shape)
     body = f"""

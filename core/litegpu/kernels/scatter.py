@@ -21,7 +21,7 @@ from .toolkit.expression import CHECK_INPUTS, Failure, broadcast, emit_copy, emi
 from .toolkit.parallel_fold import fold_of
 from .toolkit.picking import emit_picked, number, scalar, zero
 from .toolkit.registry import MOVABLE, NUMBERS, Unsupported, kernel
-from .toolkit.template import ceil_div, digits, fill, steps_to
+from .toolkit.template import digits, fill, steps_to
 
 # With constant targets, `order` lists the updates by row, and `starts` says where each row's begin.
 _SORTED = """
@@ -45,24 +45,21 @@ _SEARCHED = """
 
 # `own` is the update that this thread has a value of. `reaches` tells whether update `item` is for the same element.
 _PATCH = """
-    int at = GROUP_ID * {threads} + LOCAL_ID;
-    if (at < {size}) {
-      int own = at / {inner};
-      {locate}
-      for (int item = 0; item < own; item++) {
+    int own = at / {inner};
+    {locate}
+    for (int item = 0; item < own; item++) {
+      {compare}
+      first = first && !reaches;
+    }
+    if (first) {
+      {begin}
+      for (int item = own; item < {count}; item++) {
         {compare}
-        first = first && !reaches;
-      }
-      if (first) {
-        {begin}
-        for (int item = own; item < {count}; item++) {
-          {compare}
-          if (reaches) {
-            {take}
-          }
+        if (reaches) {
+          {take}
         }
-        args.dst.Write({result}, {place});
       }
+      args.dst.Write({result}, {place});
     }
 """
 
@@ -87,15 +84,14 @@ def emit_patch(ctx: Lowering, node: Node, args: Arguments, shape: Shape, count: 
 
     `parts` fill `_PATCH`, where `locate` declares `first`, and `dst` is the output as `shape`.
     """
-    source, output, threads = node.input(0), node.output, ctx.threads_for(size)
+    source, output = node.input(0), node.output
     ctx.check_trips(count + 4)
     # A thread that writes one half would spoil its neighbour's.
     if source in ctx.half_inputs or not ctx.take_over(source, output):
         ctx.allocate(output).storage.mutable = True
         emit_copy(ctx, source, output)
     args["dst"] = replace(ctx.write(output, shape), access=Access.READ_WRITE)
-    code = fill(_PATCH, threads=threads, size=size, inner=size // count, count=count, **parts)
-    ctx.emit("patch_scattered", code, args, ceil_div(size, threads), threads)
+    ctx.emit_each("patch_scattered", "at", size, fill(_PATCH, inner=size // count, count=count, **parts), args)
 
 
 def _emit_scatter(
@@ -188,6 +184,8 @@ def sparse_to_dense(ctx: Lowering, node: Node) -> None:
     _emit_scatter(ctx, node, targets, output.size, broadcast(ctx, node.input(2), targets.shape), "LAST", node.input(3))
 
 
+@kernel("SEGMENT_SUM", types=NUMBERS)
+@kernel(*(f"UNSORTED_SEGMENT_{how}" for how in ("SUM", "PROD", "MAX", "MIN")), types=NUMBERS, limits=_LIMITS)
 def segments(ctx: Lowering, node: Node) -> None:
     ids, output, how = node.input(1), node.output, node.op.rpartition("_")[2]
     rows, initial = output.shape[0], number(neutral(how, output.dtype))
@@ -197,8 +195,3 @@ def segments(ctx: Lowering, node: Node) -> None:
         emit_expression(ctx, "{0}", [read_as(ctx, ids, ids.shape, "int")], checked, failure=outside, name="segment_ids")
         ids = checked
     _emit_scatter(ctx, node, ids, rows, node.input(0), how, initial)
-
-
-kernel("SEGMENT_SUM", types=NUMBERS)(segments)
-kernel("UNSORTED_SEGMENT_SUM", "UNSORTED_SEGMENT_PROD", types=NUMBERS, limits=_LIMITS)(segments)
-kernel("UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN", types=NUMBERS, limits=_LIMITS)(segments)

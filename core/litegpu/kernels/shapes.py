@@ -17,7 +17,7 @@ from .toolkit.registry import MOVABLE, kernel
 def known_beforehand(ctx: Lowering, node: Node) -> None:
     """A RANGE's inputs are constants by now, since they decide its shape. The others read no value."""
     values = [tensor.value if node.op == "RANGE" else None for tensor in node.present_inputs]
-    ctx.views[node.output] = ctx.view(constant(folded(node, values)[0]))
+    ctx.share(node.output, constant(folded(node, values)[0]))
 
 
 @kernel("FILL", types=MOVABLE)
@@ -29,12 +29,8 @@ def fill_with(ctx: Lowering, node: Node) -> None:
 def broadcast_args(ctx: Lowering, node: Node) -> None:
     output, shapes = node.output, []
     for shape in node.present_inputs:
-        margins = ((output.size - shape.size, 0),)
-        if shape.data is None:
-            shapes.append(ctx.scratch(output.shape, output.dtype))
-            emit_pad(ctx, shape, margins, shapes[-1], constant(np.ones((), output.dtype)))
-        else:
-            shapes.append(constant(np.pad(shape.data, margins, constant_values=1)))
+        shapes.append(ctx.scratch(output.shape, output.dtype))
+        emit_pad(ctx, shape, ((output.size - shape.size, 0),), shapes[-1], constant(np.ones((), output.dtype)))
     clash = Failure("{0} != {1} && {0} != 1 && {1} != 1", f"BROADCAST_ARGS: the shapes do not fit; {CHECK_INPUTS}")
     sizes = [read_as(ctx, shape, output.shape, "int") for shape in shapes]
     emit_expression(ctx, "{0} == 1 ? {1} : {0}", sizes, output, result_type="int", failure=clash, name="broadcast_args")

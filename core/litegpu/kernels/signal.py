@@ -56,7 +56,7 @@ def _in_two_steps(ctx: Lowering, source: Tensor, samples: int, frequencies: int,
     columns = transpose(ctx, grid, (0, 2, 1, 3), (batches, rows, width, parts))
 
     halfway, turned = (ctx.scratch((batches, width, height), np.complex64) for _ in range(2))
-    ctx.views[halfway] = ctx.view(_transform(ctx, columns, rows, height, height, of_pairs))
+    ctx.share(halfway, _transform(ctx, columns, rows, height, height, of_pairs))
     twiddles = constant(Constant(fourier_twiddles, (width, height), np.complex64, width, height))
     emit_complex_product(ctx, halfway, twiddles, turned)
 
@@ -89,7 +89,7 @@ def rfft2d(ctx: Lowering, node: Node) -> None:
         result = transpose(ctx, result, (0, 2, 1, 3), (batches, rows, bins, 2))
         result = _transform(ctx, result, rows, height, height, of_pairs=True)
         result = transpose(ctx, result, (0, 2, 1, 3), (batches, bins, height, 2))
-    ctx.views[node.output] = ctx.view(result)
+    ctx.share(node.output, result)
 
 
 @kernel("REAL", "IMAG", "COMPLEX_ABS", types=_TYPES)
@@ -99,4 +99,4 @@ def complex_part(ctx: Lowering, node: Node) -> None:
     if node.op == "COMPLEX_ABS":
         emit_expression(ctx, "magnitude({0}, {1})", [real, imaginary], node.output, name="complex_abs")
     else:
-        ctx.views[node.output] = ctx.view(real if node.op == "REAL" else imaginary)
+        ctx.share(node.output, real if node.op == "REAL" else imaginary)

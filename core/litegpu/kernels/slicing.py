@@ -24,14 +24,6 @@ _UPDATE = """
     picked = {inside} ? fresh : kept;
 """
 
-_PATCH = """
-    int out_index = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
-    if (out_index < {size}) {
-      {read}
-      args.dst.Write{wide}(value_0, {place});
-    }
-"""
-
 # A thread must own whole words, so it writes four halves. Two threads that meet in a four write the same values.
 _PATCH_HALVES = """
     int thread = GROUP_ID * {threads} + LOCAL_ID;
@@ -149,19 +141,16 @@ def _patch(ctx: Lowering, node: Node, args: Arguments, starts: Sequence[str], in
     staged = lanes == 4 and source.dtype.kind == "f"
     declared = f"{vector_of(compute_type(source.dtype), lanes)} value_0"
     read = f"{declared};\n$staged_value$" if staged else f"{declared} = args.src.Read{suffix(lanes)}(out_index);"
-    threads = ctx.threads_for(update.size // lanes)
     place = ", ".join([*(f"{digit} + {start}" for digit, start in zip(outer, starts, strict=True)), within])
-    code = fill(_PATCH, threads=threads, lanes=lanes, size=update.size, wide=suffix(lanes), place=place, read=read)
-    made = ctx.emit("patch_slice", code, args, ceil_div(update.size // lanes, threads), threads, lanes=lanes)
-    made.stage_repeats = int(staged)
+    code = f"{read}\nargs.dst.Write{suffix(lanes)}(value_0, {place});"
+    ctx.emit_each("patch_slice", "out_index", update.size, code, args, lanes).stage_repeats = int(staged)
 
 
 @kernel("DYNAMIC_UPDATE_SLICE", types=MOVABLE, takes_empty=True)
 def update_slice(ctx: Lowering, node: Node) -> None:
     source, update = node.input(0), node.input(1)
     if not update.size or (update.size == source.size and source not in ctx.half_inputs):
-        ctx.views[node.output] = ctx.view(update if update.size else source)
-        return
+        return ctx.share(node.output, update if update.size else source)
     whole = [axis > 0 and update.shape[axis] == size for axis, size in enumerate(source.shape)]
     rank, inner = _whole_tail(source.shape, whole)
     args: Arguments = {"update": ctx.read(update, (*update.shape[:rank], inner))}

@@ -47,8 +47,7 @@ _MOST_SEARCHED = 2**32
 def pad(ctx: Lowering, node: Node) -> None:
     source, value, shape = node.input(0), node.input(filler(node)), node.output.shape
     if not source.size:
-        ctx.views[node.output] = ctx.view(broadcast(ctx, ctx.alias(value, ()), shape))
-        return
+        return ctx.share(node.output, broadcast(ctx, ctx.alias(value, ()), shape))
     places, coordinates, between = [], [], ["false"]
     for i, (axis, size, place) in enumerate(zip(spacings(node), source.shape, digits("at", shape), strict=True)):
         last = (size - 1) * axis.step
@@ -133,8 +132,7 @@ def scatter(ctx: Lowering, node: Node) -> None:
     source, updates, found = node.input(0), node.input(2), slices(node)
     count, sparse = math.prod(found.batch), 2 * updates.size <= source.size
     if not updates.size:
-        ctx.views[node.output] = ctx.view(source)
-        return
+        return ctx.share(node.output, source)
     if count * (updates if sparse else source).size > _MOST_SEARCHED:
         raise Unsupported("it has too many indices for the size of its output")
     extents = {axis: updates.shape[own] for own, axis in found.window_axes.items()}

@@ -202,7 +202,7 @@ def emit_greedy(
 
 def nothing_found(ctx: Lowering, node: Node) -> None:
     for output in (tensor for tensor in node.outputs if tensor.size):
-        ctx.views[output] = ctx.view(constant(np.zeros(output.shape, output.dtype)))
+        ctx.share(output, constant(np.zeros(output.shape, output.dtype)))
 
 
 @kernel("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", types=NUMBERS, takes_empty=True)

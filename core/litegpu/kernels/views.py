@@ -8,7 +8,7 @@ from ..codegen.kernel import Arguments
 from ..descriptors import View
 from ..graph import Node, Tensor
 from ..graph.sizes import is_one
-from ..ops.views import spans_taken
+from ..ops.views import permutation, spans_taken
 from .slicing import emit_moving_slice
 from .toolkit.context import Lowering
 from .toolkit.expression import broadcast, emit_copy, materialise
@@ -22,20 +22,17 @@ _MOST_SCALARS = 6
 
 @kernel("RESHAPE", "SQUEEZE", "EXPAND_DIMS", types=MOVABLE | {"complex64"})
 def reshape(ctx: Lowering, node: Node) -> None:
-    ctx.views[node.output] = ctx.view(node.input(0))
+    ctx.share(node.output, node.input(0))
 
 
-@kernel("TRANSPOSE", types=MOVABLE, limits="constant permutation")
+@kernel("TRANSPOSE", types=MOVABLE)
 def transpose_op(ctx: Lowering, node: Node) -> None:
-    order = node.input(1).data
-    if order is None:
-        raise Unsupported("its permutation is not constant")
-    ctx.views[node.output] = ctx.view(transpose(ctx, node.input(0), order.reshape(-1).tolist()))
+    ctx.share(node.output, transpose(ctx, node.input(0), permutation(node)))
 
 
 @kernel("BROADCAST_TO", types=MOVABLE)
 def broadcast_to(ctx: Lowering, node: Node) -> None:
-    ctx.views[node.output] = ctx.view(broadcast(ctx, node.input(0), node.output.shape))
+    ctx.share(node.output, broadcast(ctx, node.input(0), node.output.shape))
 
 
 @kernel("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", types=MOVABLE)
@@ -70,14 +67,12 @@ def concatenate(ctx: Lowering, node: Node) -> None:
     """Each input is copied to its view of the output, and each copy fuses into that input's producer."""
     output, inputs = node.output, [tensor for tensor in node.present_inputs if tensor.size]
     if len(inputs) == 1:
-        ctx.views[output] = ctx.view(inputs[0])
-        return
+        return ctx.share(output, inputs[0])
     axis = node.attrs["axis"] % output.rank
     outer, inner = output.shape[:axis], inputs[0].shape[axis:]
     if all(tensor is inputs[0] for tensor in inputs):
         repeated = broadcast(ctx, ctx.alias(inputs[0], (*outer, 1, *inner)), (*outer, len(inputs), *inner))
-        ctx.views[output] = ctx.view(repeated)
-        return
+        return ctx.share(output, repeated)
     if output.dtype == np.int32 and len(inputs) <= _MOST_SCALARS and all(is_one(tensor.size) for tensor in inputs):
         return _list_scalars(ctx, inputs, output)
     ctx.allocate(output)

@@ -8,11 +8,10 @@ from ..codegen.kernel import Arguments
 from ..graph import Node, constant
 from .toolkit.context import Lowering
 from .toolkit.registry import NUMBERS, kernel
-from .toolkit.template import ceil_div, digits, fill
+from .toolkit.template import digits, fill
 
 _FIND = """
-    int at = GROUP_ID * {threads} + LOCAL_ID;
-    if (at < {size} && args.flags.Read(min(at, {size} - 1)) != 0) {
+    if (args.flags.Read(at) != 0) {
       int first = args.before.Read(at) * {rank};
       {writes}
     }
@@ -23,10 +22,8 @@ _FIND = """
 def find_true(ctx: Lowering, node: Node) -> None:
     flags = node.input(0)
     ones, before = (ctx.scratch((flags.size,), np.int32) for _ in range(2))
-    ctx.views[ones] = ctx.view(flags)
+    ctx.share(ones, flags)
     ctx.lower(Node("CUMSUM", [ones, constant(0, np.int32)], [before], {"exclusive": True}))
     writes = [f"args.dst.Write({place}, first + {axis});" for axis, place in enumerate(digits("at", flags.shape))]
     args: Arguments = {"flags": ctx.read(ones), "before": ctx.read(before), "dst": ctx.write_indices(node.output)}
-    threads = ctx.threads_for(flags.size)
-    code = fill(_FIND, threads=threads, size=flags.size, rank=flags.rank, writes="\n".join(writes))
-    ctx.emit("find_true", code, args, ceil_div(flags.size, threads), threads)
+    ctx.emit_each("find_true", "at", flags.size, fill(_FIND, rank=flags.rank, writes="\n".join(writes)), args)

@@ -38,46 +38,40 @@ _START, _BYTES_A_MICRO = 3.5, 18_000
 _DOUBT = 1.15
 
 _INWARDS = """
-    int item = GROUP_ID * {threads} + LOCAL_ID;
-    if (item < {items}) {
-      int top = {y} * {tile} - ({before_y});
-      int left = {x} * {tile} - ({before_x});
-      float seen[{side} * {side}];
-      $repeat:i:{planes}$
-        int y = top + i / {side};
-        int x = left + i % {side};
-        float value = args.src.Read({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), {channel});
-        seen[i] = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x}) ? value : 0.0f;
-      $end$
-      {transform}
-      $repeat:i:{planes}$ args.tiles.Write(mixed[i], i * {items} + item); $end$
-    }
+    int top = {y} * {tile} - ({before_y});
+    int left = {x} * {tile} - ({before_x});
+    float seen[{side} * {side}];
+    $repeat:i:{planes}$
+      int y = top + i / {side};
+      int x = left + i % {side};
+      float value = args.src.Read({batch}, clamp(y, 0, {last_y}), clamp(x, 0, {last_x}), {channel});
+      seen[i] = uint(y) <= uint({last_y}) && uint(x) <= uint({last_x}) ? value : 0.0f;
+    $end$
+    {transform}
+    $repeat:i:{planes}$ args.tiles.Write(mixed[i], i * {items} + item); $end$
 """
 
 # No result is stored before all followers have loaded their operands; see ending.py.
 _OUTWARDS = """
-    int item = GROUP_ID * {threads} + LOCAL_ID;
-    if (item < {items}) {
-      int channel = {channel};
-      float seen[{side} * {side}];
-      $repeat:i:{planes}$ seen[i] = args.sums.Read(i * {items} + item); $end$
-      float bias = {bias};
-      {transform}
-      int places[{tile} * {tile}];
-      $repeat:i:{outputs}$
-        int y = {y} * {tile} + i / {tile};
-        int x = {x} * {tile} + i % {tile};
-        bool exists = y < {height} && x < {width};
-        int out_index = exists ? (({batch} * {height} + y) * {width} + x) * {channels} + channel : 0;
-        float total = mixed[i] + bias;
-        $inplace_update:total$
-        mixed[i] = total;
-        places[i] = exists ? out_index : -1;
-      $end$
-      $repeat:i:{outputs}$
-        if (places[i] >= 0) args.dst.Write(mixed[i], places[i]);
-      $end$
-    }
+    int channel = {channel};
+    float seen[{side} * {side}];
+    $repeat:i:{planes}$ seen[i] = args.sums.Read(i * {items} + item); $end$
+    float bias = {bias};
+    {transform}
+    int places[{tile} * {tile}];
+    $repeat:i:{outputs}$
+      int y = {y} * {tile} + i / {tile};
+      int x = {x} * {tile} + i % {tile};
+      bool exists = y < {height} && x < {width};
+      int out_index = exists ? (({batch} * {height} + y) * {width} + x) * {channels} + channel : 0;
+      float total = mixed[i] + bias;
+      $inplace_update:total$
+      mixed[i] = total;
+      places[i] = exists ? out_index : -1;
+    $end$
+    $repeat:i:{outputs}$
+      if (places[i] >= 0) args.dst.Write(mixed[i], places[i]);
+    $end$
 """
 
 _TRANSFORM = """
@@ -200,11 +194,10 @@ def _emit(ctx: Lowering, product: Product, image: Tensor, window: Window, form: 
 
     def emit(name: str, template: str, matrix: np.ndarray, tensor: Tensor, args: Arguments, **parts: str | int) -> None:
         items = math.prod(grid) * tensor.shape[3]
-        threads = ctx.threads_for(items)
         parts.update(zip(("batch", "y", "x", "channel"), digits("item", (*grid, tensor.shape[3])), strict=True))
         parts.update(planes=side * side, outputs=tile * tile)
-        code = fill(template, threads=threads, items=items, tile=tile, side=side, transform=_transform(matrix), **parts)
-        ctx.emit(name, code, args, ceil_div(items, threads), threads).write_if = "exists"
+        code = fill(template, items=items, tile=tile, side=side, transform=_transform(matrix), **parts)
+        ctx.emit_each(name, "item", items, code, args).write_if = "exists"
 
     args: Arguments = {"src": ctx.read(image), "tiles": ctx.write(tiles)}
     edges = dict(zip(("before_y", "before_x"), window.before, strict=True))

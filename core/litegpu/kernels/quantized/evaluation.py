@@ -65,7 +65,7 @@ class Evaluation:
         for term in order:
             self._tensors[term] = self._make(term, ctx.scratch(term.shape, types.get(term, INT)))
         for root, (_, output) in zip(roots, pairs, strict=True):
-            ctx.views[output] = ctx.view(self._tensor(root))
+            ctx.share(output, self._tensor(root))
 
     def _expand(self, value: Value) -> Value:
         """Replaces each wide sum of products by sums of products of bytes."""

@@ -217,4 +217,4 @@ def _emit(ctx: Lowering, layer: Node) -> None:
         }
         ctx.emit("recurrence", code, walk.args | args, batch, walk.threads, walk.shared)
     for new, (_, width, start) in zip(node.outputs[1:], parts, strict=False):
-        ctx.views[new] = ctx.view(part(ctx, state, state.shape, 1, start, width))
+        ctx.share(new, part(ctx, state, state.shape, 1, start, width))

@@ -36,11 +36,9 @@ from .template import ceil_div, fill, suffix
 
 Variant = TypeVar("Variant")
 
-
-_PER_ELEMENT = """
-    int out_index = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
-    if (out_index < {size}) {
-      {type} value_0;
+_EACH = """
+    int {index} = (GROUP_ID * {threads} + LOCAL_ID) * {lanes};
+    if ({index} < {size}) {
 """
 
 
@@ -245,6 +243,10 @@ class Lowering:
         self.views[tensor] = view or self.view(source)
         return tensor
 
+    def share(self, output: Tensor, source: Tensor) -> None:
+        """`output` is the elements of `source`, where they lie."""
+        self.views[output] = self.view(source)
+
     def scratch(self, shape: Shape, dtype: DTypeLike = np.float32) -> Tensor:
         """A tensor to pass between one operator's kernels, in full precision."""
         return Tensor("scratch", shape, np.dtype(dtype), needs_fp32=True)
@@ -328,6 +330,12 @@ class Lowering:
         self.batch.kernels.append(kernel)
         return kernel
 
+    def emit_each(self, name: str, index: str, size: int, code: str | Body, args: Arguments, lanes: int = 1) -> Kernel:
+        """A thread runs `code` for each multiple of `lanes` below `size`, which it has as the int `index`."""
+        threads, body = self.threads_for(size // lanes), parse(code) if isinstance(code, str) else code
+        start = fill(_EACH, index=index, threads=threads, lanes=lanes, size=size)
+        return self.emit(name, (start, *body, "}"), args, ceil_div(size // lanes, threads), threads, lanes=lanes)
+
     def emit_per_element(
         self, name: str, body: str, args: Arguments, lanes: int = 1, reads: int = 1, alone: str = ""
     ) -> Kernel:
@@ -338,14 +346,11 @@ class Lowering:
         """
         dst = args["dst"]
         assert isinstance(dst, TensorDescriptor) and dst.view.layout.size % lanes == 0
-        size = dst.view.layout.size
-        threads = self.threads_for(size // lanes)
-        value_type = vector_of(dst.compute_type, lanes)
         store = Store((f"\nargs.dst.Write{suffix(lanes)}(value_0, out_index);\n",))
         element = (*parse(f"{{\n{body}\n}}\n"), Epilogue("value_0"), store)
         own = (*parse(f"{{\n{alone}\n}}\n"), *element[-2:]) if alone else element
-        start = fill(_PER_ELEMENT, threads=threads, lanes=lanes, size=size, type=value_type)
-        made = self.emit(name, (start, *own, "}"), args, ceil_div(size // lanes, threads), threads, lanes=lanes)
+        declared = f"{vector_of(dst.compute_type, lanes)} value_0;\n"
+        made = self.emit_each(name, "out_index", dst.view.layout.size, (declared, *own), args, lanes)
         made.element, made.element_reads = element, at_most(reads)
         return made
 

@@ -20,11 +20,6 @@ from .teams import ADD, MAX, MIN, Teams, form_teams, is_too_long, leaves_idle
 from .template import ceil_div, fill, suffix
 from .viewing import transpose
 
-_TOTAL = """
-    {type} total = {identity};
-    {loop}
-"""
-
 _TERM = """
     {type} seen;
     {load}
@@ -35,7 +30,6 @@ _WHOLE = """
     {place}
     int out_index = team * {lanes};
     {total}
-    {join}
     if (team_exists && member == 0) {
       {result_type} value_0;
       {finish}
@@ -49,7 +43,6 @@ _PART = """
     int out_index = team % {outputs} * {lanes};
     int part_start = team / {outputs} * {span};
     {total}
-    {join}
     if (team_exists && member == 0) args.parts.Write{suffix}(total, team * {width});
 """
 
@@ -122,22 +115,16 @@ def emit_reduction(ctx: Lowering, job: Reduction, output: Tensor) -> None:
     if teams.size == 1:
         ctx.emit_per_element(job.name, f"int member = 0;\n{total}\n{job.finish}", args, job.lanes, job.length)
         return
-    code = fill(
-        _WHOLE,
-        place=teams.place(),
-        lanes=job.lanes,
-        total=total,
-        join=teams.join("total", job.type, job.fold.combine, first_only=True),
-        result_type=vector_of(compute_type(output.dtype), job.lanes),
-        finish=job.finish,
-        suffix=suffix(job.lanes),
-    )
+    value = {"result_type": vector_of(compute_type(output.dtype), job.lanes), "suffix": suffix(job.lanes)}
+    code = fill(_WHOLE, place=teams.place(), lanes=job.lanes, total=total, finish=job.finish, **value)
     ctx.emit(job.name, code, args, teams.groups, teams.threads, teams.shared, job.lanes)
 
 
 def _total(job: Reduction, teams: Teams, length: int, load: str) -> str:
+    """Leaves the team's fold of `length` terms in its first member's `total`."""
     term = fill(_TERM, type=job.type, load=load, joined=fill(job.fold.combine, "total", "seen"))
-    return fill(_TOTAL, type=job.type, identity=f"{job.type}({job.fold.identity})", loop=teams.share(length, term))
+    loop, join = teams.share(length, term), teams.join("total", job.type, job.fold.combine, first_only=True)
+    return f"{job.type} total = {job.type}({job.fold.identity});\n{loop}{join}"
 
 
 def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
@@ -146,17 +133,9 @@ def _emit_parts(ctx: Lowering, job: Reduction, whole: Teams) -> Reduction:
     count, width = ceil_div(job.length, span), 4 if job.type.endswith("vec4") else 1
     teams = form_teams(ctx.info, count * whole.count, span, job.interleaved, job.lanes)
     parts = ctx.scratch((teams.count * width,), np.int32 if job.type.startswith("i") else np.float32)
-    code = fill(
-        _PART,
-        place=teams.place(),
-        outputs=whole.count,
-        lanes=job.lanes,
-        span=span,
-        total=_total(job, teams, span, fill(_IN_PART, length=job.length, load=job.load)),
-        join=teams.join("total", job.type, job.fold.combine, first_only=True),
-        suffix=suffix(width),
-        width=width,
-    )
+    total = _total(job, teams, span, fill(_IN_PART, length=job.length, load=job.load))
+    sizes = {"outputs": whole.count, "lanes": job.lanes, "span": span, "width": width}
+    code = fill(_PART, place=teams.place(), total=total, suffix=suffix(width), **sizes)
     args = {**job.args, "parts": ctx.write(parts)}
     ctx.emit(f"{job.name}_parts", code, args, teams.groups, teams.threads, teams.shared)
     load = f"seen = args.earlier.Read{suffix(width)}((k * {whole.count} + out_index / {job.lanes}) * {width});"

@@ -95,7 +95,9 @@ def emit_rows(
     loads = length // lanes
     teams = form_teams(ctx.info, shape[0], loads, places.inner[1] != 1, lanes)
     if is_too_long(ctx.info, teams, loads, patience=64):
-        return _emit_separately(ctx, name, source, axes, statistics, result, output)
+        found = _reduced_separately(ctx, name, source, axes, statistics)
+        ctx.allocate(output)
+        return emit_expression(ctx, result, [source, *found], ctx.alias(output, source.shape), name=name)
 
     plain = lanes == 4 and places.contiguous and not varies(length)
     single = plain and is_one(shape[0])
@@ -132,28 +134,17 @@ def emit_rows(
     made.stage_turns = teams.turns(loads) if held else 0
 
 
-def _emit_separately(
-    ctx: Lowering,
-    name: str,
-    source: Tensor,
-    axes: Sequence[int],
-    statistics: Sequence[Statistic],
-    result: str,
-    output: Tensor,
-) -> None:
-    """For rows too long for one work group: a reduction for each statistic, and an elementwise kernel."""
+def _reduced_separately(
+    ctx: Lowering, name: str, source: Tensor, axes: Sequence[int], statistics: Sequence[Statistic]
+) -> list[Tensor]:
+    """For rows too long for one work group."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
-    found: list[Tensor] = []
+    found: dict[str, Tensor] = {}
     for statistic in statistics:
-        job = over_axes(ctx, name, source, axes, statistic.fold, fill(statistic.term, "{0}", *_earlier(found)))
-        reads = [f"{job.type} {each} = args.{each}.Read{suffix(job.lanes)}(out_index);" for each in _earlier(found)]
-        args = {**job.args, **{each: ctx.read(tensor) for each, tensor in zip(_earlier(found), found, strict=True)}}
+        job = over_axes(ctx, name, source, axes, statistic.fold, fill(statistic.term, "{0}", *found))
+        reads = [f"{job.type} {each} = args.{each}.Read{suffix(job.lanes)}(out_index);" for each in found]
+        args = {**job.args, **{each: ctx.read(tensor) for each, tensor in found.items()}}
         finish = f"value_0 = {fill(statistic.finish, 'total')};"
-        found.append(ctx.scratch(shape))
-        emit_reduction(ctx, replace(job, load="\n".join([*reads, job.load]), args=args, finish=finish), found[-1])
-    ctx.allocate(output)
-    emit_expression(ctx, result, [source, *found], ctx.alias(output, source.shape), name=name)
-
-
-def _earlier(found: Sequence[Tensor]) -> list[str]:
-    return [f"statistic_{position}" for position in range(len(found))]
+        total = found[f"statistic_{len(found)}"] = ctx.scratch(shape)
+        emit_reduction(ctx, replace(job, load="\n".join([*reads, job.load]), args=args, finish=finish), total)
+    return list(found.values())

@@ -26,12 +26,7 @@ def fold_padding(graph: Graph) -> Graph:
 
 
 def pad_value(node: Node) -> float | None:
-    """What a PAD or PADV2 of floats fills with, if that and its margins are constant."""
-    return _filler(node) if node.output.dtype == np.float32 else None
-
-
-def _filler(node: Node) -> float | None:
-    """As `pad_value`, but as it is stored."""
+    """What a PAD or PADV2 fills with, as it is stored, if that and its margins are constant."""
     if not has_constant_parameters(node) or not node.input(0).size:
         return None
     value = node.optional(2)
@@ -45,7 +40,7 @@ def _fold(sweep: Sweep, node: Node) -> Replacement:
     image = node.input(0)
     view = sweep.producer(image, "RESHAPE", "TRANSPOSE")
     pad = sweep.producer(view.input(0) if view else image, "PAD", "PADV2")
-    if pad is None or _filler(pad) is None:
+    if pad is None or pad_value(pad) is None:
         return None
     margins = _margins_after(view, paddings(pad)) if view else paddings(pad)
     if margins is None or any(margins[0] + margins[3]):
@@ -62,7 +57,7 @@ def _fold(sweep: Sweep, node: Node) -> Replacement:
     folded = node.like(inputs=[source, *node.inputs[1:]], attrs={**node.attrs, "padding": _total(node, margins)})
     if op == "MAX_POOL_2D":
         return [*nodes, folded] if _cannot_win(sweep, pad) and _meets_image(folded) else None
-    return [*nodes, folded] if _filler(pad) == zero_point(image) and same_encoding(source, image) else None
+    return [*nodes, folded] if pad_value(pad) == zero_point(image) and same_encoding(source, image) else None
 
 
 def _margins_after(view: Node, margins: Margins) -> Margins | None:
@@ -86,7 +81,7 @@ def _total(node: Node, margins: Margins) -> Margins:
 
 
 def _cannot_win(sweep: Sweep, pad: Node) -> bool:
-    value = _filler(pad)
+    value = pad_value(pad)
     assert value is not None
     if pad.output.dtype.kind != "f":
         return value <= np.iinfo(pad.output.dtype).min

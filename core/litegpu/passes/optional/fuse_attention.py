@@ -179,12 +179,10 @@ def _merge_heads(sweep: Sweep, node: Node) -> Replacement:
     """Lets attention write the heads side by side, where a transposition would put them."""
     if node.op != "TRANSPOSE" or not has_constant_parameters(node):
         return None
-    source = node.input(0)
-    while reshape := sweep.private_producer(source, "RESHAPE"):
-        source = reshape.input(0)
-    attention = sweep.private_producer(source, "ATTENTION")
+    attention = sweep.behind_reshapes(node.input(0), "ATTENTION")
     if attention is None or attention.attrs["heads"] != 1:
         return None
+    source = attention.output
     layout, width = moved(Layout.dense(source.size), node), source.shape[3]
     # Grouped heads are one batch of many queries, so the runs are found from the transposition alone.
     runs = layout.runs[-3:] if layout else ()
@@ -192,9 +190,7 @@ def _merge_heads(sweep: Sweep, node: Node) -> Replacement:
         return None
     (length, _), (heads, _), _ = runs
     shape = (source.size // (heads * length * width), heads, length, width)
-    if math.prod(shape) != source.size:
-        return None
-    if layout != Layout.dense(source.size).transposed(shape, (0, 2, 1, 3)):
+    if math.prod(shape) != source.size or layout != Layout.dense(source.size).transposed(shape, (0, 2, 1, 3)):
         return None
     result = fresh(node.output, (shape[0], length, heads, width))
     merged = attention.like(outputs=[result], attrs={**attention.attrs, "heads": heads, "length": length})

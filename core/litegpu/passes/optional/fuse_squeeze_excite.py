@@ -5,7 +5,6 @@ x -> MEAN -> CONV_2D(1x1) -> RELU -> CONV_2D(1x1) -> LOGISTIC      becomes      
 
 from __future__ import annotations
 
-from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -14,7 +13,6 @@ from ...backend.info import GpuInfo
 from ...graph import Constant, Graph, Node, Shape, Tensor, constant
 from ...ops.reduce import reduced_axes
 from ...ops.window import window_2d
-from ..families import RESHAPES
 from .rewriting import Replacement, Sweep, fresh, has_constant_parameters, reshape_node, rewrite
 
 _LAYERS = ("CONV_2D", "FULLY_CONNECTED")
@@ -24,17 +22,8 @@ _MOST_WEIGHTS = 96 * 1024
 
 
 def fuse_squeeze_excite(graph: Graph, info: GpuInfo) -> Graph:
-    if not any(node.op in ("MEAN", "AVERAGE_POOL_2D") for node in graph.nodes):
-        return graph
-    uses = Counter([*graph.outputs, *(tensor for node in graph.nodes for tensor in node.present_inputs)])
     # Half of shared memory is left for joining sums.
-    return rewrite(graph, partial(_fuse, uses=uses, most_values=info.shared_memory_bytes // 8))
-
-
-def _behind_reshapes(sweep: Sweep, tensor: Tensor, *ops: str) -> Node | None:
-    while reshape := sweep.private_producer(tensor, *RESHAPES):
-        tensor = reshape.input(0)
-    return sweep.private_producer(tensor, *ops)
+    return rewrite(graph, partial(_fuse, most_values=info.shared_memory_bytes // 8), "MEAN", "AVERAGE_POOL_2D")
 
 
 def _dense(layer: Node) -> tuple[Constant, Constant] | None:
@@ -60,25 +49,25 @@ def _averaged_axes(pool: Node) -> Shape | None:
     return (1, 2) if covers and window.output == (1, 1) else None
 
 
-def _first_layer(sweep: Sweep, hidden: Tensor, uses: Counter[Tensor]) -> tuple[Node | None, str | None, bool]:
+def _first_layer(sweep: Sweep, hidden: Tensor) -> tuple[Node | None, str | None, bool]:
     """The layer that makes `hidden`, the activation after it, and whether that multiplies its own input."""
-    node = _behind_reshapes(sweep, hidden, "MUL", *_ACTIVATIONS, *_LAYERS)
+    node = sweep.behind_reshapes(hidden, "MUL", *_ACTIVATIONS, *_LAYERS)
     if node is None or node.op in _LAYERS:
         return node, None, False
     if node.op != "MUL":
-        return _behind_reshapes(sweep, node.input(0), *_LAYERS), node.op, False
+        return sweep.behind_reshapes(node.input(0), *_LAYERS), node.op, False
     for plain, gate in (node.present_inputs, node.present_inputs[::-1]):
         activation = sweep.private_producer(gate, *_ACTIVATIONS)
-        if activation and activation.input(0) is plain and uses[plain] == 2:
+        if activation and activation.input(0) is plain and sweep.uses[plain] == 2:
             return sweep.producer(plain, *_LAYERS), activation.op, True
     return None, None, False
 
 
-def _fuse(sweep: Sweep, node: Node, uses: Counter[Tensor], most_values: int) -> Replacement:
+def _fuse(sweep: Sweep, node: Node, most_values: int) -> Replacement:
     if node.op not in _LAYERS:
         return None
-    layer, activation, gated = _first_layer(sweep, node.input(0), uses)
-    pool = _behind_reshapes(sweep, layer.input(0), "MEAN", "AVERAGE_POOL_2D") if layer else None
+    layer, activation, gated = _first_layer(sweep, node.input(0))
+    pool = sweep.behind_reshapes(layer.input(0), "MEAN", "AVERAGE_POOL_2D") if layer else None
     if layer is None or pool is None:
         return None
     axes, first, second = _averaged_axes(pool), _dense(layer), _dense(node)

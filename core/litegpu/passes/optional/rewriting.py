@@ -9,6 +9,7 @@ from itertools import chain
 import numpy as np
 
 from ...graph import CUSTOM, Graph, Node, Origin, Shape, Tensor, constant
+from ..families import RESHAPES
 from ..remove_dead_nodes import remove_dead_nodes
 
 # What stands for a node of one output: a tensor of the same shape, or nodes of which the last makes that output.
@@ -35,8 +36,8 @@ class Sweep:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._outputs = set(graph.outputs)
-        self._uses = Counter(filter(None, chain(graph.outputs, *[node.inputs for node in graph.nodes])))
-        self._empty = {tensor for tensor in self._uses if 0 in tensor.shape}
+        self.uses = Counter(filter(None, chain(graph.outputs, *[node.inputs for node in graph.nodes])))
+        self._empty = {tensor for tensor in self.uses if 0 in tensor.shape}
         self._aliases: dict[Tensor, Tensor] = {}
         self._positions: dict[Tensor, int] = {}
         # Replaced nodes stay in the list, after their replacements, until their origins are handed on.
@@ -52,7 +53,13 @@ class Sweep:
 
     def private_producer(self, tensor: Tensor, *ops: str) -> Node | None:
         """As `producer`, for a tensor that is read once and is no output of the graph."""
-        return self.producer(tensor, *ops) if self._uses[tensor] == 1 else None
+        return self.producer(tensor, *ops) if self.uses[tensor] == 1 else None
+
+    def behind_reshapes(self, tensor: Tensor, *ops: str) -> Node | None:
+        """As `private_producer`, through reshapes that nothing else reads."""
+        while reshape := self.private_producer(tensor, *RESHAPES):
+            tensor = reshape.input(0)
+        return self.private_producer(tensor, *ops)
 
     def position(self, tensor: Tensor) -> int:
         """Larger for a tensor that is made later; -1 for inputs and constants."""
@@ -69,13 +76,13 @@ class Sweep:
         result = node.output
         if isinstance(replacement, Tensor) and result not in self._outputs:
             self._aliases[result] = replacement
-            self._uses[replacement] += self._uses.pop(result, 0)
+            self.uses[replacement] += self.uses.pop(result, 0)
             result, successor = replacement, self.producer(replacement)
         else:
             # Callers tell the graph's outputs apart, so each keeps its own tensor.
             nodes = [reshape_node(replacement, result)] if isinstance(replacement, Tensor) else replacement
             for added in nodes:
-                self._uses.update(added.present_inputs)
+                self.uses.update(added.present_inputs)
                 self._append(added)
             successor = next((added for added in nodes[::-1] if added.op not in ("RESHAPE", "TRANSPOSE")), nodes[-1])
         self._nodes.append(node.like(outputs=[result]))
@@ -90,9 +97,9 @@ class Sweep:
     def _release(self, tensors: list[Tensor]) -> None:
         while tensors:
             tensor = tensors.pop()
-            self._uses[tensor] -= 1
+            self.uses[tensor] -= 1
             node = self.producer(tensor)
-            if node and not self._uses[tensor] and self._is_unread(node):
+            if node and not self.uses[tensor] and self._is_unread(node):
                 tensors += node.present_inputs
 
     def _is_unread(self, node: Node) -> bool:
@@ -100,9 +107,9 @@ class Sweep:
         if node not in self._still_read:
             self._still_read[node] = list(node.outputs)
         outputs = self._still_read[node]
-        while outputs and not self._uses[outputs[-1]]:
+        while outputs and not self.uses[outputs[-1]]:
             outputs.pop()
-        return not outputs and not any(self._uses[output] for output in node.outputs)
+        return not outputs and not any(self.uses[output] for output in node.outputs)
 
     def finish(self) -> Graph:
         if not self._replaced:
