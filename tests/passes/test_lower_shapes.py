@@ -102,10 +102,10 @@ class Programs:
     """Compiles to the host, with variables that all its programs share, as a device's do."""
 
     def __init__(self):
-        self.made, self.closed, self.variables = [], [], {}
+        self.made, self.closed, self.variables, self.shapes = [], [], {}, {}
 
-    def __call__(self, graph):
-        self.made.append(Program(graph, self))
+    def __call__(self, graph, shapes, found):
+        self.made.append(Program(specialize(graph, shapes, dict(self.shapes)), self))
         return self.made[-1]
 
 
@@ -127,7 +127,7 @@ class Program:
 def staged(data, calls):
     """Holds the stages, and the host alone, to LiteRT."""
     graph, programs, judge, variables = lowered(data), Programs(), LiteRT(data), {}
-    stages = Staged(graph, [x.shape for x in calls[0]], {}, programs)
+    stages = Staged(graph, [x.shape for x in calls[0]], programs.shapes, programs)
     for inputs in calls:
         want = judge(inputs)
         assert_close(stages.run(inputs), want)

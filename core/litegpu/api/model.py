@@ -76,7 +76,7 @@ class Function:
             if isinstance(compiled, Executable):
                 return self._runner.execute(compiled, arrays, check_targets(compiled.graph.outputs, out))
             # These shapes depend on the data, so they are known only at the end.
-            with self._engine.variables.undone_on_error():
+            with self._engine.variables.undone():
                 results = self._runner.execute(compiled, arrays)
                 targets = check_targets(results, out)
         for target, result in zip(targets, results, strict=True):

@@ -123,9 +123,14 @@ def _memory_of(entry: DeviceEntry, listed: Sequence[DeviceEntry]) -> int:
     return max(other.info.memory_bytes for other in listed if other.info.uuid == entry.info.uuid)
 
 
-def find_devices(backend: str) -> list[DeviceEntry]:
-    """The devices that a backend's name or a device id stands for, best first; at least one."""
-    found, reasons = candidates(Options(device=backend) if ":" in backend else Options(backend=backend))
-    if not found:
-        raise DeviceError(f"{backend} cannot be used: {'; '.join(reasons)}")
+def usable_devices(options: Options) -> list[DeviceEntry]:
+    """Best first. If the user has named a backend or a device, there is at least one."""
+    found, reasons = candidates(options)
+    if not found and named_choice(options) != (None, None):
+        raise DeviceError(f"the chosen device cannot be used: {'; '.join(reasons)}")
     return found
+
+
+def find_devices(backend: str) -> list[DeviceEntry]:
+    """Those that a backend's name or a device id stands for."""
+    return usable_devices(Options(device=backend) if ":" in backend else Options(backend=backend))

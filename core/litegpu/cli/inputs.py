@@ -220,11 +220,6 @@ def _load(path: Path) -> Mapping[str, np.ndarray]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def samples(subject: Subject, reader: Reader, paths: Sequence[Path] | None, count: int) -> list[Arrays]:
-    """The inputs of every call that `paths` hold, or else `count` made-up ones."""
-    return [reader.read(call) for call in find_calls(subject, paths)] if paths else reader.made_up(count)
-
-
 @contextmanager
 def blaming_noise(made_up: bool) -> Iterator[None]:
     """Tells the user when the inputs that a model refuses are not theirs."""

@@ -12,7 +12,7 @@ from ..errors import InputError, ModelError
 from ..graph import Shape
 from ..passes import DynamicShape, lower, specialize
 from ..verify.subject import Subject
-from .inputs import Arrays, Reader, samples
+from .inputs import Arrays, Reader, find_calls
 from .pictures import Scaling
 
 
@@ -34,7 +34,8 @@ def sample_calls(
     subject: Subject, paths: Sequence[Path] | None, count: int, scaling: Scaling | None = None
 ) -> list[Arrays]:
     """As `samples`. The shapes are checked before anything runs, since LiteRT may crash on those that make no sense."""
-    calls = samples(subject, Reader(subject, scaling), paths, count)
+    reader = Reader(subject, scaling)
+    calls = [reader.read(call) for call in find_calls(subject, paths)] if paths else reader.made_up(count)
     for shapes in dict.fromkeys(tuple(array.shape for array in arrays) for arrays in calls):
         _require_work(subject, shapes)
     return calls

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import reduce
 
 from ..descriptors import LONG
-from ..graph import Node, Shape, Tensor
+from ..graph import Node
 from ..ops.elementwise import condition_shape
 from .complex_numbers import emit_complex_product
 from .integers import INTEGER_OPS, emit_integer, integer_types
 from .toolkit.context import Lowering, compute_type
-from .toolkit.expression import Viewed, emit_expression, float_literal, hidden, read_as
+from .toolkit.expression import emit_expression, float_literal, hidden, read_as
 from .toolkit.registry import FLOAT, MOVABLE, NUMBERS, kernel
 
 # The functions are in toolkit/float_math.py.
@@ -64,22 +64,14 @@ _CONSTANT_POWERS = {
     4.0: "({0} * {0}) * ({0} * {0})",
 }
 
+# The operator for floats and ints, and the test of LONGs.
 _COMPARISONS = {
-    "EQUAL": "==",
-    "GREATER": ">",
-    "GREATER_EQUAL": ">=",
-    "LESS": "<",
-    "LESS_EQUAL": "<=",
-    "NOT_EQUAL": "!=",
-}
-
-_LONG_COMPARISONS = {
-    "EQUAL": "long_equal({0}, {1})",
-    "GREATER": "long_less({1}, {0})",
-    "GREATER_EQUAL": "!long_less({0}, {1})",
-    "LESS": "long_less({0}, {1})",
-    "LESS_EQUAL": "!long_less({1}, {0})",
-    "NOT_EQUAL": "!long_equal({0}, {1})",
+    "EQUAL": ("==", "long_equal({0}, {1})"),
+    "GREATER": (">", "long_less({1}, {0})"),
+    "GREATER_EQUAL": (">=", "!long_less({0}, {1})"),
+    "LESS": ("<", "long_less({0}, {1})"),
+    "LESS_EQUAL": ("<=", "!long_less({1}, {0})"),
+    "NOT_EQUAL": ("!=", "!long_equal({0}, {1})"),
 }
 
 _LOGICAL = {"LOGICAL_AND": "min({0}, {1})", "LOGICAL_NOT": "1.0f - {0}", "LOGICAL_OR": "max({0}, {1})"}
@@ -87,10 +79,6 @@ _FURTHER_TYPES = {"MUL": ["complex64"], "STABLEHLO_AND": ["bool"]}
 
 # With the result, they fit the fewest bindings that a device may have.
 _MOST_TERMS = 6
-
-
-def as_floats(ctx: Lowering, tensor: Tensor, shape: Shape) -> Viewed:
-    return read_as(ctx, tensor, shape, "float")
 
 
 def _float_expression(node: Node) -> str:
@@ -142,18 +130,18 @@ def gelu(ctx: Lowering, node: Node) -> None:
 
 @kernel(*_COMPARISONS, types=NUMBERS)
 def compare(ctx: Lowering, node: Node) -> None:
-    result_type, test = compute_type(node.input(0).dtype), f"{{0}} {_COMPARISONS[node.op]} {{1}}"
+    result_type, test = compute_type(node.input(0).dtype), f"{{0}} {_COMPARISONS[node.op][0]} {{1}}"
     if result_type == "float":
         unordered = "either_nan({0}, {1}) || " if node.op == "NOT_EQUAL" else "!either_nan({0}, {1}) && "
         text = f"{unordered}{test} ? 1.0f : 0.0f"
     else:
-        text = f"long_of({_LONG_COMPARISONS[node.op]} ? 1 : 0)" if result_type == LONG else f"{test} ? 1 : 0"
+        text = f"long_of({_COMPARISONS[node.op][1]} ? 1 : 0)" if result_type == LONG else f"{test} ? 1 : 0"
     emit_expression(ctx, text, node.present_inputs, node.output, result_type=result_type, name=node.op.lower())
 
 
 @kernel(*_LOGICAL, types=frozenset({"bool"}))
 def logical(ctx: Lowering, node: Node) -> None:
-    operands = [as_floats(ctx, tensor, node.output.shape) for tensor in node.present_inputs]
+    operands = [read_as(ctx, tensor, node.output.shape, "float") for tensor in node.present_inputs]
     emit_expression(ctx, _LOGICAL[node.op], operands, node.output, result_type="float", name=node.op.lower())
 
 

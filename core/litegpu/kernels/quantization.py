@@ -8,9 +8,8 @@ from ..codegen.functions import define_function
 from ..codegen.selectors import literal
 from ..graph import Node, Quantization, Shape, Tensor, constant
 from ..ops.quantization import fake_quant_steps, spread
-from .elementwise import as_floats
 from .toolkit.context import Lowering
-from .toolkit.expression import Operand, emit_expression, hidden
+from .toolkit.expression import Operand, emit_expression, hidden, read_as
 from .toolkit.registry import MOVABLE, kernel
 
 _STORED = MOVABLE - {"bool", "int64", "uint32"}
@@ -51,7 +50,7 @@ def convert(ctx: Lowering, node: Node) -> None:
     source, output = node.input(0), node.output
     if source.dtype.kind == "f" and (output.dtype == np.float32 or "unrounded" in node.attrs):
         return ctx.share(output, source)
-    operands: list[Tensor | Operand] = [as_floats(ctx, source, source.shape)]
+    operands: list[Tensor | Operand] = [read_as(ctx, source, source.shape, "float")]
 
     def operand(values: np.ndarray) -> str:
         operands.append(constant(values))

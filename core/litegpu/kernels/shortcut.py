@@ -37,15 +37,9 @@ class _Shortcut(Operand):
             f"args.{arg}.Read{suffix(lanes)}({batch}, {row}, {column}, {name}_channel)"
             for row, column in itertools.product(self._taps(0, y), self._taps(1, x))
         ]
-        return fill(
-            _LOAD,
-            type=vector_of("float", lanes),
-            name=name,
-            channel=channel,
-            before=self.channels_before,
-            channels=self.source.shape[3],
-            largest=functools.reduce(lambda a, b: f"max({a}, {b})", reads),
-        )
+        largest = functools.reduce("max({}, {})".format, reads)
+        parts = {"type": vector_of("float", lanes), "name": name, "channel": channel, "largest": largest}
+        return fill(_LOAD, before=self.channels_before, channels=self.source.shape[3], **parts)
 
     def _taps(self, axis: int, position: str) -> list[str]:
         """A tap outside the image reads the edge, which is in the window anyway."""

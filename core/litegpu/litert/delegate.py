@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..backend.choice import candidates, named_choice
-from ..errors import DeviceError, InputError
+from ..backend.choice import named_choice, usable_devices
+from ..errors import InputError
 from ..graph import Graph, Node, Origin
 from ..options import Options
 from ..runtime.engine import Engine, memory_needed, resolve_options
@@ -66,9 +66,7 @@ class Delegate:
         self.options = resolve_options(options, fields)
         # The device starts once the model's size is known, but a wrong name can be refused now.
         if named_choice(self.options) != (None, None):
-            found, reasons = candidates(self.options)
-            if not found:
-                raise DeviceError(f"the chosen device cannot be used: {'; '.join(reasons)}")
+            usable_devices(self.options)
         self._bindings = GlBindings(self.options)
         self._engine: Engine | None = None
         self._lock = threading.Lock()

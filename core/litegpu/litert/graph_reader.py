@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import Error, UnsupportedError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..ops import OPS
+from ..ops.quantization import same_encoding
 from ..tflite import limits
 from ..tflite.attributes import default_attrs
 from ..tflite.checks import check_calls, check_dataflow
@@ -129,16 +130,8 @@ def _check_composite(node: Node) -> None:
         raise UnsupportedError("it works on a variable tensor")
     # LiteRT passes bytes, which each side reads by its own type and scales.
     for outer, inner in zip(node.present_inputs + node.outputs, body.inputs + body.outputs, strict=True):
-        if inner in used and not _same_encoding(outer, inner):
+        if inner in used and not same_encoding(outer, inner):
             raise UnsupportedError(f"its decomposition gives {outer.name!r} another type or scale")
-
-
-def _same_encoding(one: Tensor, other: Tensor) -> bool:
-    a, b = one.quant, other.quant
-    if one.dtype != other.dtype or a is None or b is None:
-        return one.dtype == other.dtype and a is b
-    same_values = np.array_equal(a.scale, b.scale) and np.array_equal(a.zero_point, b.zero_point)
-    return same_values and (a.axis, a.block_size) == (b.axis, b.block_size)
 
 
 def _attrs(op: str, node: abi.Node, tensors: TensorReader, rank: int) -> Record:

@@ -21,7 +21,7 @@ from ..tflite.flatbuffer import decode
 from ..tflite.source import Source
 from .interpreter_details import tensor_details
 from .interpreter_errors import InputTypeError, StateError, loading, running
-from .interpreter_graph import Subgraph, as_index
+from .interpreter_graph import Subgraph, as_index, numbered
 from .interpreter_recall import History
 
 Details = dict[str, Any]
@@ -103,7 +103,7 @@ class Interpreter:
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Any:
         """A copy. An intermediate tensor is worked out when it is first read, and kept by each call after that."""
-        subgraph = self._subgraph(subgraph_index)
+        subgraph = numbered(self._subgraphs, subgraph_index, "subgraph")
         with self._locked():
             return subgraph.get(subgraph.tensor(tensor_index)).copy()[()]
 
@@ -123,26 +123,21 @@ class Interpreter:
         return [self._details(self._main, tensor) for tensor in self._main.graph.outputs]
 
     def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
-        subgraph = self._subgraph(subgraph_index)
-        with self._engine.lock:
-            subgraph.infer_inner_shapes()
-        return [self._details(subgraph, tensor) for tensor in subgraph.graph.tensors]
+        tensors = numbered(self._subgraphs, subgraph_index, "subgraph").graph.tensors
+        return [self._get_tensor_details(tensor.index, subgraph_index) for tensor in tensors]
 
     # LiteRT marks these four as private, but programs call them.
 
     def _get_tensor_details(self, tensor_index: int, subgraph_index: int = 0) -> Details:
-        subgraph = self._subgraph(subgraph_index)
+        subgraph = numbered(self._subgraphs, subgraph_index, "subgraph")
         with self._engine.lock:
             subgraph.infer_inner_shapes()
         return self._details(subgraph, subgraph.tensor(tensor_index))
 
     def _get_op_details(self, op_index: int) -> Details:
-        index, nodes = as_index(op_index, "an operator index"), self._main.graph.nodes
-        if not 0 <= index < len(nodes):
-            raise InputError(f"Invalid node index {index}: the main graph has {len(nodes)} operators")
-        node = nodes[index]
+        node = numbered(self._main.graph.nodes, op_index, "node")
         return {
-            "index": index,
+            "index": int(op_index),
             "op_name": node.op.removeprefix(CUSTOM),
             "inputs": np.array([-1 if tensor is None else tensor.index for tensor in node.inputs], np.int32),
             "outputs": np.array([tensor.index for tensor in node.outputs], np.int32),
@@ -229,12 +224,6 @@ class Interpreter:
                 "There is at least 1 reference to internal data in the interpreter: an array from tensor()() "
                 "is still held. Keep only the function that tensor() returns, or use get_tensor"
             )
-
-    def _subgraph(self, subgraph_index: int) -> Subgraph:
-        index = as_index(subgraph_index, "a subgraph index")
-        if not 0 <= index < len(self._subgraphs):
-            raise InputError(f"Invalid subgraph index {index}: the model has {len(self._subgraphs)} subgraph(s)")
-        return self._subgraphs[index]
 
     def _details(self, subgraph: Subgraph, tensor: Tensor) -> Details:
         record = self._records[self._subgraphs.index(subgraph)][tensor.index]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from .interpreter_errors import InputRuntimeError, InputTypeError, StateError, r
 from .interpreter_recall import History, LastCall, has_state
 from .interpreter_state import VariableTensors
 
+T = TypeVar("T")
+
 
 class _Loan:
     """The base of a view that the caller holds, and so alive for as long as any part of that view."""
@@ -34,6 +37,12 @@ def as_index(value: Any, what: str = "a tensor index") -> int:
     if not hasattr(value, "__index__") or np.ndim(value):
         raise InputTypeError(f"{what} must be an int, not {type(value).__name__}")
     return int(value)
+
+
+def numbered(items: Sequence[T], index: Any, what: str) -> T:
+    if not 0 <= (number := as_index(index, f"a {what} index")) < len(items):
+        raise InputError(f"Invalid {what} index {number}: there are {len(items)}")
+    return items[number]
 
 
 class Subgraph:
@@ -94,10 +103,7 @@ class Subgraph:
         return lower(Graph(graph.nodes, graph.inputs, outputs, graph.name, graph.tensors))
 
     def tensor(self, index: Any) -> Tensor:
-        number, tensors = as_index(index), self.graph.tensors
-        if not 0 <= number < len(tensors):
-            raise InputError(f"Invalid tensor index {number}: the subgraph has {len(tensors)} tensors")
-        return tensors[number]
+        return numbered(self.graph.tensors, index, "tensor")
 
     def shape(self, tensor: Tensor) -> Shape:
         return self._shapes[tensor.index]

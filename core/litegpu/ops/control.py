@@ -14,11 +14,6 @@ _SUBGRAPHS = {"WHILE": 2, "IF": 2, "CALL_ONCE": 1, "STABLEHLO_COMPOSITE": 1}
 _WITH_REGION = ("STABLEHLO_SCATTER", "STABLEHLO_REDUCE_WINDOW")
 
 
-def truth(condition: np.ndarray) -> bool:
-    require(condition.size == 1, "its condition must be a single value")
-    return bool(condition.flat[0])
-
-
 def assigned_variables(graph: Graph) -> set[str]:
     """The keys that a lowered graph may assign."""
     return {node.attrs["variable"] for node in graph.walk() if node.op == "ASSIGN_VARIABLE"}

@@ -94,32 +94,19 @@ def spread(quant: Quantization, shape: Shape) -> list[np.ndarray]:
     return [part.reshape(-1, *[1] * (len(shape) - 1 - _axis(quant, shape))) for part in parts]
 
 
-def _check_stored(tensor: Tensor, shape: Shape) -> None:
-    if tensor.dtype.kind != "f":
-        require(tensor.dtype.kind in "iu" and tensor.quant is not None, f"{tensor.name!r} has no scale")
-        assert tensor.quant is not None
-        _check_scales(tensor.quant, shape)
-
-
-def _infer_quantize(node: Node) -> list[Shape]:
-    for output in node.outputs:
-        _check_stored(output, node.input(0).shape)
+def _infer_conversion(node: Node) -> list[Shape]:
+    for stored in node.outputs if node.op == "QUANTIZE" else node.present_inputs:
+        require(
+            stored.dtype.kind == "f" or (stored.dtype.kind in "iu" and stored.quant), f"{stored.name!r} has no scale"
+        )
+        if stored.dtype.kind != "f" and stored.quant:
+            _check_scales(stored.quant, node.input(0).shape)
     return same_shape(node)
 
 
-def _infer_dequantize(node: Node) -> list[Shape]:
-    _check_stored(node.input(0), node.input(0).shape)
-    return same_shape(node)
-
-
-@op("QUANTIZE", infer=_infer_quantize, inputs=1, keeps_quantization=True)
-def _quantize(node: Node, x: np.ndarray) -> np.ndarray:
+@op("QUANTIZE", "DEQUANTIZE", infer=_infer_conversion, inputs=1, keeps_quantization=True)
+def _convert(node: Node, x: np.ndarray) -> np.ndarray:
     return quantize(dequantize(x, node.input(0).quant), node.output.quant, node.output.dtype)
-
-
-@op("DEQUANTIZE", infer=_infer_dequantize, inputs=1, keeps_quantization=True)
-def _dequantize(node: Node, x: np.ndarray) -> np.ndarray:
-    return dequantize(x, node.input(0).quant)
 
 
 # Sparse constants are unpacked when the file is read, so `lower` drops it.

@@ -228,7 +228,7 @@ class Engine:
             return self.load(tried, translate(tried, self.context, fitter.sources))
 
         # Trial runs must change neither the state nor the caller's memory.
-        with self.variables.preserved():
+        with self.variables.undone(always=True):
             choices = self.tuner.choices(plan.offered, trial)
         return fitter.runnable(graph, replace(settings, choices=choices))
 

@@ -84,7 +84,7 @@ class Runner:
         try:
             return self._sizer.compile(self._keyed, shapes)
         except DynamicShape:
-            return Staged(self._keyed.make(), shapes, engine.variables.shapes, engine.compile, self._stages.compile)
+            return Staged(self._keyed.make(), shapes, engine.variables.shapes, self._stages.compile)
 
     def drop_graph(self) -> None:
         """Frees the host's copy of the weights, when no other shapes will come."""
@@ -147,7 +147,7 @@ class Runner:
     def _run_staged(
         self, staged: Staged, inputs: Sequence[np.ndarray], check: Callable[[Arrays], object] | None = None
     ) -> Arrays:
-        with self.engine.variables.undone_on_error():
+        with self.engine.variables.undone():
             results = staged.run(inputs)
             self.engine.refuse_fallback(self._staged_reasons(staged))
             if check:

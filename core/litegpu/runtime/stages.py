@@ -55,9 +55,8 @@ class _Stage:
 
 
 class Staged:
-    """`graph` is lowered but not specialised; `compile` makes a program of each specialised stage.
-    `compile_sized` is asked instead, if given: with the stage before it is specialised, its inputs' shapes, and the
-    constants that stages have found.
+    """`graph` is lowered but not specialised; so is each stage that `compile` is given, with its inputs' shapes and
+    the constants that stages have found.
 
     Only the first stage is compiled up front, so `parts` and `host_nodes` may grow with each run.
     """
@@ -67,12 +66,11 @@ class Staged:
         graph: Graph,
         shapes: Sequence[Shape],
         variables: dict[str, Shape],
-        compile: Callable[[Graph], Program],
-        compile_sized: Callable[[Graph, Sequence[Shape], Container[Tensor]], Program] | None = None,
+        compile: Callable[[Graph, Sequence[Shape], Container[Tensor]], Program],
     ) -> None:
         self.graph = graph
         self._variables = variables
-        self._compile, self._compile_sized = compile, compile_sized
+        self._compile = compile
         self._found: WeakSet[Tensor] = WeakSet()
         self._stages: OrderedDict[Hashable, _Stage] = OrderedDict()
         self._host_nodes: dict[Hashable, Node] = {}
@@ -170,9 +168,7 @@ class Staged:
         return static
 
     def _program(self, static: Graph, graph: Graph) -> Program | None:
-        if static.nodes and self._compile_sized:
-            return self._compile_sized(graph, [tensor.shape for tensor in static.inputs], self._found)
-        return self._compile(static) if static.nodes else None
+        return self._compile(graph, [tensor.shape for tensor in static.inputs], self._found) if static.nodes else None
 
     def _run_on_host(self, node: Node, values: Values) -> None:
         """Variables live wherever programs keep them, so little programs fetch and store those it uses."""

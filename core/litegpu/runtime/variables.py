@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -98,33 +98,17 @@ class Variables:
             self.host[key] = self._initial[key] = value.copy()
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undoes what trial runs do to the state."""
-        restore = self._saved()
+    def undone(self, always: bool = False) -> Iterator[None]:
+        """Puts the state back if the block fails: each of a call's plans commits its own. Or `always`, for trials."""
+        host, saved, keep = dict(self.host), {key: self._fetch(key) for key in self._buffers}, False
         try:
             yield
+            keep = not always
         finally:
-            restore()
-
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        """For a call that is made of several plans, each of which commits its own assignments."""
-        restore = self._saved()
-        try:
-            yield
-        except BaseException:
-            restore()
-            raise
-
-    def _saved(self) -> Callable[[], None]:
-        host, saved = dict(self.host), {key: self._fetch(key) for key in self._buffers}
-
-        def restore() -> None:
-            self.host = self._initial | host
-            for key, buffer in self._buffers.items():
-                self._fill(key, buffer, saved.get(key))
-
-        return restore
+            if not keep:
+                self.host = self._initial | host
+                for key, buffer in self._buffers.items():
+                    self._fill(key, buffer, saved.get(key))
 
     def reset(self) -> None:
         self.host = dict(self._initial)

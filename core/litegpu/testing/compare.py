@@ -29,15 +29,15 @@ def assert_close(
     far; differences up to `atol` do not count. NaN and infinity pass only where they are expected.
     """
     if isinstance(want, list | tuple):
-        _require(len(got) == len(want), f"{len(got)} {name}s, expected {len(want)}")
+        require(len(got) == len(want), f"{len(got)} {name}s, expected {len(want)}")
         flags = quantized if isinstance(quantized, Sequence) else [quantized] * len(want)
         for i, (one, wanted, flag) in enumerate(zip(got, want, flags, strict=True)):
             assert_close(one, np.asarray(wanted), tolerance, quantized=flag, atol=atol, name=f"{name} {i}")
         return
 
     got, want = np.asarray(got), np.asarray(want)
-    _require(got.shape == want.shape, f"{name} has shape {got.shape}, expected {want.shape}")
-    _require(got.dtype == want.dtype, f"{name} has type {got.dtype}, expected {want.dtype}")
+    require(got.shape == want.shape, f"{name} has shape {got.shape}, expected {want.shape}")
+    require(got.dtype == want.dtype, f"{name} has type {got.dtype}, expected {want.dtype}")
     if want.dtype.kind in "fc":
         _compare_floats(got, want, tolerance, atol, name)
     elif quantized and want.dtype.kind in "iu":
@@ -60,10 +60,10 @@ def _compare_floats(got: np.ndarray, want: np.ndarray, tolerance: float, atol: f
     bound = _ELEMENT_FACTOR * tolerance * (np.abs(expected) + size / np.sqrt(finite.sum()))
     _require_none(excess > bound, got, want, f"{name} strays")
     error = relative_error(expected + excess, expected)
-    _require(error <= tolerance, f"{name} has relative error {error:.3g}, above {tolerance:.3g}")
+    require(error <= tolerance, f"{name} has relative error {error:.3g}, above {tolerance:.3g}")
 
 
-def _require(condition: bool, problem: str) -> None:
+def require(condition: object, problem: str) -> None:
     # Not `assert`, which `python -O` removes.
     if not condition:
         raise AssertionError(problem)

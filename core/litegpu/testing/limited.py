@@ -33,6 +33,7 @@ from ..backend.makers import family_fields
 from ..backend.shader import Shader
 from ..descriptors import GPUBufferDescriptor, MemoryType
 from ..errors import InputError
+from .compare import require
 
 RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
     {
@@ -56,9 +57,11 @@ RASPBERRY_PI_5: Mapping[str, Any] = MappingProxyType(
     }
 )
 
+# The field that lets kernels use each of these words.
+_NEEDED_FOR = {"shuffle_xor": "subgroup_size", "MATRIX_C": "matrix_shape", "lanes_mad": "matrix_lanes"}
+_NEEDED_FOR |= {"dot_bytes": "integer_dot", "INT_MATRIX_C": "integer_matrix_shape"}
 # A device has these or not; they cannot be made up.
-_FEATURES = {"fp16_storage", "subgroup_size", "matrix_shape", "shares_gl_buffers", "shares_cuda_memory"}
-_FEATURES |= {"matrix_lanes", "integer_dot", "integer_matrix_shape"}
+_FEATURES = {"fp16_storage", "shares_gl_buffers", "shares_cuda_memory", *_NEEDED_FOR.values()}
 
 
 def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
@@ -81,8 +84,7 @@ def clamp_info(info: GpuInfo, fields: Mapping[str, Any]) -> GpuInfo:
 
 def _at_most(used: int, limit: int, what: str) -> None:
     # Not a DeviceError, which callers may take for the driver's refusal and work around.
-    if used > limit:
-        raise AssertionError(f"{what}: {used} is above the limit of {limit}")
+    require(used <= limit, f"{what}: {used} is above the limit of {limit}")
 
 
 class LimitedDevice(Device):
@@ -126,16 +128,8 @@ class LimitedDevice(Device):
         _at_most(memories.count(MemoryType.GLOBAL), info.max_storage_buffers, "storage buffers")
         _at_most(memories.count(MemoryType.CONSTANT), info.max_constant_buffers, "constant buffers")
         _at_most(memories.count(None), info.max_textures, "textures")
-        if "shuffle_xor" in shader.words and not info.subgroup_size:
-            raise AssertionError("a kernel uses subgroups, which the device lacks")
-        if "MATRIX_C" in shader.words and not info.matrix_shape:
-            raise AssertionError("a kernel uses matrix units, which the device lacks")
-        if "lanes_mad" in shader.words and not info.matrix_lanes:
-            raise AssertionError("a kernel uses the lanes of matrix units, which the device does not know")
-        if "dot_bytes" in shader.words and not info.integer_dot:
-            raise AssertionError("a kernel uses integer dot products, which the device lacks")
-        if "INT_MATRIX_C" in shader.words and not info.integer_matrix_shape:
-            raise AssertionError("a kernel uses integer matrix units, which the device lacks")
+        for word, field in _NEEDED_FOR.items():
+            require(word not in shader.words or getattr(info, field), f"a kernel uses {word} without GpuInfo.{field}")
 
     def _check_dispatch(self, dispatch: Dispatch, shader: Shader) -> None:
         info = self.info

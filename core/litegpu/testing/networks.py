@@ -6,6 +6,7 @@ Both take (batch, 224, 224, 3) and give 1000 logits. Batch normalisation is fold
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from .builder import GraphBuilder
 
 _SIDE = 224
 _CLASSES = 1000
+# In place of a number of channels.
+_DEPTHWISE = 0
 # Expansion, output channels, blocks and first stride of each stage.
 _MOBILENET_STAGES = (
     (1, 16, 1, 1),
@@ -36,9 +39,9 @@ def mobilenet_v2(batch: int = 1) -> bytes:
     for expansion, channels, blocks, first_stride in _MOBILENET_STAGES:
         for block in range(blocks):
             y = x if expansion == 1 else net.conv(x, x.shape[3] * expansion, 1, activation="RELU6")
-            y = net.conv(y, y.shape[3], 3, 1 if block else first_stride, "RELU6", depthwise=True)
+            y = net.conv(y, _DEPTHWISE, 3, 1 if block else first_stride, "RELU6")
             y = net.conv(y, channels, 1, gain=_BRANCH_GAIN if block else 1)
-            x = net.add(x, y, "NONE") if block else y
+            x = net.b.op("ADD", x, y) if block else y
     return net.classify(net.conv(x, 1280, 1, activation="RELU6"))
 
 
@@ -52,7 +55,7 @@ def resnet50(batch: int = 1) -> bytes:
             y = net.conv(y, channels, 3, stride, "RELU")
             y = net.conv(y, 4 * channels, 1, gain=_BRANCH_GAIN)
             shortcut = x if block else net.conv(x, 4 * channels, 1, stride, gain=1.2)
-            x = net.add(y, shortcut, "RELU")
+            x = net.b.op("ADD", y, shortcut, fused_activation_function="RELU")
     return net.classify(x)
 
 
@@ -72,64 +75,30 @@ class _Layers:
         return self.weights((channels,), 1, 0.02)
 
     def pad(self, x: Tensor, margin: int) -> Tensor:
-        batch, height, width, channels = x.shape
-        shape = (batch, height + 2 * margin, width + 2 * margin, channels)
-        return self.b.op("PAD", x, [[0, 0], [margin, margin], [margin, margin], [0, 0]], shape=shape)
+        return self.b.op("PAD", x, [[0, 0], [margin, margin], [margin, margin], [0, 0]])
 
     def conv(
-        self,
-        x: Tensor,
-        channels: int,
-        size: int,
-        stride: int = 1,
-        activation: str = "NONE",
-        gain: float = 1,
-        depthwise: bool = False,
+        self, x: Tensor, channels: int, size: int, stride: int = 1, activation: str = "NONE", gain: float = 1
     ) -> Tensor:
-        batch, height, width, depth = x.shape
+        depth, options = x.shape[3], dict[str, Any](stride_h=stride, stride_w=stride)
         # With a stride, SAME would pad one side only.
         padded = stride > 1 and size > 1
+        options.update(padding="VALID" if padded or size == 1 else "SAME", fused_activation_function=activation)
         # A rectifier halves the power.
         gain *= 1 if activation == "NONE" else math.sqrt(2)
-        if depthwise:
-            weights = self.weights((1, size, size, channels), size * size, gain)
-        else:
-            weights = self.weights((channels, size, size, depth), size * size * depth, gain)
-        options: dict = {"depth_multiplier": 1} if depthwise else {}
-        return self.b.op(
-            "DEPTHWISE_CONV_2D" if depthwise else "CONV_2D",
-            self.pad(x, size // 2) if padded else x,
-            weights,
-            self.bias(channels),
-            shape=(batch, height // stride, width // stride, channels),
-            padding="VALID" if padded or size == 1 else "SAME",
-            stride_h=stride,
-            stride_w=stride,
-            fused_activation_function=activation,
-            **options,
-        )
+        x = self.pad(x, size // 2) if padded else x
+        weights = self.weights((channels or 1, size, size, depth), size * size * (depth if channels else 1), gain)
+        if channels:
+            return self.b.op("CONV_2D", x, weights, self.bias(channels), **options)
+        return self.b.op("DEPTHWISE_CONV_2D", x, weights, self.bias(depth), depth_multiplier=1, **options)
 
     def max_pool(self, x: Tensor) -> Tensor:
         """Zero padding suits it only because it follows a rectifier."""
-        batch, height, width, channels = x.shape
-        return self.b.op(
-            "MAX_POOL_2D",
-            self.pad(x, 1),
-            shape=(batch, height // 2, width // 2, channels),
-            padding="VALID",
-            filter_height=3,
-            filter_width=3,
-            stride_h=2,
-            stride_w=2,
-        )
-
-    def add(self, x: Tensor, y: Tensor, activation: str) -> Tensor:
-        return self.b.op("ADD", x, y, shape=x.shape, fused_activation_function=activation)
+        x = self.pad(x, 1)
+        return self.b.op("MAX_POOL_2D", x, padding="VALID", filter_height=3, filter_width=3, stride_h=2, stride_w=2)
 
     def classify(self, x: Tensor) -> bytes:
-        batch, _, _, channels = x.shape
-        pooled = self.b.op("MEAN", x, [1, 2], shape=(batch, channels))
-        weights = self.weights((_CLASSES, channels), channels, 1)
-        logits = self.b.op("FULLY_CONNECTED", pooled, weights, self.bias(_CLASSES), shape=(batch, _CLASSES))
+        pooled, weights = self.b.op("MEAN", x, [1, 2]), self.weights((_CLASSES, x.shape[3]), x.shape[3], 1)
+        logits = self.b.op("FULLY_CONNECTED", pooled, weights, self.bias(_CLASSES))
         logits.name = "logits"
         return self.b.build(logits)

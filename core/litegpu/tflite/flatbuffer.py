@@ -151,17 +151,6 @@ def decode(data: bytes | memoryview) -> Record:
         raise damaged("an offset points past the end of the file, which may be cut short") from None
 
 
-_NUMBER_TYPES = {
-    "?": flatbuffers.number_types.BoolFlags,
-    "b": flatbuffers.number_types.Int8Flags,
-    "i": flatbuffers.number_types.Int32Flags,
-    "I": flatbuffers.number_types.Uint32Flags,
-    "q": flatbuffers.number_types.Int64Flags,
-    "Q": flatbuffers.number_types.Uint64Flags,
-    "f": flatbuffers.number_types.Float32Flags,
-}
-
-
 def _encode_object(builder: flatbuffers.Builder, field: Field, value: Any) -> int:
     if field.kind == "string":
         return builder.CreateString(value)
@@ -197,7 +186,7 @@ def _encode_table(builder: flatbuffers.Builder, table: str, record: Record) -> i
                 builder.PrependUint8Slot(field.slot - 1, ENUMS[field.target].index(value[0]), 0)
         elif value != field.default:
             number = ENUMS[field.target].index(value) if isinstance(value, str) else value
-            flags = _NUMBER_TYPES[field.code]
+            flags = getattr(flatbuffers.number_types, f"{_ELEMENTS[field.code].name.capitalize()}Flags")
             builder.PrependSlot(flags, field.slot, flags.py_type(number), None)
     return builder.EndObject()
 

@@ -12,14 +12,13 @@ import numpy as np
 from ..api.conversion import TensorSpec, specs_of
 from ..backend.discovery import DeviceEntry
 from ..errors import InputError
-from ..graph import CUSTOM, Graph, ModelDef, Shape, Signature
+from ..graph import Graph, ModelDef, Shape, Signature
+from ..ops.detection import POSTPROCESS
 from ..passes.inference import check_tensor_size
 from ..tflite import write_model
 from ..tflite.editing import with_one_signature, with_shapes
 from ..tflite.source import Source
 from .twin import rounds_activations
-
-_DETECTION = f"{CUSTOM}TFLite_Detection_PostProcess"
 
 
 class Subject:
@@ -98,7 +97,7 @@ class Subject:
     def detection_outputs(self) -> list[int]:
         """Where boxes, classes, scores and their count are among the outputs, if the model is such a detector."""
         for node in self.graph.nodes:
-            if node.op == _DETECTION and all(tensor in self.graph.outputs for tensor in node.outputs):
+            if node.op == POSTPROCESS and all(tensor in self.graph.outputs for tensor in node.outputs):
                 return [self.graph.outputs.index(tensor) for tensor in node.outputs]
         return []
 

@@ -14,8 +14,7 @@ import numpy as np
 from typer import Option
 
 from ...api.model import load
-from ...backend import choice
-from ...backend.discovery import DeviceEntry
+from ...backend.choice import usable_devices
 from ...errors import DeviceError, FallbackWarning, UnsupportedError
 from ...options import PRIORITIES, Options
 from ...verify.judge import Judge
@@ -71,10 +70,10 @@ def bench(
     """Is it faster? Times every device and precision beside the CPU, and recommends one."""
     options = Options(backend=backend, device=device, inference_priority=priority)
     if not (signature or inputs or shape) and language_report.is_bundle(model):
-        return language_report.bench(model, _entries(options), options, seconds, runs, as_json)
+        return language_report.bench(model, usable_devices(options), options, seconds, runs, as_json)
     subject = Subject(model, signature, parse_shapes(shape))
     calls = sample_calls(subject, inputs, subject.calls_to_judge)
-    entries = _entries(options)
+    entries = usable_devices(options)
     with terminal.progress() as steps, blaming_noise(not inputs):
         steps.begin("running on the CPU")
         judge = Judge(subject, calls, forgive_a_step=True)
@@ -106,13 +105,6 @@ def bench(
             terminal.say(f"At the shapes {', '.join(str(list(array.shape)) for array in calls[0])}")
         _show(rows)
         terminal.say(advice, "bold")
-
-
-def _entries(options: Options) -> list[DeviceEntry]:
-    entries, reasons = choice.candidates(options)
-    if not entries and choice.named_choice(options) != (None, None):
-        raise DeviceError(f"the chosen device cannot be used: {'; '.join(reasons)}")
-    return entries
 
 
 def _cpu_rows(subject: Subject, inputs: Arrays, rounds: bool) -> tuple[list[tuple[Row, Start]], str]:

@@ -17,6 +17,7 @@ from ...ops import OPS
 from ...ops.quantization import real_value, same_encoding, zero_point
 from ...ops.quantized.layers import gives_raw_sums
 from ...ops.quantized.rules import in_integers, is_quantized, plain
+from ...ops.quantized.terms import operand_places
 from ...ops.recurrent import STATE_INPUTS
 from ...ops.registry import require
 from ..inference import blame
@@ -24,15 +25,7 @@ from .split_activations import fused_activation
 
 _FLOAT = np.dtype(np.float32)
 
-# Where the operators that sum products have their input, their weights and their bias.
-_PRODUCTS = {
-    "CONV_2D": (0, 1, 2),
-    "DEPTHWISE_CONV_2D": (0, 1, 2),
-    "CONV_3D": (0, 1, 2),
-    "FULLY_CONNECTED": (0, 1, 2),
-    "BATCH_MATMUL": (0, 1, 2),
-    "TRANSPOSE_CONV": (2, 1, 3),
-}
+_PRODUCTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV"}
 # Elsewhere 32- and 64-bit integers are indices and sizes, whatever scale a converter left on them.
 _SCALES_WIDE_INTEGERS = {"QUANTIZE", "DEQUANTIZE", *_PRODUCTS, *STATE_INPUTS}
 # LiteRT computes these on the stored integers.
@@ -188,13 +181,13 @@ def _sees_stored_values(node: Node) -> bool:
 
 def _as_litert_reads(node: Node) -> list[Tensor | None]:
     """The inputs, with the scales that LiteRT's kernels assume whatever the file says."""
-    inputs = list(node.inputs)
-    source, weights, bias = (node.optional(i) for i in _PRODUCTS.get(node.op, (0, 1, len(inputs))))
+    inputs, places = list(node.inputs), operand_places(node)
+    source, weights, bias = map(node.optional, places)
     if node.op in _PRODUCTS and bias is not None and bias.is_constant and bias.dtype.kind == "i":
         if source and source.quant and weights and weights.quant and not weights.quant.block_size:
             scale = source.quant.scale.flat[0] * weights.quant.scale.ravel()
             quant = Quantization(scale, np.zeros(scale.shape, np.int64))
-            inputs[_PRODUCTS[node.op][2]] = bias.like(quant=quant)
+            inputs[places[2]] = bias.like(quant=quant)
     elif source and source.dtype == _FLOAT and (node.op in _PRODUCTS or node.op in STATE_INPUTS):
         inputs = [tensor and _signed(tensor) for tensor in inputs]
     return inputs

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from ...graph import Graph, Node, Shape, Tensor
 from ...graph.scores import possible_scores
 from ...ops import NeedsValue
-from ...ops.control import assigned_variables, truth
+from ...ops.control import assigned_variables
 from ...ops.registry import require
 from ...tflite.limits import MAX_SCORE_BYTES, MAX_TENSOR_BYTES
 from ..folding import Folder
@@ -115,7 +115,7 @@ class _Sweep:
         condition, *arguments = node.present_inputs
         require(condition.size == 1, "its condition must be a single value")
         if condition.data is not None:
-            return self.run(node.subgraphs[0 if truth(condition.data) else 1], arguments)
+            return self.run(node.subgraphs[0 if condition.data.item() else 1], arguments)
         fixed = [tensor.is_constant for tensor in arguments]
         try:
             branches = tuple(self._subgraph(graph, arguments, fixed) for graph in node.subgraphs)

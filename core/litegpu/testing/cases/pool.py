@@ -15,13 +15,7 @@ from .samples import floats
 
 
 def _pool(b: GraphBuilder, name: str, x: Tensor, size: Shape, stride: Shape, **attrs: Any) -> Tensor:
-    geometry: dict[str, Any] = {
-        "filter_height": size[0],
-        "filter_width": size[1],
-        "stride_h": stride[0],
-        "stride_w": stride[1],
-    }
-    return b.op(name, x, **geometry, **attrs)
+    return b.op(name, x, filter_height=size[0], filter_width=size[1], stride_h=stride[0], stride_w=stride[1], **attrs)
 
 
 def _windows(name: str, b: GraphBuilder) -> list[Tensor]:

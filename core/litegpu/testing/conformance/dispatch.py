@@ -13,8 +13,8 @@ from ...backend.interfaces import Job, Program, Recording
 from ...codegen.kernel import Kernel
 from ...descriptors import Access, TensorDescriptor
 from ...errors import DeviceError, UnsupportedError
-from ..compare import assert_close
-from .registry import Absent, check, require
+from ..compare import assert_close, require
+from .registry import Absent, check
 from .rig import Rig, output, per_index, raw, tensor
 
 _SIZE = 1 << 12

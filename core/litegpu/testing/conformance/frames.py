@@ -15,8 +15,8 @@ from ...options import Options
 from ...runtime.steps import run_graph
 from ...vision.program import Program
 from ...vision.task_graph import Builder
-from ..compare import assert_close
-from .registry import Absent, check, require
+from ..compare import assert_close, require
+from .registry import Absent, check
 from .rig import Rig
 
 _WIDTH, _HEIGHT = 22, 14

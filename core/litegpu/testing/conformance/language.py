@@ -7,8 +7,8 @@ import numpy as np
 from ...backend.shader import SharedArray
 from ...descriptors import TensorDescriptor
 from ...kernels.toolkit.template import fill
-from ..compare import assert_close
-from .registry import check, needs, require
+from ..compare import assert_close, require
+from .registry import check, needs
 from .rig import Rig, output, per_group, per_index, tensor
 
 

@@ -12,8 +12,8 @@ from ...descriptors import Access, DataType, GPUImage2DDescriptor, GPUObjectDesc
 from ...errors import UnsupportedError
 from ...graph import Constant
 from ...parallel import in_parallel
-from ..compare import assert_close
-from .registry import check, needs, require
+from ..compare import assert_close, require
+from .registry import check, needs
 from .rig import POISON, Rig, output, per_index, raw, tensor
 
 # What OpenGL ES 3.1 guarantees; the kernels count on no more.

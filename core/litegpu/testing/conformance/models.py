@@ -15,9 +15,9 @@ from ...errors import UnsupportedError
 from ...graph import Tensor
 from .. import resizable
 from ..builder import GraphBuilder
-from ..compare import assert_close
+from ..compare import assert_close, require
 from .operators import check_case, on_host
-from .registry import check, needs, require
+from .registry import check, needs
 from .rig import Rig
 
 

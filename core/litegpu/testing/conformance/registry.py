@@ -37,9 +37,3 @@ def group_of(name: str) -> str:
 def needs(feature: object, what: str) -> None:
     if not feature:
         raise Absent(f"the device has no {what}")
-
-
-def require(condition: object, problem: str) -> None:
-    # Not `assert`, which `python -O` removes.
-    if not condition:
-        raise AssertionError(problem)

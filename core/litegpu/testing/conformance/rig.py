@@ -28,7 +28,7 @@ from ...descriptors import (
 from ...device.opened import Context
 from ...graph import Constant, Shape
 from ...options import Options
-from .registry import require
+from ..compare import require
 
 ResourceT = TypeVar("ResourceT", bound=Resource)
 

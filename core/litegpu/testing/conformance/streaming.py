@@ -11,8 +11,8 @@ from ...backend.interfaces import Job
 from ...descriptors import Access
 from ...device.landings import aligned_memory
 from ...errors import UnsupportedError
-from ..compare import assert_close
-from .registry import check, require
+from ..compare import assert_close, require
+from .registry import check
 from .rig import POISON, Rig, output, per_index, raw
 
 # Large enough for any backend to treat it as large. A thread takes a run of values.
