@@ -164,17 +164,9 @@ def _prepared(
     for tensor in (tensor for node in graph.walk() for tensor in node.outputs):
         check_tensor_size(tensor)
 
-    half = settings.half and not ranks_floats(graph)
-    return graph, Lowering(
-        info,
-        half,
-        settings.kernels,
-        settings.priority,
-        settings.choices,
-        settings.trial,
-        shapes_vary,
-        settings.registers,
-    )
+    half = settings.half and info.fp16_storage and not ranks_floats(graph)
+    tuning = settings.choices, settings.trial, settings.registers
+    return graph, Lowering(info, half, shapes_vary, settings.priority, settings.kernels, *tuning)
 
 
 def _in_floats(graph: Graph, settings: Settings) -> Graph | None:

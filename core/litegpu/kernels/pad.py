@@ -9,13 +9,7 @@ from .toolkit.context import Lowering, lanes_for
 from .toolkit.expression import broadcast
 from .toolkit.picking import emit_picked, scalar, zero
 from .toolkit.registry import MOVABLE, kernel
-from .toolkit.template import digits, fill
-
-_PAD = """
-    {places}
-    picked = args.src.ReadValue({coordinates});
-    if ({outside}) picked = VALUE({value});
-"""
+from .toolkit.template import digits
 
 # (size, before, after)
 _Axis = tuple[int, int, int]
@@ -33,55 +27,39 @@ def _merged_axes(shape: Shape, margins: Margins, mirrored: bool) -> list[_Axis]:
     return axes
 
 
-def _places(axes: list[_Axis]) -> list[str]:
-    """Declares `place<axis>`: the input's coordinate under the output's element, which may lie outside."""
-    coordinates = digits("at", [sum(axis) for axis in axes])
-    return [f"int place{i} = {coordinates[i]} - {before};" for i, (_, before, _) in enumerate(axes)]
-
-
-def emit_pad(ctx: Lowering, source: Tensor, margins: Margins, output: Tensor, value: Tensor | None = None) -> None:
+def emit_pad(
+    ctx: Lowering, source: Tensor, margins: Margins, output: Tensor, value: Tensor | None = None, mirror: str = ""
+) -> None:
+    """`mirror` is a mode of MIRROR_PAD."""
     if not any(map(any, margins)):
         return ctx.share(output, source)
-    axes = _merged_axes(source.shape, margins, mirrored=False)
-    in_fours = all(lanes_for(source.dtype, count) == 4 for count in axes[-1])
+    axes = _merged_axes(source.shape, margins, bool(mirror))
+    in_fours = all(lanes_for(source.dtype, count) == 4 for count in axes[-1]) and not (mirror and any(axes[-1][1:]))
     args: Arguments = {"src": ctx.read(source, tuple(axis[0] for axis in axes)), "dst": ctx.write(output)}
-    coordinates, outside = [], []
+    # SYMMETRIC repeats the edge.
+    edge, within = int(mirror == "SYMMETRIC"), digits("at", [sum(axis) for axis in axes])
+    lines, coordinates, outside = [], [], []
     for i, (size, before, after) in enumerate(axes):
-        last = size - (4 if in_fours and i == len(axes) - 1 else 1)
-        coordinates.append(f"clamp(place{i}, 0, {last})" if before or after else f"place{i}")
-        if before or after:
+        lines.append(f"int place{i} = {within[i]} - {before};")
+        if not (before or after):
+            coordinates.append(f"place{i}")
+        elif mirror:
+            coordinates.append(f"min(max(place{i}, {-edge} - place{i}), {2 * size - 2 + edge} - place{i})")
+        else:
+            coordinates.append(f"clamp(place{i}, 0, {size - (4 if in_fours and i == len(axes) - 1 else 1)})")
             outside.append(f"uint(place{i}) >= {size}u")
-    body = fill(
-        _PAD,
-        places="\n".join(_places(axes)),
-        coordinates=", ".join(coordinates),
-        outside=" || ".join(outside),
-        value=zero(source) if value is None else scalar(ctx, args, "value", value),
-    )
-    emit_picked(ctx, "pad", body, args, in_fours)
+    lines.append(f"picked = args.src.ReadValue({', '.join(coordinates)});")
+    if outside:
+        filler = zero(source) if value is None else scalar(ctx, args, "value", value)
+        lines.append(f"if ({' || '.join(outside)}) picked = VALUE({filler});")
+    emit_picked(ctx, "mirror_pad" if mirror else "pad", "\n".join(lines), args, in_fours)
 
 
 @kernel("PAD", "PADV2", types=MOVABLE, takes_empty=True)
+@kernel("MIRROR_PAD", types=MOVABLE)
 def pad(ctx: Lowering, node: Node) -> None:
     source, value = node.input(0), node.optional(2)
     if not source.size and value is not None:
         ctx.share(node.output, broadcast(ctx, ctx.alias(value, ()), node.output.shape))
     else:
-        emit_pad(ctx, source, paddings(node), node.output, value)
-
-
-@kernel("MIRROR_PAD", types=MOVABLE)
-def mirror_pad(ctx: Lowering, node: Node) -> None:
-    source, margins = node.input(0), paddings(node)
-    if not any(map(any, margins)):
-        return ctx.share(node.output, source)
-    axes = _merged_axes(source.shape, margins, mirrored=True)
-    # SYMMETRIC repeats the edge.
-    edge = int(node.attrs["mode"] == "SYMMETRIC")
-    coordinates = [
-        f"min(max(place{i}, {-edge} - place{i}), {2 * size - 2 + edge} - place{i})" if before or after else f"place{i}"
-        for i, (size, before, after) in enumerate(axes)
-    ]
-    body = "\n".join([*_places(axes), f"picked = args.src.ReadValue({', '.join(coordinates)});"])
-    args: Arguments = {"src": ctx.read(source, tuple(axis[0] for axis in axes)), "dst": ctx.write(node.output)}
-    emit_picked(ctx, "mirror_pad", body, args, in_fours=axes[-1][0] % 4 == 0 and not any(axes[-1][1:]))
+        emit_pad(ctx, source, paddings(node), node.output, value, node.attrs.get("mode", ""))

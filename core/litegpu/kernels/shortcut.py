@@ -25,7 +25,7 @@ _LOAD = """
 
 @dataclass
 class _Shortcut(Operand):
-    source: TensorDescriptor
+    argument: TensorDescriptor
     window: Window
     # Of the sum.
     shape: Shape
@@ -39,11 +39,11 @@ class _Shortcut(Operand):
         ]
         largest = functools.reduce("max({}, {})".format, reads)
         parts = {"type": vector_of("float", lanes), "name": name, "channel": channel, "largest": largest}
-        return fill(_LOAD, before=self.channels_before, channels=self.source.shape[3], **parts)
+        return fill(_LOAD, before=self.channels_before, channels=self.argument.shape[3], **parts)
 
     def _taps(self, axis: int, position: str) -> list[str]:
         """A tap outside the image reads the edge, which is in the window anyway."""
-        window, last = self.window, self.source.shape[axis + 1] - 1
+        window, last = self.window, self.argument.shape[axis + 1] - 1
         taps = []
         for shift in (step - window.before[axis] for step in range(window.size[axis])):
             tap = f"{position} * {window.stride[axis]} + ({shift})"
@@ -52,11 +52,8 @@ class _Shortcut(Operand):
             taps.append(tap if inside else f"clamp({tap}, 0, {last})")
         return taps
 
-    def argument(self) -> TensorDescriptor:
-        return self.source
-
     def vectorises(self) -> bool:
-        return not any(count % 4 for count in (self.shape[3], self.source.shape[3], self.channels_before))
+        return not any(count % 4 for count in (self.shape[3], self.argument.shape[3], self.channels_before))
 
 
 @kernel("ADD_SHORTCUT")

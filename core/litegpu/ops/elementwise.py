@@ -28,7 +28,7 @@ def _broadcasting(kinds: str, result: Any = None) -> Infer:
     return infer
 
 
-def _register(name: str, function: Callable[..., Any], infer: Infer, inputs: int, **traits: bool) -> None:
+def _register(name: str, function: Callable[..., Any], infer: Infer, inputs: Any, **traits: bool) -> None:
     @op(name, infer=infer, inputs=inputs, **traits)
     def run(node: Node, *arrays: np.ndarray) -> Any:
         if name in _DIVIDING and arrays[1].dtype.kind in INTEGER and not arrays[1].all():
@@ -128,6 +128,8 @@ for _name, (_kinds, _function) in _BINARY.items():
 for _name, _function in _COMPARISONS.items():
     _kinds = NUMBER + BOOL + (STRING if _name in ("EQUAL", "NOT_EQUAL") else "")
     _register(_name, _function, _broadcasting(_kinds, result=BOOL), 2)
+_register("ADD_N", lambda *terms: functools.reduce(np.add, terms), _broadcasting(NUMBER), (1, None))
+_register("STABLEHLO_CLAMP", lambda low, x, high: np.minimum(np.maximum(x, low), high), _broadcasting(NUMBER), 3)
 # As in LiteRT, where either is NaN the result is the second.
 _register("MAXIMUM", lambda a, b: np.where(a > b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
 _register("MINIMUM", lambda a, b: np.where(a < b, a, b), _broadcasting(NUMBER), 2, moves_data=True)
@@ -136,16 +138,6 @@ _register("MINIMUM", lambda a, b: np.where(a < b, a, b), _broadcasting(NUMBER), 
 def activated(name: str, x: np.ndarray) -> np.ndarray:
     """`name` is a unary operator, or NONE."""
     return x if name == "NONE" else _UNARY[name][1](x)
-
-
-@op("ADD_N", infer=_broadcasting(NUMBER), inputs=(1, None))
-def _add_n(node: Node, *terms: np.ndarray) -> np.ndarray:
-    return functools.reduce(np.add, terms)
-
-
-@op("STABLEHLO_CLAMP", infer=_broadcasting(NUMBER), inputs=3)
-def _clamp(node: Node, low: np.ndarray, x: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(x, low), high)
 
 
 @op("LEAKY_RELU", infer=_broadcasting(FLOAT), inputs=1)

@@ -133,20 +133,11 @@ def _infer_rows(node: Node) -> list[Shape]:
     return [x.shape]
 
 
-def _below_peak(x: np.ndarray) -> np.ndarray:
-    return x - x.max(-1, keepdims=True, initial=-np.inf)
-
-
-@op("SOFTMAX", infer=_infer_rows, inputs=1)
+@op("SOFTMAX", "LOG_SOFTMAX", infer=_infer_rows, inputs=1)
 def _softmax(node: Node, x: np.ndarray) -> np.ndarray:
-    weights = np.exp(_below_peak(x) * np.float32(node.attrs["beta"]))
-    return weights / weights.sum(-1, keepdims=True)
-
-
-@op("LOG_SOFTMAX", infer=_infer_rows, inputs=1)
-def _log_softmax(node: Node, x: np.ndarray) -> np.ndarray:
-    x = _below_peak(x)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+    x = (x - x.max(-1, keepdims=True, initial=-np.inf)) * np.float32(node.attrs.get("beta", 1))
+    total = np.exp(x).sum(-1, keepdims=True)
+    return np.exp(x) / total if node.op == "SOFTMAX" else x - np.log(total)
 
 
 @op("L2_NORMALIZATION", infer=_infer_rows, inputs=1)

@@ -74,43 +74,35 @@ def lanes_for(dtype: np.dtype, count: int) -> int:
     return 4 if dtype != np.int64 and in_fours(count, count) else 1
 
 
+@dataclass(eq=False)
 class Lowering:
     """Keeps where each tensor lies on the device, and collects the kernels of the current batch.
 
     A complex tensor is stored as floats, with one more axis of two.
     """
 
-    def __init__(
-        self,
-        info: GpuInfo,
-        half: bool = False,
-        own_kernels: Mapping[str, Sequence[Build]] | None = None,
-        priority: str = "auto",
-        choices: Mapping[str, str] | None = None,
-        trial: int = 0,
-        shapes_vary: bool = False,
-        registers: Mapping[str, int] | None = None,
-    ) -> None:
-        self.info = info
-        # Weights and activations may be halves.
-        self.half = half and info.fp16_storage
-        self.priority = priority
-        # Two products may run as one kernel.
-        self.chains = True
-        # The graph is compiled for other shapes too.
-        self.shapes_vary = shapes_vary
-        self.batch = Draft()
-        self.views: dict[Tensor, View] = {}
-        # The names of each problem's variants, by its key.
-        self.offered: dict[str, tuple[str, ...]] = {}
-        self._choices, self._trial = choices or {}, trial
-        self._registers = registers or {}
-        self._own_kernels = own_kernels or {}
-        self._node: Node | None = None
-        # Whether an input of the current node lies in memory that nothing needs after it.
-        self.is_spent: Callable[[Tensor], bool] | None = None
-        # The graph's float inputs that come as halves.
-        self.half_inputs: set[Tensor] = set()
+    info: GpuInfo
+    # Weights and activations may be halves.
+    half: bool = False
+    # The graph is compiled for other shapes too.
+    shapes_vary: bool = False
+    # These are as in `Settings`.
+    priority: str = "auto"
+    _own_kernels: Mapping[str, Sequence[Build]] = field(default_factory=dict)
+    _choices: Mapping[str, str] = field(default_factory=dict)
+    _trial: int = 0
+    _registers: Mapping[str, int] = field(default_factory=dict)
+    # Two products may run as one kernel.
+    chains: bool = True
+    batch: Draft = field(default_factory=Draft)
+    views: dict[Tensor, View] = field(default_factory=dict)
+    # The names of each problem's variants, by its key.
+    offered: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # Whether an input of the current node lies in memory that nothing needs after it.
+    is_spent: Callable[[Tensor], bool] | None = None
+    # The graph's float inputs that come as halves.
+    half_inputs: set[Tensor] = field(default_factory=set)
+    _node: Node | None = None
 
     @property
     def exact(self) -> bool:

@@ -20,7 +20,7 @@ from ...graph import Shape, Tensor
 from ...graph.sizes import in_fours
 from .context import Lowering
 from .long_math import long_literal
-from .template import fill, suffix
+from .template import each_lane, fill, suffix
 
 CHECK_INPUTS = "check the model's inputs"
 _COPY = "{0}"
@@ -41,33 +41,28 @@ def float_literal(value: float) -> str:
 class Operand(ABC):
     """How one input of an expression is read for the output's element at some index."""
 
-    type = "float"
+    argument: TensorDescriptor | TensorLinearDescriptor
 
     @abstractmethod
     def load(self, name: str, index: str, lanes: int, arg: str) -> str:
         """Statements that declare `name`, through the argument `arg`."""
 
     @abstractmethod
-    def argument(self) -> TensorDescriptor | TensorLinearDescriptor: ...
-
-    def vectorises(self) -> bool:
-        return True
+    def vectorises(self) -> bool: ...
 
 
 @dataclass
 class Viewed(Operand):
     """A tensor whose view is already broadcast to the output's shape."""
 
-    tensor: TensorDescriptor
+    argument: TensorDescriptor
 
-    def __post_init__(self) -> None:
-        self.type = self.tensor.compute_type
+    @property
+    def type(self) -> str:
+        return self.argument.compute_type
 
     def load(self, name: str, index: str, lanes: int, arg: str) -> str:
         return f"{vector_of(self.type, lanes)} {name} = args.{arg}.Read{suffix(lanes)}({index});"
-
-    def argument(self) -> TensorDescriptor:
-        return self.tensor
 
     def vectorises(self) -> bool:
         return self.type != LONG
@@ -77,16 +72,13 @@ class Viewed(Operand):
 class PerChannel(Operand):
     """A float constant that varies along the last axis alone."""
 
-    values: TensorLinearDescriptor
+    argument: TensorLinearDescriptor
     channels: int
 
     def load(self, name: str, index: str, lanes: int, arg: str) -> str:
         channel = digit(index, 1, self.channels)
         vector = f"args.{arg}.Read({channel} >> 2)"
         return f"vec4 {name} = {vector};" if lanes == 4 else f"float {name} = lane_of({vector}, {channel} & 3);"
-
-    def argument(self) -> TensorLinearDescriptor:
-        return self.values
 
     def vectorises(self) -> bool:
         return self.channels % 4 == 0
@@ -110,10 +102,10 @@ class _Expression:
 
     def held_operands(self, held: Mapping[View, str], value_type: str) -> list[View]:
         viewed = [operand for operand in self.operands if isinstance(operand, Viewed)]
-        return [each.tensor.view for each in viewed if each.tensor.view in held and each.type == value_type]
+        return [each.argument.view for each in viewed if each.argument.view in held and each.type == value_type]
 
     def write(self, lanes: int, held: Mapping[View, str], prefix: str) -> tuple[str, Arguments]:
-        parts = [".x", ".y", ".z", ".w"] if lanes == 4 else [""]
+        parts = each_lane(lanes)
         lines: list[str] = []
         args: Arguments = {}
         columns = []
@@ -122,18 +114,18 @@ class _Expression:
             name = f"{prefix}in{position}"
             if isinstance(operand, str):
                 columns.append([operand] * lanes)
-            elif isinstance(operand, Viewed) and operand.tensor.view in held and operand.type == self.result_type:
-                columns.append([held[operand.tensor.view] + part for part in parts])
+            elif isinstance(operand, Viewed) and operand.argument.view in held and operand.type == self.result_type:
+                columns.append([held[operand.argument.view] + part for part in parts])
             elif lanes == 1 or operand.vectorises():
-                args[name] = operand.argument()
+                args[name] = operand.argument
                 lines.append(operand.load(name, "out_index", lanes, name))
                 columns.append([name + part for part in parts])
             else:
-                args[name] = operand.argument()
+                args[name] = operand.argument
                 lines += [operand.load(f"{name}_{k}", f"out_index + {k}", 1, name) for k in range(lanes)]
                 columns.append([f"{name}_{k}" for k in range(lanes)])
             if isinstance(operand, Viewed) and operand.type == "float" and self.text != _COPY:
-                view = operand.tensor.view
+                view = operand.argument.view
                 if view in held or view in views:
                     values = ", ".join(hidden(value, position) for value in columns[-1])
                     lines.append(f"{vector_of('float', lanes)} {name}_hidden = {vector_of('float', lanes)}({values});")

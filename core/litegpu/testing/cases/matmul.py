@@ -3,31 +3,22 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 from ...graph import Shape, Tensor
 from ..builder import GraphBuilder
 from .registry import case
 
 
-@case("fully_connected")
-def _(b: GraphBuilder) -> Tensor:
-    x = b.input(b.random(5, 16))
-    return b.op("FULLY_CONNECTED", x, b.random(12, 16), b.random(12), fused_activation_function="RELU")
+def _dense(shape: Shape, weights: Shape, biased: bool, options: dict[str, Any], b: GraphBuilder) -> Tensor:
+    x, matrix = b.input(b.random(*shape)), b.random(*weights)
+    return b.op("FULLY_CONNECTED", x, matrix, b.random(weights[0]) if biased else None, **options)
 
 
-@case("fully_connected_flattens")
-def _(b: GraphBuilder) -> Tensor:
-    return b.op("FULLY_CONNECTED", b.input(b.random(2, 3, 7, 2)), b.random(5, 21), b.random(5))
-
-
-@case("fully_connected_keeps_axes")
-def _(b: GraphBuilder) -> Tensor:
-    return b.op("FULLY_CONNECTED", b.input(b.random(2, 3, 11, 36)), b.random(70, 36), None, keep_num_dims=True)
-
-
-@case("fully_connected_one_long_row")
-def _(b: GraphBuilder) -> Tensor:
-    return b.op("FULLY_CONNECTED", b.input(b.random(1, 1030)), b.random(7, 1030), b.random(7))
+case("fully_connected")(partial(_dense, (5, 16), (12, 16), True, {"fused_activation_function": "RELU"}))
+case("fully_connected_flattens")(partial(_dense, (2, 3, 7, 2), (5, 21), True, {}))
+case("fully_connected_keeps_axes")(partial(_dense, (2, 3, 11, 36), (70, 36), False, {"keep_num_dims": True}))
+case("fully_connected_one_long_row")(partial(_dense, (1, 1030), (7, 1030), True, {}))
 
 
 @case("fully_connected_run_time_weights")

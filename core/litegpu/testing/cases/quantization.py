@@ -126,10 +126,6 @@ def _pad(dtype: str, b: GraphBuilder) -> Tensor:
     return b.op("PAD", _input(b, dtype, 2, 3, 5), [[0, 1], [2, 0], [1, 1]])
 
 
-def _mean(dtype: str, b: GraphBuilder) -> Tensor:
-    return b.op("MEAN", _input(b, dtype, 2, 5, 3, 6), [1, 2], quant=_spanning(dtype, 2, 5), keep_dims=True)
-
-
 _OTHERS: dict[str, Callable[[GraphBuilder], Tensor]] = {
     "add_int8": partial(_binary, "ADD", "int8", "RELU"),
     "add_int16": partial(_binary, "ADD", "int16", "NONE"),
@@ -143,7 +139,9 @@ _OTHERS: dict[str, Callable[[GraphBuilder], Tensor]] = {
     "resize_bilinear_uint8": lambda b: b.op("RESIZE_BILINEAR", _input(b, "uint8", 1, 3, 5, 4), [7, 6]),
     "pad_int8": partial(_pad, "int8"),
     "pad_uint8": partial(_pad, "uint8"),
-    "mean_int8": partial(_mean, "int8"),
+    "mean_int8": lambda b: b.op(
+        "MEAN", _input(b, "int8", 2, 5, 3, 6), [1, 2], quant=_spanning("int8", 2, 5), keep_dims=True
+    ),
 }
 for _name, _define in _OTHERS.items():
     case(f"quantized_{_name}")(_define)
