@@ -8,7 +8,7 @@ Showing only the last result of each fused kernel keeps the fusion, and judges s
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..api import inspection
 from ..api.conversion import spec_of
 from ..api.model import Model
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
+from ..graph.walking import parts_first
 from ..options import Options
 from ..runtime.replay import DispatchInfo
 from ..verify.exactness import exact_outputs
@@ -86,9 +87,10 @@ def probe(
     paths = [*cpu.paths.values(), *filter(None, [cpu.defining])]
     exact = exact_outputs(cut) if cpu.defining and not in_floats else [False] * len(shown)
 
-    findings, producers, on_show = [], graph.producers(), set(shown)
+    findings, producers = [], graph.producers()
+    hidden = (varying - set(shown)) & producers.keys()
     for position, tensor in enumerate(shown):
-        span = _span(producers[tensor], producers, varying - on_show)
+        span = list(parts_first([producers[tensor]], lambda n: [producers[t] for t in n.present_inputs if t in hidden]))
         distances, peak = [], 0.0
         for call, known in enumerate(values):
             wanted = [path[call][position] for path in paths]
@@ -141,14 +143,6 @@ def _inside_kernels(graph: Graph, dispatches: Sequence[DispatchInfo]) -> set[Ten
         for tensor in node.outputs
         if tensor not in graph.outputs and all(of(node) & of(reader) for reader in readers[tensor])
     }
-
-
-def _span(last: Node, producers: dict[Tensor, Node], hidden: Collection[Tensor]) -> list[Node]:
-    span = [last]
-    for node in span:
-        made = (producers[t] for t in node.present_inputs if t in hidden and t in producers)
-        span += [each for each in dict.fromkeys(made) if each not in span]
-    return span
 
 
 def _steps_apart(got: np.ndarray, want: np.ndarray) -> float:

@@ -78,16 +78,10 @@ class Dialect(ABC):
     def translate(self, code: str, shader: Shader) -> str:
         """`code` in this dialect. `words` are replaced last, also in what the methods above wrote."""
         resources = {binding.name: binding.resource for binding in shader.bindings}
-        accesses = {
-            "READ_BUFFER": self.read_buffer,
-            "WRITE_BUFFER": self.write_buffer,
-            "READ_IMAGE": self.read_image,
-            "BUFFER_POINTER": self.buffer_pointer,
-        }
 
         def write(call: re.Match[str], args: list[str]) -> str:
-            if call[1] in accesses:
-                return accesses[call[1]](args[0], resources[args[0]], *args[1:])  # type: ignore[operator]
+            if call[1].isupper():
+                return getattr(self, call[1].lower())(args[0], resources[args[0]], *args[1:])
             return self.construct(call[1], args)
 
         calls = _ACCESS if type(self).construct is Dialect.construct else _ACCESS_OR_CONSTRUCTOR

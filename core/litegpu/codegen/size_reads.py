@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..backend.info import GpuInfo
 from ..backend.shader import SharedArray
 from ..descriptors import DataType, GPUBufferDescriptor, GPUObjectDescriptor, GPUResources
+from ..descriptors.base import SelectorError
 from ..graph.sizes import MARK, at_most, baked, is_tracing, marked
 from .kernel import Arguments, within_binding_limits
 
@@ -44,7 +45,7 @@ class SizeTable(GPUObjectDescriptor):
         return GPUResources(buffers={"buffer": GPUBufferDescriptor(DataType.INT32, self.access, 4)})
 
     def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
-        raise self._unknown(selector)
+        raise SelectorError(f"SizeTable has no selector {selector}")
 
     def read_in(self, code: str) -> str:
         if not MARK.search(code):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
@@ -49,17 +49,16 @@ class GPUObjectDescriptor(ABC):
         """Drops the host copy."""
         self.value = None
 
-    def _expect(self, selector: str, args: Sequence[str], *counts: int) -> None:
-        if len(args) not in counts:
-            wanted = " or ".join(str(count) for count in sorted(set(counts)))
-            raise SelectorError(f"{type(self).__name__}.{selector} takes {wanted} argument(s), not {len(args)}")
-
-    def _allow(self, selector: str, access: Access) -> None:
-        if access not in self.access:
-            raise SelectorError(f"{type(self).__name__}.{selector} needs {access.name} access")
-
-    def _unknown(self, selector: str) -> SelectorError:
-        return SelectorError(f"{type(self).__name__} has no selector {selector}")
+    def _check(self, selector: str, args: Sequence[str], counts: Mapping[str, Sequence[int]]) -> None:
+        """`counts` has each selector, and how many arguments it may take."""
+        name, access = type(self).__name__, Access.WRITE if selector.startswith("Write") else Access.READ
+        if selector not in counts:
+            raise SelectorError(f"{name} has no selector {selector}")
+        if len(args) not in counts[selector]:
+            wanted = " or ".join(map(str, sorted(set(counts[selector]))))
+            raise SelectorError(f"{name}.{selector} takes {wanted} argument(s), not {len(args)}")
+        if selector.startswith(("Read", "Write")) and access not in self.access:
+            raise SelectorError(f"{name}.{selector} needs {access.name} access")
 
 
 def convert(value: str, have: str, template_args: Sequence[str], lanes: int) -> str:

@@ -43,12 +43,9 @@ class BufferDescriptor(GPUObjectDescriptor):
         return {"length": self.size}
 
     def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
-        if selector in ("Length", "GetPtr"):
-            self._expect(selector, args, 0)
-            return "@length" if selector == "Length" else "BUFFER_POINTER(@buffer)"
+        self._check(selector, args, {"Length": [0], "GetPtr": [0], "Read": [1]})
         if selector != "Read":
-            raise self._unknown(selector)
-        self._expect(selector, args, 1)
+            return "@length" if selector == "Length" else "BUFFER_POINTER(@buffer)"
         value = f"READ_BUFFER(@buffer, {args[0]})"
         if self._bytes:
             value = f"unpack_{self.element_type.value}x4({value})"

@@ -55,16 +55,10 @@ class TensorLinearDescriptor(GPUObjectDescriptor):
 
     def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
         in_buffer = self.storage_type is LinearStorageType.BUFFER
-        if selector == "Length":
-            self._expect(selector, args, 0)
-            return "@length"
+        self._check(selector, args, {"Length": [0], "GetPtr": [0], "Read": [1]})
         if selector == "Read":
-            self._expect(selector, args, 1)
             value = f"READ_BUFFER(@buffer, {args[0]})" if in_buffer else f"READ_IMAGE(@tex2d, {args[0]}, 0)"
             return convert(value, "float", template_args, 4)
-        if selector == "GetPtr":
-            self._expect(selector, args, 0)
-            if not in_buffer:
-                raise SelectorError("TensorLinearDescriptor.GetPtr needs BUFFER storage, not a texture")
-            return "BUFFER_POINTER(@buffer)"
-        raise self._unknown(selector)
+        if selector == "GetPtr" and not in_buffer:
+            raise SelectorError("TensorLinearDescriptor.GetPtr needs BUFFER storage, not a texture")
+        return "@length" if selector == "Length" else "BUFFER_POINTER(@buffer)"

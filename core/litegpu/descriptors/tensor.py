@@ -98,33 +98,29 @@ class TensorDescriptor(GPUObjectDescriptor):
         return {"length": self.view.layout.size}
 
     def perform_selector(self, selector: str, args: Sequence[str], template_args: Sequence[str] = ()) -> str:
-        counts = (1, max(len(self.shape), 1))
+        rank = max(len(self.shape), 1)
+        reads = dict.fromkeys(("Read", "Read4", "ReadHalf8", "ReadBytes4", "ReadBytes16"), (1, rank))
+        self._check(
+            selector, args, {"Length": [0], "Dim": [0], "Write": (2, rank + 1), "Write4": (2, rank + 1), **reads}
+        )
         if selector == "Length":
-            self._expect(selector, args, 0)
             return "@length"
         if selector == "Dim":
-            self._expect(selector, args, 0)
             if list(template_args) not in [[str(axis)] for axis in range(len(self.shape))]:
                 raise SelectorError(f"TensorDescriptor.Dim needs an axis below {len(self.shape)}, as in Dim<0>()")
             return str(self.shape[int(template_args[0])])
-        if selector in ("Read", "Read4", "ReadHalf8", "ReadBytes4", "ReadBytes16"):
-            self._expect(selector, args, *counts)
-            self._allow(selector, Access.READ)
-            if selector == "ReadHalf8":
-                return self._read_half8(args)
-            if selector == "Read4" and self.storage_type is DataType.INT64:
-                (wanted,) = template_args or [self.compute_type]
-                values = [convert(self._load(self._address(args, lane)), LONG, [wanted], 1) for lane in range(4)]
-                return f"{vector_of(wanted)}({', '.join(values)})"
-            if selector.startswith("ReadBytes"):
-                return self._read_bytes4(args) if selector == "ReadBytes4" else self._read_bytes16(args)
-            value, lanes = (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
-            return convert(value, self.storage_type.scalar, template_args or [self.compute_type], lanes)
-        if selector in ("Write", "Write4"):
-            self._expect(selector, args, *(count + 1 for count in counts))
-            self._allow(selector, Access.WRITE)
+        if selector.startswith("Write"):
             return self._store(args[0], self._address(args[1:])) if selector == "Write" else self._write4(args)
-        raise self._unknown(selector)
+        if selector == "ReadHalf8":
+            return self._read_half8(args)
+        if selector == "Read4" and self.storage_type is DataType.INT64:
+            (wanted,) = template_args or [self.compute_type]
+            values = [convert(self._load(self._address(args, lane)), LONG, [wanted], 1) for lane in range(4)]
+            return f"{vector_of(wanted)}({', '.join(values)})"
+        if selector.startswith("ReadBytes"):
+            return self._read_bytes4(args) if selector == "ReadBytes4" else self._read_bytes16(args)
+        value, lanes = (self._load(self._address(args)), 1) if selector == "Read" else (self._read4(args), 4)
+        return convert(value, self.storage_type.scalar, template_args or [self.compute_type], lanes)
 
     def _address(self, coordinates: Sequence[str], step: int = 0) -> str:
         layout = self.view.layout

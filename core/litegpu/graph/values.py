@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .sizes import is_tracing, varies
+from .walking import parts_first
 
 Shape = tuple[int, ...]
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -65,16 +66,8 @@ class Constant:
         return Constant(given, array.shape, array.dtype, array)
 
     def lineage(self, known: Callable[[Constant], bool]) -> Iterator[Constant]:
-        """This and all that it is made from, parents first, short of those that are `known`. Chains may be long."""
-        seen: set[Constant] = set()
-        waiting = [(self, False)]
-        while waiting:
-            constant, ready = waiting.pop()
-            if ready:
-                yield constant
-            elif constant not in seen and not known(constant):
-                seen.add(constant)
-                waiting += [(constant, True), *((parent, False) for parent in constant.parents)]
+        """This and all that it is made from, parents first, short of those that are `known`."""
+        return parts_first([self], lambda constant: constant.parents[::-1], known)
 
     def array(self) -> np.ndarray:
         """It may be a view of the file, so it is never written to."""

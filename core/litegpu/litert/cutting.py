@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..errors import UnsupportedError
-from ..graph import Graph, Node, Tensor
+from ..graph import Graph, Tensor
+from ..graph.walking import parts_first
 from ..passes.inference import describe
 from ..runtime.gl_binding import GlBindings
 from .claiming import Claims, position_of
@@ -18,7 +19,8 @@ def cut(graph: Graph, claims: Claims) -> list[Graph]:
     private = folded.keys() - set(graph.outputs)
     parts = []
     for subset in claims.subsets:
-        nodes = _with_constants([by_position[position] for position in subset.nodes], folded)
+        own = [by_position[position] for position in subset.nodes]
+        nodes = parts_first(own, lambda node: [folded[t] for t in node.present_inputs if t in folded])
         part = Graph(sorted(nodes, key=order.__getitem__), [], [])
         made = {tensor.index: tensor for tensor in part.producers()}
         part.inputs = [t for t in part.readers() if not (t.index in made or t.is_constant or t.is_variable)]
@@ -27,19 +29,9 @@ def cut(graph: Graph, claims: Claims) -> list[Graph]:
     return parts
 
 
-def _with_constants(nodes: list[Node], folded: dict[Tensor, Node]) -> set[Node]:
-    found = set(nodes)
-    for node in nodes:
-        for tensor in node.present_inputs:
-            if tensor in folded and folded[tensor] not in found:
-                found.add(folded[tensor])
-                nodes.append(folded[tensor])
-    return found
-
-
 def check_bindings(bindings: GlBindings, graph: Graph, claims: Claims, parts: list[Graph]) -> None:
     """LiteRT's copy of a bound tensor is never filled or read, so nothing may depend on it."""
-    bindings.check(tensor.index for tensor in graph.inputs + graph.outputs)
+    bindings.check(graph)
     for node, reason in claims.left.items():
         for tensor in node.present_inputs + node.outputs:
             if tensor.index in bindings:

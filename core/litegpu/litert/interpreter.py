@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..graph import CUSTOM, Tensor
 from ..options import Options
 from ..runtime.engine import Engine, memory_needed, resolve_options
-from ..runtime.gl_binding import GlBindings, not_a_port, require_float
+from ..runtime.gl_binding import GlBindings, check_port
 from ..runtime.report import Report
 from ..tflite.flatbuffer import decode
 from ..tflite.source import Source
@@ -181,13 +181,9 @@ class Interpreter:
 
     def bind_gl_buffer(self, buffer: Any, tensor_index: int, dtype: Any = "float32", layout: str = "BHWC") -> None:
         """Keeps an input or output in a GL buffer of `options.gl_context`. Call it before `allocate_tensors`."""
-        index, graph = as_index(tensor_index), self._main.graph
-        ports = {tensor.index: tensor for tensor in graph.inputs + graph.outputs}
-        if index not in ports:
-            raise not_a_port(index, sorted(ports))
-        require_float(index, ports[index])
+        check_port(as_index(tensor_index), self._main.graph)
         with self._locked():
-            self._bindings.bind(buffer, index, dtype, layout)
+            self._bindings.bind(buffer, tensor_index, dtype, layout)
 
     @property
     def report(self) -> Report:

@@ -33,10 +33,11 @@ def register_op(
         if shapes is None:
             return [tensor.shape for tensor in node.outputs]
         given = [None if tensor is None else tensor.shape for tensor in node.inputs]
-        return [tuple(shape) for shape in shapes(given, _options(node))]
+        return [tuple(shape) for shape in shapes(given, bytes(node.attrs.get("custom_options", b"")))]
 
     def call(node: Node, *arrays: np.ndarray | None) -> list[np.ndarray]:
-        results = run([None if array is None else _read_only(array) for array in arrays], _options(node))
+        read_only = [None if array is None else np.broadcast_to(array, array.shape) for array in arrays]
+        results = run(read_only, bytes(node.attrs.get("custom_options", b"")))
         if not isinstance(results, list | tuple) or len(results) != len(node.outputs):
             raise InputError(f"The function for {name} must return a list of {len(node.outputs)} arrays")
         # Copies, in case the function reuses its buffers.
@@ -52,13 +53,3 @@ def register_op(
     # It may keep state of its own, so it is called in every run, even on constants.
     traits = {"keeps_quantization": True, "has_effects": True, "registered": True}
     OPS[CUSTOM + name] = OpDef(CUSTOM + name, infer, call, (0, None), **traits)
-
-
-def _options(node: Node) -> bytes:
-    return bytes(node.attrs.get("custom_options", b""))
-
-
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view

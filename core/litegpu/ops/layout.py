@@ -138,14 +138,15 @@ def _infer_space_to_batch(node: Node) -> list[Shape]:
 
 
 @op("SPACE_TO_BATCH_ND", infer=_infer_space_to_batch, inputs=3, moves_data=True)
-def _space_to_batch(node: Node, x: np.ndarray, sizes: np.ndarray, margins: np.ndarray) -> np.ndarray:
-    block = ints(sizes)
-    x = np.pad(x, [(0, 0), *_pairs(ints(margins)), *[(0, 0)] * (x.ndim - 1 - len(block))])
-    phases = [
-        (slice(None), *(slice(start, None, size) for start, size in zip(phase, block, strict=True)))
-        for phase in np.ndindex(block)
-    ]
-    return np.concatenate([x[phase] for phase in phases])
+def _space_to_batch(node: Node, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    block, margins = batch_blocks(node)
+    x = np.pad(x, [(0, 0), *margins, *[(0, 0)] * (x.ndim - 1 - len(block))])
+    return np.concatenate([x[_phase(starts, block)] for starts in np.ndindex(block)])
+
+
+def _phase(starts: Shape, block: Shape) -> tuple[slice, ...]:
+    """The positions that lie at one place in their blocks."""
+    return slice(None), *(slice(start, None, size) for start, size in zip(starts, block, strict=True))
 
 
 def _infer_batch_to_space(node: Node) -> list[Shape]:
@@ -160,17 +161,13 @@ def _infer_batch_to_space(node: Node) -> list[Shape]:
 
 
 @op("BATCH_TO_SPACE_ND", infer=_infer_batch_to_space, inputs=3, moves_data=True)
-def _batch_to_space(node: Node, x: np.ndarray, sizes: np.ndarray, crops: np.ndarray) -> np.ndarray:
-    block = ints(sizes)
-    x = x.reshape(*block, x.shape[0] // math.prod(block), *x.shape[1:])
-    for size, (before, after) in zip(block, _pairs(ints(crops)), strict=True):
-        # The leading block axis goes behind its spatial axis, which is always at this position.
-        axis = len(block)
-        x = np.moveaxis(x, 0, axis + 1)
-        extent = x.shape[axis] * size
-        x = x.reshape(*x.shape[:axis], extent, *x.shape[axis + 2 :])
-        x = x.take(np.arange(before, extent - after), axis)
-    return x
+def _batch_to_space(node: Node, x: np.ndarray, *parameters: np.ndarray) -> np.ndarray:
+    (block, crops), (batch, *kept) = batch_blocks(node), node.output.shape
+    whole = np.empty((batch, *np.multiply(x.shape[1 : len(block) + 1], block), *kept[len(block) :]), x.dtype)
+    for starts, part in zip(np.ndindex(block), np.split(x, math.prod(block)), strict=True):
+        whole[_phase(starts, block)] = part
+    cropped = slice(None), *(slice(before, before + n) for (before, _), n in zip(crops, kept, strict=False))
+    return whole[cropped]
 
 
 def _infer_bitcast(node: Node) -> list[Shape]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -156,16 +156,15 @@ class GlBindings:
     def freeze(self) -> None:
         self._frozen = True
 
-    def check(self, valid_tensor_indices: Iterable[int]) -> None:
-        valid = sorted(set(valid_tensor_indices))
-        if wrong := sorted(self._bindings.keys() - set(valid)):
-            raise not_a_port(wrong[0], valid)
+    def check(self, graph: Graph) -> None:
+        for index in sorted(self._bindings):
+            check_port(index, graph)
 
     def runner(
         self, engine: Engine, lowered: Graph, input_indices: Sequence[int], output_indices: Sequence[int]
     ) -> Runner:
         """The indices are those of `lowered`'s inputs and outputs."""
-        inputs, outputs = self._among(lowered.inputs, input_indices), self._among(lowered.outputs, output_indices)
+        inputs, outputs = self._among(input_indices), self._among(output_indices)
         if not inputs and not outputs:
             return Runner(engine, lowered)
         writers: dict[int, int] = {}
@@ -180,20 +179,15 @@ class GlBindings:
         assert self._context is not None
         return self._bindings[tensor.index].read(self._context.device, tensor, shape)
 
-    def _among(self, tensors: Sequence[Tensor], indices: Sequence[int]) -> dict[int, _Binding]:
-        found = {position: self._bindings[index] for position, index in enumerate(indices) if index in self._bindings}
-        for position, binding in found.items():
-            require_float(binding.index, tensors[position])
-        return found
+    def _among(self, indices: Sequence[int]) -> dict[int, _Binding]:
+        return {position: self._bindings[index] for position, index in enumerate(indices) if index in self._bindings}
 
 
-def not_a_port(index: object, valid: Sequence[int]) -> InputError:
-    return InputError(f"a GL buffer cannot be bound to tensor {index}, which is no input or output; those are {valid}")
-
-
-def require_float(index: int, tensor: Tensor) -> None:
-    if tensor.dtype not in (np.float32, np.float16):
-        raise InputError(f"a GL buffer cannot be bound to tensor {index}, which is {tensor.dtype} and not float")
+def check_port(index: int, graph: Graph) -> None:
+    types = {tensor.index: tensor.dtype for tensor in graph.inputs + graph.outputs}
+    if types.get(index) not in (np.float32, np.float16):
+        what = f"{types[index]} and not float" if index in types else f"no input or output; those are {sorted(types)}"
+        raise InputError(f"a GL buffer cannot be bound to tensor {index}, which is {what}")
 
 
 class _BoundRunner(Runner):

@@ -14,6 +14,7 @@ from ...descriptors import BufferDescriptor, Layout, TensorDescriptor, View
 from ...descriptors.base import vector_of
 from ...graph import Shape, Tensor
 from ...graph.sizes import varies
+from ...graph.walking import parts_first
 from ...ops.quantized.terms import BOOL, Term, Value, is_wide
 from ..toolkit.context import Lowering
 from ..toolkit.expression import CHECK_INPUTS, broadcast
@@ -26,16 +27,8 @@ def is_elementwise(term: Term) -> bool:
 
 
 def in_order(roots: Sequence[Term], parts: Callable[[Term], Sequence[Value]]) -> Iterator[Term]:
-    """Each term once, after those of its `parts`. Chains may be long."""
-    seen: set[Term] = set()
-    waiting = [(root, False) for root in reversed(roots)]
-    while waiting:
-        term, ready = waiting.pop()
-        if ready:
-            yield term
-        elif term not in seen:
-            seen.add(term)
-            waiting += [(term, True), *((part, False) for part in reversed(parts(term)) if isinstance(part, Term))]
+    """Each term once, after those of its `parts`."""
+    return parts_first(roots, lambda term: [part for part in parts(term) if isinstance(part, Term)])
 
 
 def operands(term: Term) -> Sequence[Value]:

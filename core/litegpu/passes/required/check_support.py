@@ -7,23 +7,22 @@ from collections import Counter
 from ...backend.discovery import extensions
 from ...errors import UnsupportedError
 from ...graph import CUSTOM, Graph
+from ...graph.walking import parts_first
 from ...ops import OPS
 
-_FLEX = CUSTOM + "Flex"
-
-# For each kind of missing operator: its heading and its remedy.
+# By how a missing operator's name starts: its heading and its remedy. The first that fits counts.
 _KINDS = {
-    "flex": (
+    CUSTOM + "Flex": (
         "TensorFlow (Flex) operators",
         "They need TensorFlow itself. Reconvert the model with builtin operators only, that is without "
         "SELECT_TF_OPS; fixing the batch size often removes the need for them.",
     ),
-    "custom": (
+    CUSTOM: (
         "Custom operators",
         "Implement each in Python with litegpu.register_op, or pass litegpu.Delegate to a LiteRT "
         "interpreter that has them, so that LiteRT runs those and litegpu the rest.",
     ),
-    "builtin": (
+    "": (
         "Builtin operators",
         "Pass litegpu.Delegate to LiteRT's interpreter, so that LiteRT runs those and litegpu the rest.",
     ),
@@ -39,29 +38,13 @@ def check_support(graph: Graph) -> None:
     if not missing:
         return
     lines = ["The model uses operators that litegpu lacks."]
-    for kind, (heading, remedy) in _KINDS.items():
-        names = [_listed(op, uses) for op, uses in sorted(missing.items()) if _kind(op) == kind]
-        if names:
+    for start, (heading, remedy) in _KINDS.items():
+        uses = {op.removeprefix(CUSTOM): missing.pop(op) for op in sorted(missing) if op.startswith(start)}
+        if names := [op + f" ({count} uses)" * (count > 1) for op, count in uses.items()]:
             lines.append(f"{heading}: {', '.join(names)}. {remedy}")
     raise UnsupportedError("\n".join(lines))
 
 
 def reachable(graph: Graph) -> list[Graph]:
-    """`graph` and its subgraphs at any depth, each once."""
-    found, seen = [graph], {graph}
-    for part in found:
-        for subgraph in (subgraph for node in part.nodes for subgraph in node.subgraphs):
-            if subgraph not in seen:
-                seen.add(subgraph)
-                found.append(subgraph)
-    return found
-
-
-def _kind(op: str) -> str:
-    if op.startswith(_FLEX):
-        return "flex"
-    return "custom" if op.startswith(CUSTOM) else "builtin"
-
-
-def _listed(op: str, uses: int) -> str:
-    return op.removeprefix(CUSTOM) + (f" ({uses} uses)" if uses > 1 else "")
+    """`graph` and its subgraphs at any depth, each once and before those that it calls."""
+    return list(parts_first([graph], lambda part: [each for node in part.nodes for each in node.subgraphs]))[::-1]

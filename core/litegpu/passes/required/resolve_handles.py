@@ -35,7 +35,7 @@ def _resolve(graph: Graph, given: Keys) -> tuple[Graph, Keys]:
     for node in graph.nodes:
         passed = [keys.get(tensor) for tensor in node.inputs]
         if node.op == "VAR_HANDLE":
-            keys[node.output] = _key(node)
+            keys[node.output] = f"resource:{node.attrs.get('container') or ''}:{node.attrs.get('shared_name') or ''}"
         elif node.op == "HASHTABLE":
             keys[node.output] = f"table:{node.attrs['table_id']}"
         elif node.op in ("READ_VARIABLE", "ASSIGN_VARIABLE", *TABLE_USERS):
@@ -68,10 +68,6 @@ def _resolve_call(node: Node, passed: Keys) -> tuple[Node, Keys]:
 
 def _values(tensors: Sequence[T], keys: Keys) -> list[T]:
     return [tensor for tensor, key in zip(tensors, keys, strict=True) if key is None]
-
-
-def _key(node: Node) -> str:
-    return f"resource:{node.attrs.get('container') or ''}:{node.attrs.get('shared_name') or ''}"
 
 
 def _unresolved(node: Node) -> UnsupportedError:
