@@ -132,7 +132,8 @@ def test_priorities(backend):
     x = b.input(sample(batch=64))
     total = x
     for seed in range(4):
-        total = b.op("ADD", total, models.layer(b, models.layer(b, x, seed), seed))
+        # A card would fuse two layers alone, and leave nothing between them to store.
+        total = b.op("ADD", total, models.layer(b, b.op("SOFTMAX", models.layer(b, x, seed)), seed))
     data = b.build(total)
 
     def outcome(**fields):
