@@ -11,9 +11,7 @@ import numpy as np
 from ..errors import Error, UnsupportedError
 from ..graph import CUSTOM, Graph, Node, Origin, Tensor
 from ..ops import OPS
-from ..ops.control import check_call
 from ..ops.quantization import same_encoding
-from ..passes.inference import blame
 from ..tflite import limits
 from ..tflite.attributes import default_attrs
 from ..tflite.checks import check_calls, check_dataflow
@@ -126,8 +124,6 @@ class _NodeReader:
 def _check_composite(node: Node) -> None:
     """That its decomposition may stand in its place."""
     check_calls([Graph([node], [], [])])
-    with blame(node):
-        check_call(node)
     (body,) = node.subgraphs
     used = {*body.readers(), *body.outputs}
     if any(tensor.is_variable for tensor in (*used, *node.present_inputs)):

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..errors import Error, InputError, ModelError
 from ..graph import Graph, Shape, Tensor
+from ..ops.operands import as_bytes
 from ..passes import DynamicShape, lower, specialize
 from ..passes.inference import check_tensor_size
 from ..runtime.engine import Engine
@@ -294,7 +295,9 @@ class Subgraph:
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(f"{problem}: the value is no array in host memory ({error})") from error
         if tensor.dtype == object and array.dtype.kind in "OSU":
-            array = _as_strings(array, problem)
+            if not all(isinstance(item, str | bytes) for item in array.flat):
+                raise InputError(f"{problem}: it takes only str and bytes")
+            array = as_bytes(array.astype(object))
         if array.dtype != tensor.dtype and array.dtype.newbyteorder() != tensor.dtype:
             raise InputError(
                 f"{problem}: Got value of type {array.dtype.name.upper()} but expected type "
@@ -330,10 +333,3 @@ class Subgraph:
 
 def _named(tensor: Tensor) -> str:
     return f"tensor {tensor.index} ({tensor.name!r})"
-
-
-def _as_strings(array: np.ndarray, problem: str) -> np.ndarray:
-    items = array.ravel().tolist()
-    if not all(isinstance(item, str | bytes) for item in items):
-        raise InputError(f"{problem}: it takes only str and bytes")
-    return np.array([item.encode() if isinstance(item, str) else item for item in items], object).reshape(array.shape)

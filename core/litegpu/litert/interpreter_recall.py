@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..graph import Graph, Node, Tensor
+from ..graph.walking import parts_first
 from ..passes import lower
 from ..runtime.engine import Engine
 from ..runtime.runner import Runner
@@ -69,7 +70,8 @@ class LastCall:
 
     def _compute(self, wanted: list[Tensor]) -> bool:
         assert self.inputs is not None
-        graph, nodes = self._graph, _leading_to(self._graph, wanted)
+        graph, made = self._graph, self._graph.producers()
+        nodes = list(parts_first([made[t] for t in wanted], lambda node: [made[t] for t in node.inputs if t in made]))
         replays = has_state(nodes)
         # The first call began from the initial state, so repeating all of it leaves the state as it is now.
         if replays and self._history != History(calls=1):
@@ -84,12 +86,3 @@ class LastCall:
         finally:
             runner.close()
         return True
-
-
-def _leading_to(graph: Graph, wanted: list[Tensor]) -> list[Node]:
-    needed, nodes = set(wanted), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(node.present_inputs)
-    return nodes[::-1]

@@ -54,8 +54,6 @@ def _infer_batch_matmul(node: Node) -> list[Shape]:
     rows, depth = a.shape[-2:][:: -1 if node.attrs["adj_x"] else 1]
     other_depth, columns = b.shape[-2:][:: -1 if node.attrs["adj_y"] else 1]
     require(depth == other_depth, f"the summed axes differ: {depth} and {other_depth}")
-    pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
-    require(all(m == n or 1 in (m, n) for m, n in pairs), "the batch axes do not broadcast")
     return [(*broadcast(a.shape[:-2], b.shape[:-2]), rows, columns)]
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
 
 from ..backend.interfaces import Job
@@ -92,11 +91,9 @@ class Tuner:
         return dict(self._best)
 
 
-def _progress(rounds: int) -> Iterator[int]:
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield from range(rounds)
-        return
+def _progress(rounds: int) -> Iterable[int]:
     from rich.console import Console
     from rich.progress import track
 
-    yield from track(range(rounds), "Tuning kernels", console=Console(stderr=True), transient=True)
+    console = Console(stderr=True)
+    return track(range(rounds), "Tuning kernels", console=console, transient=True, disable=not console.is_terminal)

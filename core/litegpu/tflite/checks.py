@@ -51,6 +51,22 @@ def check_dataflow(graph: Graph) -> None:
             raise damaged(f"nothing defines the output {tensor.name!r}")
 
 
+def _check_call(node: Node) -> None:
+    """The subgraphs take and give as many tensors as their caller does."""
+    inputs, outputs = len(node.inputs), len(node.outputs)
+    expected = {
+        "WHILE": [(inputs, 1), (inputs, inputs)],
+        "IF": [(inputs - 1, outputs)] * 2,
+        "CALL_ONCE": [(0, 0)],
+        "STABLEHLO_COMPOSITE": [(inputs, outputs)],
+    }.get(node.op)
+    if expected is None:
+        return
+    found = [(len(graph.inputs), len(graph.outputs)) for graph in node.subgraphs]
+    if found != expected or None in node.inputs or (node.op == "WHILE" and inputs != outputs):
+        raise damaged(f"the inputs and outputs of {_describe(node)} do not match those of its subgraphs")
+
+
 def check_calls(graphs: list[Graph]) -> None:
     """No subgraph calls itself, and calls neither nest nor multiply without bound."""
     measured: dict[Graph, tuple[int, int]] = {}
@@ -73,6 +89,7 @@ def _measure(
                 below = [_measure(subgraph, (*callers, graph), graphs, measured) for subgraph in node.subgraphs]
                 depth = max(depth, 1 + max(levels for levels, _ in below))
                 size += sum(operators for _, operators in below)
+                _check_call(node)
         limits.check_limit(depth, limits.MAX_NESTING, "the nesting of subgraphs")
         limits.check_limit(size, limits.MAX_INLINED_OPERATORS, "the number of operators once inlined")
         measured[graph] = depth, size
