@@ -13,7 +13,6 @@ from reference import LiteRT, run_litert
 from support.models import add_to_total, dense, is_right, layer, sample, shift
 
 import litegpu
-from litegpu.backend.choice import find_devices
 from litegpu.compiler import Settings, compile_graph
 from litegpu.compiler.binding import Binder
 from litegpu.graph import ModelDef, Signature
@@ -205,8 +204,7 @@ def test_heights_and_widths(backend, compiled):
     b = GraphBuilder()
     sides = b.rng.integers(17, 49, (20, 2)).tolist()
     check_calls(resizable.segmenter(), [[b.random(1, *each, 3)] for each in sides], backend, compiled)
-    # A card's kernels divide the sizes more finely than a software driver's.
-    assert len(compiled.plans) <= (5 if find_devices(backend)[0].kind == "software" else 6)
+    assert len(compiled.plans) <= 5
 
 
 @one_backend
